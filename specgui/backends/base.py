@@ -1,0 +1,123 @@
+"""What the engine asks of a back end. The engine names slots; the back end owns their layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from specgui import machine
+from specgui.model.config import ModelConfig
+from specgui.sampling.filters import Floats
+from specgui.sampling.sampler import Rule
+
+DECODE_ROWS = 64  # the most rows in a pass that reads no prompt
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int  # tokens in one lane
+    slots: int  # tokens in all lanes together
+    chunk: int  # prompt tokens in one pass
+
+    @property
+    def rows(self) -> int:
+        return self.chunk + DECODE_ROWS
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One lane's rows in a flat batch.
+
+    A row attends to `context`, to its ancestors in the segment and to itself; its position is the
+    number of tokens before it on that path. A negative token is a placeholder: -1 - i stands for
+    entry i of the `Proposal.held` that is passed with the batch.
+    """
+
+    context: Sequence[int]  # slots, in order of position
+    tokens: Sequence[int]
+    slots: Sequence[int]  # where each row's keys and values go
+    parents: Sequence[int]  # an earlier row, or -1 to follow the context
+    outputs: int  # how many of the last rows need logits
+    rule: Rule | None = None  # if set, the back end may draw for those rows; it is the first one's
+
+    @classmethod
+    def chain(cls, context: Sequence[int], tokens: Sequence[int], slots: Sequence[int], outputs: int) -> "Segment":
+        return cls(context, tokens, slots, range(-1, len(tokens) - 1), outputs)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a pass gave for each output row, in order. It is good until that back end's next pass."""
+
+    logits: Callable[[int], Floats]
+    draws: Mapping[int, int] = field(default_factory=dict)  # where the back end drew; -1 if it could not
+    held: Sequence[int] = ()  # the tokens that the placeholders stood for
+
+
+@dataclass(frozen=True)
+class DraftRequest:
+    opening: Segment  # brings the draft up to date; it has one output
+    rule: Rule
+    depth: int
+    chain: bool  # draw exactly `depth` tokens in a line, and say from what
+    bias: Floats | None
+    conversation: Sequence[int]  # tokens that a shortened output head must not leave out
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to draft. Costs are in tokens: what the same time would yield otherwise."""
+
+    budget: int  # guesses that the target's pass can take
+    step_cost: float
+    row_cost: float  # of one more guess in the target's pass
+    likely_depth: int  # for a back end that cannot look at its guesses as it goes
+
+
+@dataclass(frozen=True)
+class Guess:
+    parent: int  # an earlier guess for the same request, or -1
+    token: int
+    confidence: float  # that it is right if its parent is
+    drawn_with: Mapping[int, float] | None = None
+
+
+@dataclass(frozen=True)
+class Proposal:
+    guesses: list[list[Guess]]  # for each request
+    steps: int
+    held: object = None  # guessed tokens that have stayed on the device
+
+
+# The confidence that a back end gives when it has not looked.
+FIRST_CHOICE, SECOND_CHOICE = 0.7, 0.13
+
+
+class Backend(ABC):
+    """One loaded model with its KV cache. All calls come from one thread."""
+
+    config: ModelConfig
+    capacity: Capacity
+    description: str
+    weight_bytes: int  # read by each pass
+    slot_bytes: int
+    asynchronous = False  # whether `draft` returns before its work is done
+
+    @abstractmethod
+    def forward(self, segments: Sequence[Segment], held: object = None) -> Result: ...
+
+    @abstractmethod
+    def draft(
+        self, requests: Sequence[DraftRequest], spare_slots: Sequence[int], effort: Effort, vocabulary: int
+    ) -> Proposal:
+        """Guess how each request goes on, in ids under `vocabulary`. `spare_slots` are scratch space."""
+
+    def padded_rows(self, rows: int) -> int:
+        """The number of rows that a pass of `rows` pays for."""
+        return rows
+
+    def peak_memory(self) -> int:
+        return machine.peak_memory()
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the weights and the cache."""

@@ -1,0 +1,65 @@
+"""Chooses the back end. torch is imported only when it will be used: it takes seconds to start."""
+
+import importlib.util
+import platform
+import re
+from pathlib import Path
+
+from specgui.backends.cpu.build import KernelsUnavailableError
+from specgui.backends.cpu.maker import CpuMaker
+from specgui.backends.maker import Maker
+from specgui.backends.package import is_package
+from specgui.errors import SpecguiError
+from specgui.settings import ModelOptions
+
+
+def choose(options: ModelOptions) -> Maker:
+    reason = _why_torch(options)
+    if options.backend == "cpu" and reason:
+        raise SpecguiError(f"{reason} needs the torch back end. Leave out that, or --backend cpu.")
+    missing = None
+    if options.backend == "cpu" or (options.backend == "auto" and not reason and not _has_gpu(options)):
+        try:
+            return CpuMaker(options)
+        except KernelsUnavailableError as error:
+            if options.backend == "cpu" or options.kernels != "auto":
+                raise
+            missing = f"Running on torch, several times slower than the CPU kernels, and in more memory. {error}"
+    from specgui.backends.torch.maker import TorchMaker
+
+    maker = TorchMaker(options)
+    maker.notices += [missing] if missing else []
+    return maker
+
+
+def _why_torch(options: ModelOptions) -> str | None:
+    reasons = {
+        f"--device {options.device}": options.device not in ("auto", "cpu"),
+        "--quantize none": options.quantize == "none",
+        "--draft-quantize none": options.draft_quantize == "none",
+        "--dtype": options.dtype != "auto",
+        "--compile": options.compile,
+        "--compile-prefill": options.compile_prefill,
+        "--attention": options.attention != "auto",
+        "An exported model": any(is_package(Path(name).expanduser()) for name in (options.model or "", options.draft)),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _has_gpu(options: ModelOptions) -> bool:
+    if options.device == "cpu" or options.kernels != "auto" or not _torch_may_have_gpu():
+        return False
+    import torch
+
+    return torch.cuda.is_available() or torch.backends.mps.is_available()
+
+
+def _torch_may_have_gpu() -> bool:
+    """Read from torch's version file, without importing it."""
+    spec = importlib.util.find_spec("torch")
+    if platform.system() == "Darwin" or not (spec and spec.origin):
+        return True
+    try:
+        return bool(re.search(r"^(cuda|hip)\b.*= ['\"]", Path(spec.origin).with_name("version.py").read_text(), re.M))
+    except OSError:
+        return True

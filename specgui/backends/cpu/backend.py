@@ -1,0 +1,152 @@
+"""The CPU back end: one native call for a pass, and one for a whole draft tree."""
+
+from collections.abc import Sequence
+from ctypes import addressof, byref
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, Effort, Guess, Proposal, Result, Segment
+from specgui.backends.cpu import structs
+from specgui.backends.cpu.native import Kernels
+from specgui.backends.cpu.recorder import Recording, cache_entry_bytes
+from specgui.backends.cpu.structs import PANEL, round_up
+from specgui.backends.cpu.weights import lay_out, load_weights, total_size
+from specgui.errors import SpecguiError
+from specgui.model.checkpoint import WeightSource
+from specgui.model.config import ModelConfig
+from specgui.progress import Report, report_nothing
+
+# Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
+# whatever else the conversation has used.
+COMMON_TOKENS = 24576
+LEAVES_PER_STEP = 4
+SOFTNESS = 0.7
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: int = 8
+    head: int = 8  # also the embedding; it suffers most from rounding
+    cache: int = 16
+
+
+def memory_needed(config: ModelConfig, capacity: Capacity, precision: Precision) -> int:
+    weights = total_size(lay_out(config, precision.weights, precision.head))
+    return weights + capacity.slots * _slot_bytes(config, precision)
+
+
+def _slot_bytes(config: ModelConfig, precision: Precision) -> int:
+    return 2 * config.layers * config.kv_heads * cache_entry_bytes(config, precision.cache)
+
+
+class CpuBackend(Backend):
+    def __init__(
+        self,
+        config: ModelConfig,
+        source: WeightSource,
+        capacity: Capacity,
+        kernels: Kernels,
+        precision: Precision,
+        report: Report = report_nothing,
+    ) -> None:
+        if config.head_size > structs.MAX_HEAD or config.heads // config.kv_heads > structs.MAX_QUERIES:
+            raise SpecguiError("This model's attention heads are too large for the CPU kernels. Use --backend torch.")
+        self.config = config
+        self.capacity = replace(capacity, chunk=min(capacity.chunk, structs.MAX_ROWS - DECODE_ROWS))
+        self.kernels = kernels
+        self.description = f"int{precision.weights}, {kernels.path} kernels, {kernels.threads} threads"
+        layout = lay_out(config, precision.weights, precision.head)
+        self.weight_bytes = total_size(layout) - (0 if config.tied_head else layout["embedding"].size)
+        self.slot_bytes = _slot_bytes(config, precision)
+        weights = load_weights(layout, source, kernels, report)
+        self._recording = Recording(config, self.capacity, layout, weights, precision.cache, kernels.threads)
+        self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)
+        self._shortlists = np.zeros(structs.MAX_NODES, structs.SHORTLIST)
+
+    def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
+        batch = _FlatBatch(segments)
+        if not self.kernels.library.sg_forward(self.kernels.pool, byref(self._recording.program), byref(batch.struct)):
+            raise ValueError("the batch names a token, slot or position out of range")
+        return Result(self._recording.logits.__getitem__)
+
+    def draft(
+        self, requests: Sequence[DraftRequest], spare_slots: Sequence[int], effort: Effort, vocabulary: int
+    ) -> Proposal:
+        batch = _FlatBatch([request.opening for request in requests], self._head_panels(requests))
+        if batch.struct.output_count != len(requests):
+            raise ValueError("each opening needs exactly one output")
+        biases = [self._padded_bias(request) for request in requests]
+        roots = (structs.Root * len(requests))(*map(_root, requests, batch.table_starts, biases))
+        spare = np.array(spare_slots, np.int32)
+        growth = structs.Growth(
+            *(addressof(roots), spare.ctypes.data, self._nodes.ctypes.data, self._shortlists.ctypes.data),
+            *(len(spare), vocabulary, effort.budget, min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1)),
+            *(effort.step_cost, effort.row_cost, SOFTNESS),
+        )
+        program = byref(self._recording.program)
+        if not self.kernels.library.sg_draft(self.kernels.pool, program, byref(batch.struct), byref(growth)):
+            raise ValueError("the draft request names a token, slot or position out of range")
+        return Proposal(self._read_guesses(requests, growth.node_count), growth.steps)
+
+    def close(self) -> None:
+        del self._recording, self.kernels
+
+    def _head_panels(self, requests: Sequence[DraftRequest]) -> NDArray[np.int32]:
+        wanted = np.zeros(round_up(self.config.vocabulary, PANEL) // PANEL, bool)
+        wanted[: COMMON_TOKENS // PANEL] = True
+        for request in requests:
+            wanted[np.asarray(request.conversation, np.int32) // PANEL] = True
+        return np.flatnonzero(wanted).astype(np.int32)
+
+    def _padded_bias(self, request: DraftRequest) -> NDArray[np.float32] | None:
+        if request.bias is None:
+            return None
+        padded = np.zeros(round_up(self.config.vocabulary, PANEL), np.float32)
+        padded[: len(request.bias)] = request.bias[: len(padded)]
+        return padded
+
+    def _read_guesses(self, requests: Sequence[DraftRequest], node_count: int) -> list[list[Guess]]:
+        guesses: list[list[Guess]] = [[] for _ in requests]
+        places = [-1] * len(requests)  # of each node among its own request's guesses
+        for root, parent, token, _, _, confidence, _ in self._nodes[len(requests) : node_count].tolist():
+            drawn_with = None
+            if requests[root].chain:
+                tokens, probabilities = self._shortlists[len(places)].tolist()
+                drawn_with = {int(t): float(p) for t, p in zip(tokens, probabilities, strict=True) if p > 0}
+            places.append(len(guesses[root]))
+            guesses[root].append(Guess(places[parent], token, confidence, drawn_with))
+        return guesses
+
+
+def _root(request: DraftRequest, table_start: int, bias: NDArray[np.float32] | None) -> structs.Root:
+    rule, opening = request.rule, request.opening
+    return structs.Root(
+        *(rule.stream, rule.position, request.depth, rule.top_k, request.chain),
+        *(rule.temperature, rule.top_p, rule.min_p),
+        *(table_start, len(opening.context) + len(opening.slots)),
+        None if bias is None else bias.ctypes.data,
+    )
+
+
+class _FlatBatch:
+    """Segments as the arrays that C reads. It keeps them alive for as long as `struct` is in use."""
+
+    def __init__(self, segments: Sequence[Segment], panels: NDArray[np.int32] | None = None) -> None:
+        rows: list[tuple[int, ...]] = []
+        outputs: list[int] = []
+        tables: list[NDArray[np.int32]] = []
+        self.table_starts: list[int] = []
+        start = 0
+        for segment in segments:
+            first, length = len(rows), len(segment.context)
+            for token, slot, parent in zip(segment.tokens, segment.slots, segment.parents, strict=True):
+                rows.append((token, slot, first + parent if parent >= 0 else -1, start, length))
+            outputs += range(len(rows) - segment.outputs, len(rows))
+            tables += np.asarray(segment.context, np.int32), np.asarray(segment.slots, np.int32)
+            self.table_starts.append(start)
+            start += length + len(segment.slots)
+        self._arrays = np.array(rows, np.int32), np.concatenate(tables), np.array(outputs, np.int32), panels
+        pointers = (None if array is None else array.ctypes.data for array in self._arrays)
+        self.struct = structs.Batch(*pointers, len(rows), start, len(outputs), 0 if panels is None else len(panels))

@@ -1,0 +1,32 @@
+/* Reads memory as fast as it can, to give the limit that decoding is measured against. */
+#pragma once
+#include "pool.h"
+#include "vector.h"
+
+enum { READ_CHUNK = 1 << 20 };
+
+typedef struct {
+    const uint8_t *memory;
+    int streams;
+} Reading;
+
+static void read_task(const void *job, int chunk, int thread) {
+    const Reading *reading = job;
+    const uint8_t *start = reading->memory + (size_t)chunk * READ_CHUNK;
+    int length = READ_CHUNK / reading->streams;
+    vi seen = {0};
+    for (int at = 0; at < length; at += 256)
+        for (int stream = 0; stream < reading->streams; stream++) {
+            const uint8_t *from = start + stream * length + at;
+            UNROLL for (int i = 0; i < 256; i += 64) __builtin_prefetch((const void *)((uintptr_t)from + 4096 + i), 0, 2);
+            UNROLL for (int i = 0; i < 256; i += sizeof(vi)) seen |= (vi)load(from + i);
+        }
+    volatile vi kept = seen;
+    (void)kept;
+}
+
+/* `streams` is how many places each thread reads at once: 1, 2 or 4. CPUs differ in which is best. */
+EXPORT void sg_read(Pool *pool, const uint8_t *memory, int chunks, int streams) {
+    Reading reading = {memory, streams};
+    run_parallel(pool, read_task, &reading, chunks);
+}

@@ -1,0 +1,70 @@
+/* Quantizes float weights into the panels that types.h describes. */
+#pragma once
+#include "pool.h"
+#include "vector.h"
+
+typedef struct {
+    const float *weights;
+    uint8_t *panels;
+    int outputs, inputs, bits;
+} Packing;
+
+INLINE vf inverse_of(vf scale) { return choose(magnitude(scale) > 1e-30f, 1 / scale, splat(0)); }
+
+INLINE vi level(vf weight, vf inverse, int bits) {
+    return nearest(bits == 4 ? clamp(weight * inverse, -8, 7) : clamp(weight * inverse, -127, 127));
+}
+
+/* Sixteen levels are few, so try putting the peak on several of them and keep the best fit. */
+static vf fit_four_bits(const vf weights[GROUP], vf peak) {
+    vf best_scale = {0}, best_fit = {0};
+    for (int trial = 0; trial < 16; trial++) {
+        vf inverse = inverse_of(peak) * -(6.8f + 0.17f * trial), cross = {0}, energy = {0};
+        for (int i = 0; i < GROUP; i++) {
+            vf rounded = to_float(level(weights[i], inverse, 4));
+            cross = fused(rounded, weights[i], cross);
+            energy = fused(rounded, rounded, energy);
+        }
+        vf scale = cross * inverse_of(energy);
+        vi better = scale * cross > best_fit;
+        best_scale = choose(better, scale, best_scale);
+        best_fit = choose(better, scale * cross, best_fit);
+    }
+    return best_scale;
+}
+
+static void pack_lanes(const vf weights[GROUP], uint8_t *block, int lane, int bits) {
+    vf peak = {0};
+    for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
+    vf scale = bits == 4 ? fit_four_bits(weights, peak) : magnitude(peak) / 127;
+    store_halves(block + 2 * lane, clamp(scale, -65504, 65504));
+    vf inverse = inverse_of(load_halves(block + 2 * lane));
+    vu words[GROUP / 4] = {{0}};
+    for (int i = 0; i < GROUP; i++) {
+        vu stored = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
+        words[i / 4 % bits] |= stored << (i % 4 * 8 + i / 4 / bits * 4);
+    }
+    for (int i = 0; i < bits; i++) store(block + 2 * PANEL + (i * PANEL + lane) * 4, (vf)words[i]);
+}
+
+static void pack_task(const void *job, int panel, int thread) {
+    const Packing *packing = job;
+    int groups = CEIL_DIV(packing->inputs, GROUP);
+    for (int lane = 0; lane < PANEL; lane += LANES) {
+        int first = panel * PANEL + lane, outputs = MIN(LANES, packing->outputs - first);
+        for (int group = 0; group < groups; group++) {
+            vf weights[GROUP] = {{0}};
+            for (int output = 0; output < outputs; output++) {
+                const float *row = packing->weights + (size_t)(first + output) * packing->inputs + group * GROUP;
+                for (int i = 0; i < MIN(GROUP, packing->inputs - group * GROUP); i++) weights[i][output] = row[i];
+            }
+            uint8_t *block = packing->panels + ((size_t)panel * groups + group) * BLOCK_BYTES(packing->bits);
+            pack_lanes(weights, block, lane, packing->bits);
+        }
+    }
+}
+
+EXPORT void sg_pack(Pool *pool, const float *weights, int outputs, int inputs, int bits, uint8_t *panels) {
+    Packing packing = {weights, panels, outputs, inputs, bits};
+    run_parallel(pool, pack_task, &packing, CEIL_DIV(outputs, PANEL));
+}

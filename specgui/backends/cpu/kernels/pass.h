@@ -1,0 +1,59 @@
+/* Replays a recorded program over a batch: one native call a pass. */
+#pragma once
+#include "attention.h"
+#include "linear.h"
+#include "pool.h"
+
+/* Below this many values, handing rows to other threads costs more than it saves. */
+enum { WORTH_SHARING = 8192 };
+
+INLINE int within(int32_t value, int32_t limit) { return value >= 0 && value < limit; }
+
+/* Lists the slots that each row attends to. Returns 0 if any index is out of range. */
+static int trace_rows(Pass *pass) {
+    const Program *program = pass->program;
+    const Batch *batch = pass->batch;
+    if (!within(batch->row_count - 1, MIN(program->max_rows, MAX_ROWS)) || !within(batch->output_count, batch->row_count + 1)) return 0;
+    for (int i = 0; i < batch->table_size; i++)
+        if (!within(batch->table[i], program->slot_count)) return 0;
+    for (int i = 0; i < batch->output_count; i++)
+        if (!within(batch->outputs[i], batch->row_count)) return 0;
+    for (int i = 0; i < batch->row_count; i++) {
+        Row row = batch->rows[i];
+        if (!within(row.token, program->vocabulary) || !within(row.slot, program->slot_count) || row.parent >= i) return 0;
+        int rooted = row.parent < 0, position = rooted ? row.length : pass->positions[row.parent] + 1;
+        if (!within(position, program->context) || (rooted && !within(row.table_start, batch->table_size - position + 1))) return 0;
+        int32_t *seen = program->seen + (size_t)i * program->context;
+        if (position) memcpy(seen, rooted ? batch->table + row.table_start : seen_by(program, row.parent), position * sizeof(int32_t));
+        seen[position] = row.slot;
+        pass->positions[i] = position;
+    }
+    int panels = CEIL_DIV(program->vocabulary, PANEL);
+    for (int i = 0; i < batch->panel_count; i++)
+        if (i >= panels || !within(batch->panels[i], panels)) return 0;
+    return 1;
+}
+
+static void run_op(Pool *pool, Pass *pass) {
+    static const Task row_tasks[] = {
+        [OP_EMBED] = embed_task, [OP_NORM] = norm_task, [OP_QUANTIZE] = quantize_task, [OP_ROTATE] = rotate_task,
+        [OP_STORE] = store_task, [OP_GATE] = gate_task, [OP_SELECT] = select_task,
+    };
+    const Op *op = pass->op;
+    if (op->kind == OP_SELECT) pass->rows = pass->batch->output_count;
+    if (!pass->rows) return;
+    if (op->kind == OP_HEAD && pass->batch->panels) run_parallel(pool, linear_task, pass, pass->batch->panel_count);
+    else if (op->kind == OP_HEAD || op->kind == OP_LINEAR) run_parallel(pool, linear_task, pass, CEIL_DIV(op->width, PANEL));
+    else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * pass->program->kv_heads);
+    else if (pass->rows * MAX(op->inputs, op->width) >= WORTH_SHARING) run_parallel(pool, row_tasks[op->kind], pass, pass->rows);
+    else run_here(row_tasks[op->kind], pass, pass->rows);
+}
+
+/* Returns 0, having computed nothing, if the batch does not fit the program. */
+EXPORT int sg_forward(Pool *pool, const Program *program, const Batch *batch) {
+    Pass pass = {.program = program, .batch = batch, .rows = batch->row_count};
+    if (!trace_rows(&pass)) return 0;
+    plan_tiles(&pass);
+    for (pass.op = program->ops; pass.op < program->ops + program->op_count; pass.op++) run_op(pool, &pass);
+    return 1;
+}

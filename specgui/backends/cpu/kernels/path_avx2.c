@@ -1,0 +1,65 @@
+/* x86 with AVX2, FMA and F16C. */
+#define LANES 8
+#define TILE_ROWS 4
+#define TILE_QUERIES 3
+#include "vector.h"
+
+#include <immintrin.h>
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vf smaller(vf a, vf b) { return _mm256_min_ps(a, b); }
+INLINE vf load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE void store_halves(void *to, vf a) { _mm_storeu_si128(to, _mm256_cvtps_ph(a, 0)); }
+INLINE vf load_bytes(const int8_t *from) { return to_float((vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from))); }
+
+INLINE float largest_lane(vf a) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
+}
+
+INLINE int32_t lane_sum(vi a) {
+    __m128i half = _mm_add_epi32(_mm256_castsi256_si128((__m256i)a), _mm256_extracti128_si256((__m256i)a, 1));
+    half = _mm_add_epi32(half, _mm_unpackhi_epi64(half, half));
+    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 1)));
+}
+
+INLINE void store_bytes(int8_t *to, vi a) {
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)a), _mm256_extracti128_si256((__m256i)a, 1));
+    _mm_storel_epi64((void *)to, _mm_packs_epi16(shorts, shorts));
+}
+
+INLINE void transpose(vf square[LANES]) {
+    vf pairs[LANES], quads[LANES];
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+    }
+    UNROLL for (int i = 0; i < LANES; i += 4)
+        UNROLL for (int j = 0; j < 2; j++) {
+            quads[i + 2 * j] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0x44);
+            quads[i + 2 * j + 1] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0xee);
+        }
+    UNROLL for (int i = 0; i < 4; i++) {
+        square[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        square[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+INLINE vi widen(__m256i shorts) { return (vi)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
+INLINE vi dot_start(int bits, int32_t offset) { return (vi){0}; }
+INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return bits == 4 ? widen((__m256i)sum) + offset : sum; }
+
+INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
+    if (bits == 4) { /* a whole group fits in 16 bits */
+        sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
+    } else { /* 255 * 127 twice would saturate, so the weight's sign moves onto the activation */
+        __m256i centred = _mm256_xor_si256((__m256i)weights, _mm256_set1_epi8(-128));
+        sum += widen(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)activations, centred)));
+    }
+    __asm__("" : "+x"(sum)); /* or GCC gathers all the products first, and runs out of registers */
+    return sum;
+}
+
+#include "library.h"

@@ -1,0 +1,43 @@
+/* 64-bit Arm with the dot-product extension. */
+#define LANES 4
+#define TILE_ROWS 6
+#define TILE_QUERIES 5
+#include "vector.h"
+
+#include <arm_neon.h>
+
+INLINE vf fused(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf larger(vf a, vf b) { return vmaxq_f32(a, b); }
+INLINE vf smaller(vf a, vf b) { return vminq_f32(a, b); }
+INLINE float largest_lane(vf a) { return vmaxvq_f32(a); }
+INLINE int32_t lane_sum(vi a) { return vaddvq_s32(a); }
+INLINE vf load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+INLINE void store_halves(void *to, vf a) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(a))); }
+INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
+
+INLINE void store_bytes(int8_t *to, vi a) {
+    int16x4_t shorts = vqmovn_s32(a);
+    int8x8_t bytes = vqmovn_s16(vcombine_s16(shorts, shorts));
+    memcpy(to, &bytes, LANES);
+}
+
+INLINE void transpose(vf square[LANES]) {
+    UNROLL for (int round = 0; round < 2; round++) {
+        vf a = square[0], b = square[1], c = square[2], d = square[3];
+        square[0] = vzip1q_f32(a, c);
+        square[1] = vzip2q_f32(a, c);
+        square[2] = vzip1q_f32(b, d);
+        square[3] = vzip2q_f32(b, d);
+    }
+}
+
+/* sdot wants both sides signed: nibbles already are, and bytes are centred first. */
+INLINE vi dot_start(int bits, int32_t offset) { return splat_int(bits == 4 ? offset : 0); }
+INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return sum; }
+
+INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
+    int8x16_t centred = bits == 4 ? (int8x16_t)weights : veorq_s8((int8x16_t)weights, vdupq_n_s8(-128));
+    return vdotq_s32(sum, centred, (int8x16_t)activations);
+}
+
+#include "library.h"

@@ -1,0 +1,81 @@
+/* Any CPU. The other paths must give this one's results, and it tells which of them can run. */
+#define LANES 4
+#define TILE_ROWS 2
+#define TILE_QUERIES 2
+#include "vector.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#define EACH_LANE UNROLL for (int i = 0; i < LANES; i++)
+
+INLINE vf fused(vf a, vf b, vf c) {
+#if defined(__FP_FAST_FMAF) || defined(__aarch64__)
+    EACH_LANE c[i] = fmaf(a[i], b[i], c[i]);
+#else /* the C library's emulation is many times slower, and differs once in about 2^29 */
+    EACH_LANE c[i] = (float)((double)a[i] * b[i] + c[i]);
+#endif
+    return c;
+}
+
+INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
+INLINE vf smaller(vf a, vf b) { return choose(a < b, a, b); }
+INLINE float largest_lane(vf a) { return MAX(MAX(a[0], a[1]), MAX(a[2], a[3])); }
+INLINE int32_t lane_sum(vi a) { return a[0] + a[1] + a[2] + a[3]; }
+INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
+INLINE void store_bytes(int8_t *to, vi a) { EACH_LANE to[i] = (int8_t)a[i]; }
+
+/* Halves are finite here: every store is clamped first. */
+INLINE vf load_halves(const void *from) {
+    uint16_t halves[LANES];
+    memcpy(halves, from, sizeof halves);
+    vu bits = {halves[0], halves[1], halves[2], halves[3]};
+    return (vf)((vu)((vf)((bits & 0x7fff) << 13) * 0x1p112f) | (bits & 0x8000) << 16);
+}
+
+INLINE void store_halves(void *to, vf a) {
+    vf size = magnitude(a);
+    vu normal = ((vu)size - (112u << 23) + 0xfff + ((vu)size >> 13 & 1)) >> 13;
+    vu bits = (vu)choose(size < 0x1p-14f, (vf)nearest(size * 0x1p24f), (vf)normal) | ((vu)a >> 16 & 0x8000);
+    uint16_t halves[LANES];
+    EACH_LANE halves[i] = (uint16_t)bits[i];
+    memcpy(to, halves, sizeof halves);
+}
+
+INLINE void transpose(vf square[LANES]) {
+    vf a = square[0], b = square[1], c = square[2], d = square[3];
+    EACH_LANE square[i] = (vf){a[i], b[i], c[i], d[i]};
+}
+
+INLINE vi dot_start(int bits, int32_t offset) { return splat_int(offset); }
+INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return sum; }
+
+INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
+    typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+    typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
+    unsigned_shorts w = (unsigned_shorts)weights, a = (unsigned_shorts)activations;
+    vu even = (vu)((shorts)(w & 255) * ((shorts)(a << 8) >> 8)), odd = (vu)((shorts)(w >> 8) * ((shorts)a >> 8));
+    return sum + ((vi)(even << 16) >> 16) + ((vi)even >> 16) + ((vi)(odd << 16) >> 16) + ((vi)odd >> 16);
+}
+
+EXPORT int sg_cpu_runs(const char *path) {
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    __builtin_cpu_init();
+    int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    if (!strcmp(path, "avx2")) return avx2;
+    if (!strcmp(path, "avx512"))
+        return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+               __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+    if (!strcmp(path, "neon")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    if (!strcmp(path, "neon")) return 1;
+#endif
+    return !strcmp(path, "portable");
+}
+
+#include "library.h"

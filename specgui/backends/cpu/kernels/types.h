@@ -1,0 +1,92 @@
+/* Data shared by every kernel path. structs.py mirrors the structs that Python fills in. */
+#pragma once
+#define _GNU_SOURCE
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define EXPORT __attribute__((visibility("default")))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+/* A weight matrix is a run of panels, and a panel is one block for each group of inputs.
+ * A block holds PANEL half-precision scales, then the weights four inputs at a time for each
+ * output in turn. So a vector lane is one output, and nothing is ever summed across lanes.
+ * Weights are stored unsigned. At 4 bits the high nibbles hold the group's second half. */
+enum {
+    GROUP = 32,         /* inputs that share a scale */
+    PANEL = 32,         /* outputs stored side by side */
+    STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
+    MAX_ROWS = 256,     /* in one pass */
+    MAX_HEAD = 256,     /* values in one attention head */
+    MAX_QUERIES = 64,   /* query heads that read the keys together */
+    MAX_THREADS = 256,
+};
+#define BLOCK_BYTES(bits) (PANEL * 2 + PANEL * GROUP * (bits) / 8)
+#define ZERO_POINT(bits) (1 << ((bits) - 1))
+/* Rows of floats are padded to whole groups. */
+#define STRIDE(width) ((size_t)ROUND_UP(width, GROUP))
+
+/* One group of one row's activations. `offset` undoes the weights' zero point. */
+typedef struct {
+    int8_t values[GROUP];
+    float scale;
+    int32_t offset;
+} Packet;
+
+enum { OP_EMBED, OP_NORM, OP_QUANTIZE, OP_LINEAR, OP_HEAD, OP_ROTATE, OP_STORE, OP_ATTEND, OP_GATE, OP_SELECT };
+
+typedef struct {
+    int32_t kind;
+    int32_t bits;          /* of the weights that this op reads or prepares for, or of the cache */
+    int32_t inputs, width; /* values in a row of `in` and of `out` */
+    float constant;        /* the norm's epsilon, or the scale of attention scores */
+    void *in, *out;
+    void *table;           /* weights, rotation angles, or one layer's cache */
+    const float *residual;
+} Op;
+
+/* A recorded forward pass, with the memory that it works in. */
+typedef struct {
+    const Op *ops;
+    int32_t op_count;
+    int32_t vocabulary, heads, kv_heads, head_size;
+    int32_t slot_count, context, max_rows;
+    int32_t *seen;  /* [max_rows][context]: the slots that each row attends to, in order */
+    float *scores;  /* [threads][MAX_QUERIES][SCORE_STRIDE] */
+    float *logits;  /* [max_rows][STRIDE(vocabulary)] */
+} Program;
+#define SCORE_STRIDE(context) ((size_t)ROUND_UP(context, 64) + 80)
+
+/* One row of a batch. It follows an earlier row, or else `length` slots of the slot table. */
+typedef struct {
+    int32_t token, slot, parent, table_start, length;
+} Row;
+
+typedef struct {
+    const Row *rows;
+    const int32_t *table;
+    const int32_t *outputs; /* the rows that need logits */
+    const int32_t *panels;  /* the panels of the output head to compute; NULL for all */
+    int32_t row_count, table_size, output_count, panel_count;
+} Batch;
+
+/* Rows that attend together: their first `shared` slots are the same. */
+typedef struct {
+    int32_t first, count, shared;
+} Tile;
+
+/* What a task needs to know while a pass runs. */
+typedef struct {
+    const Program *program;
+    const Batch *batch;
+    const Op *op;
+    int32_t rows, tile_count;
+    int32_t positions[MAX_ROWS];
+    Tile tiles[MAX_ROWS];
+} Pass;

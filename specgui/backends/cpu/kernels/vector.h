@@ -1,0 +1,82 @@
+/* Vector types and arithmetic for a path that has defined LANES.
+ *
+ * No result may depend on LANES, on the thread count or on the other rows of a pass. So each sum
+ * has one fixed order, and the compiler is told not to fuse or reorder floating-point operations. */
+#pragma once
+#include "types.h"
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+/* What each path supplies. */
+INLINE vf fused(vf a, vf b, vf c); /* a * b + c, rounded once */
+INLINE vf larger(vf a, vf b);
+INLINE vf smaller(vf a, vf b);
+INLINE float largest_lane(vf a);
+INLINE int32_t lane_sum(vi a);
+INLINE vf load_halves(const void *from);
+INLINE void store_halves(void *to, vf a);
+INLINE vf load_bytes(const int8_t *from);
+INLINE void store_bytes(int8_t *to, vi a);
+INLINE void transpose(vf square[LANES]);
+/* A group's dot product: start, eight steps of four bytes a lane, finish. Weights come as stored. */
+INLINE vi dot_start(int bits, int32_t offset);
+INLINE vi dot_step(int bits, vi sum, vi weights, vi activations);
+INLINE vi dot_finish(int bits, vi sum, int32_t offset);
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
+INLINE vf to_float(vi a) { return __builtin_convertvector(a, vf); }
+INLINE vf magnitude(vf a) { return (vf)((vi)a & 0x7fffffff); }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+INLINE vf clamp(vf a, float low, float high) { return smaller(larger(a, splat(low)), splat(high)); }
+
+INLINE vf load(const void *from) {
+    vf a;
+    memcpy(&a, from, sizeof a);
+    return a;
+}
+
+INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
+
+/* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
+INLINE vi nearest(vf a) { return (vi)((vu)(a + 12582912.0f) - 0x4b400000); }
+
+/* Floored at e^-60, so that nothing downstream meets a slow subnormal number. */
+INLINE vf exponential(vf x) {
+    x = clamp(x, -60, 60);
+    vi twos = nearest(x * 1.44269504f);
+    vf rest = fused(to_float(twos), splat(-0.693359375f), x);
+    rest = fused(to_float(twos), splat(2.12194440e-4f), rest);
+    const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vf sum = splat(1.0f / 720);
+    UNROLL for (int i = 0; i < 6; i++) sum = fused(sum, rest, splat(taylor[i]));
+    return (vf)((vu)sum + ((vu)twos << 23));
+}
+
+/* Long sums run in 16 strands on every path, and are folded in one order. */
+enum { STRANDS = 16, STRAND_VECTORS = STRANDS / LANES };
+
+INLINE float fold(const vf strands[STRAND_VECTORS]) {
+    float parts[STRANDS];
+    memcpy(parts, strands, sizeof parts);
+    UNROLL for (int half = STRANDS / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) parts[i] += parts[i + half];
+    return parts[0];
+}
+
+/* Rounds `count` values to bytes that use the whole range; returns the scale and their sum. */
+INLINE float to_bytes(const float *values, int count, int8_t *bytes, int32_t *sum) {
+    vf peaks = {0};
+    for (int i = 0; i < count; i += LANES) peaks = larger(peaks, magnitude(load(values + i)));
+    float peak = largest_lane(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
+    vu total = {0};
+    for (int i = 0; i < count; i += LANES) {
+        vi rounded = nearest(load(values + i) * inverse);
+        store_bytes(bytes + i, rounded);
+        total += (vu)rounded;
+    }
+    *sum = lane_sum((vi)(total << 16) >> 16); /* narrowed, so that a NaN cannot overflow it */
+    return peak / 127;
+}

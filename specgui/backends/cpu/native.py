@@ -1,0 +1,75 @@
+"""A kernel library with its threads, and memory laid out for it."""
+
+import contextlib
+import mmap
+import os
+import sys
+import time
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specgui.backends.cpu.build import choose_library
+from specgui.backends.cpu.structs import GROUP, PANEL, round_up
+
+Bytes = NDArray[np.uint8]
+HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> Bytes:
+    """Zeroed memory on a cache line; large blocks are on huge pages and go straight back to the system."""
+    if size < HUGE_PAGE or sys.platform != "linux":
+        memory, alignment = np.zeros(size + 63, np.uint8), 64
+    else:
+        region = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            region.madvise(mmap.MADV_HUGEPAGE)
+        memory, alignment = np.frombuffer(region, np.uint8), HUGE_PAGE
+    start = -memory.ctypes.data % alignment
+    return memory[start : start + size]
+
+
+def packed_size(outputs: int, inputs: int, bits: int) -> int:
+    blocks = round_up(outputs, PANEL) // PANEL * round_up(inputs, GROUP) // GROUP
+    return blocks * (PANEL * 2 + PANEL * GROUP * bits // 8)
+
+
+class Kernels:
+    """Target and draft share one of these, since they never run at once."""
+
+    def __init__(self, threads: int, path: str = "auto") -> None:
+        self.path, self.library = choose_library(path)
+        self.threads = threads
+        self.pool = self.library.sg_pool_open(threads)
+        if not self.pool:
+            raise MemoryError
+        # Not at exit: a daemon thread may still be inside a pass.
+        weakref.finalize(self, _close_pool, self.library, self.pool, os.getpid()).atexit = False
+
+    def pack(self, weights: NDArray[np.float32], bits: int, into: Bytes) -> None:
+        weights = np.ascontiguousarray(weights, np.float32)
+        outputs, inputs = weights.shape
+        if bits not in (4, 8) or len(into) < packed_size(outputs, inputs, bits):
+            raise ValueError("the weights do not fit the buffer")
+        self.library.sg_pack(self.pool, weights.ctypes.data, outputs, inputs, bits, into.ctypes.data)
+
+    def read_bandwidth(self, megabytes: int = 1024) -> float:
+        """Bytes a second: the best of several ways to read far more than the caches hold."""
+        memory = allocate(megabytes << 20)
+        memory.fill(1)
+        medians = []
+        for streams in (1, 2, 4):
+            seconds = []
+            for _ in range(7):
+                started = time.perf_counter()
+                self.library.sg_read(self.pool, memory.ctypes.data, megabytes, streams)
+                seconds.append(time.perf_counter() - started)
+            medians.append(float(np.median(seconds)))
+        return len(memory) / min(medians)
+
+
+def _close_pool(library: Any, pool: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has no threads to join
+        library.sg_pool_close(pool)

@@ -1,0 +1,71 @@
+"""ctypes mirrors of kernels/types.h and kernels/draft.h, where the fields are explained."""
+
+from ctypes import Structure, c_float, c_int32, c_uint64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+GROUP = PANEL = 32
+STRIP = 16
+MAX_ROWS = MAX_HEAD = 256
+MAX_QUERIES = 64
+PACKET_BYTES = 40
+CANDIDATES = 32
+MAX_NODES = 1024
+
+Kind = IntEnum("Kind", "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT", start=0)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Op(Structure):
+    _fields_ = (
+        *_fields(c_int32, "kind bits inputs width"),
+        ("constant", c_float),
+        *_fields(c_void_p, "source out table residual"),
+    )
+
+
+class Program(Structure):
+    _fields_ = (
+        ("ops", c_void_p),
+        *_fields(c_int32, "op_count vocabulary heads kv_heads head_size slot_count context max_rows"),
+        *_fields(c_void_p, "seen scores logits"),
+    )
+
+
+class Batch(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "rows table outputs panels"),
+        *_fields(c_int32, "row_count table_size output_count panel_count"),
+    )
+
+
+class Root(Structure):
+    _fields_ = (
+        ("stream", c_uint64),
+        *_fields(c_int32, "position depth top_k chain"),
+        *_fields(c_float, "temperature top_p min_p"),
+        *_fields(c_int32, "table_start length"),
+        ("bias", c_void_p),
+    )
+
+
+class Growth(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "roots spare_slots nodes shortlists"),
+        *_fields(c_int32, "spare_count vocabulary budget width"),
+        *_fields(c_float, "step_cost least_value softness"),
+        *_fields(c_int32, "node_count steps"),
+    )
+
+
+NODE = np.dtype(_fields(np.int32, "root parent token depth slot") + _fields(np.float32, "confidence value"))
+SHORTLIST = np.dtype([("tokens", np.int32, CANDIDATES), ("probabilities", np.float32, CANDIDATES)])

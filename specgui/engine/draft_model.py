@@ -1,0 +1,97 @@
+"""Runs the draft model for replies, and keeps track of whether it pays."""
+
+from collections.abc import Sequence
+
+from specgui.backends.base import Backend, DraftRequest, Effort, Proposal, Segment
+from specgui.engine.cache import Lane, SlotPool
+from specgui.engine.costs import PassCosts
+from specgui.engine.reply import Reply
+from specgui.sampling.noise import Purpose
+
+SPARE_SLOTS = 64
+OPENING_ROWS = 16
+# Of a long prompt the draft reads the opening and the end: the middle costs more than it helps.
+OPENING, RECENT, CUT_STEP = 128, 512, 256
+
+
+class Account:
+    """Tokens that the draft has won, less those that its time would have given.
+
+    In debt, it rests. Each rest that follows a failed retry is twice as long.
+    """
+
+    SAVINGS, DEBT, SHORTEST_REST, LONGEST_REST = 12, 1.5, 16, 512
+
+    def __init__(self) -> None:
+        self.rest = 0  # steps still to sit out
+        self._balance = 0.0
+        self._next_rest = self.SHORTEST_REST
+
+    def book(self, tokens: float) -> None:
+        self._balance = min(self.SAVINGS, self._balance + tokens)
+        if self._balance == self.SAVINGS:
+            self._next_rest = self.SHORTEST_REST
+        elif self._balance < -self.DEBT:
+            # A deep debt, as from a slow draft, earns a rest that is long in proportion.
+            self.rest = min(self.LONGEST_REST, round(self._next_rest * -self._balance / self.DEBT))
+            self._balance, self._next_rest = 0, min(self.LONGEST_REST, 2 * self._next_rest)
+
+
+class DraftModel:
+    def __init__(self, backend: Backend, costs: PassCosts, vocabulary: int) -> None:
+        self.backend, self.costs = backend, costs
+        self.pool = SlotPool(backend.capacity.slots)
+        self.account = Account()
+        # Models may pad one vocabulary to different sizes.
+        self._vocabulary = min(vocabulary, backend.config.vocabulary)
+
+    def follow(self, reply: Reply) -> Lane:
+        """The draft's view of the reply, with whatever is cached taken up."""
+        context = self.backend.capacity.context
+        if reply.draft_lane and len(reply.draft_lane.tokens) >= context:
+            reply.release_draft()
+        if not reply.draft_lane:
+            tokens = reply.lanes[0].tokens
+            opening, recent, step = min(OPENING, context // 8), min(RECENT, context // 4), min(CUT_STEP, context // 8)
+            # The cut moves in steps, so that the next turn usually finds its beginning cached.
+            cut = max(0, len(tokens) - opening - recent) // step * step
+            view = tokens[:opening] + tokens[opening + cut :]
+            reply.draft_lane = Lane(self.pool, map(self._known, view), reply.namespace)
+        reply.draft_lane.take_up_cached()
+        return reply.draft_lane
+
+    def append(self, reply: Reply, token: int) -> None:
+        if reply.draft_lane:
+            reply.draft_lane.tokens.append(self._known(token))
+
+    def catch_up(self, lanes: Sequence[Lane]) -> None:
+        """Read long backlogs, such as prompts, leaving what one small pass can take."""
+        chunk = self.backend.capacity.chunk
+        for lane in lanes:
+            lane.take_up_cached()  # another sample may just have computed the same prompt
+            while lane.pending > max(1, min(chunk, OPENING_ROWS) // len(lanes)):
+                count, start = min(chunk, lane.pending - 1), len(lane.slots)
+                slots = self.pool.take(count)
+                self.backend.forward([Segment.chain(lane.slots, lane.tokens[start : start + count], slots, 0)])
+                lane.commit(slots)
+
+    def propose(self, lanes: dict[Reply, Lane], depths: Sequence[int], effort: Effort) -> Proposal:
+        """The lanes have been caught up, and the pool has room for what they still have pending."""
+        requests = []
+        for (reply, lane), depth in zip(lanes.items(), depths, strict=True):
+            opening = Segment.chain(lane.slots, lane.tokens[len(lane.slots) :], self.pool.take(lane.pending), 1)
+            sampler = reply.sampler
+            chain = sampler.settings.acceptance == "rejection"
+            # Rejection sampling needs the draft's draw to be independent of the target's.
+            rule = sampler.rule(Purpose.PROPOSE if chain else Purpose.DRAW)
+            depth = min(depth, self.backend.capacity.context - len(lane.tokens))
+            requests.append(DraftRequest(opening, rule, depth, chain, sampler.adjustment, lane.tokens))
+        spare = self.pool.take(min(SPARE_SLOTS, self.pool.available))
+        proposal = self.backend.draft(requests, spare, effort, self._vocabulary)
+        self.pool.release(spare)
+        for lane, request in zip(lanes.values(), requests, strict=True):
+            lane.commit(request.opening.slots)
+        return proposal
+
+    def _known(self, token: int) -> int:
+        return token if token < self._vocabulary else 0

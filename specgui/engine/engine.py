@@ -1,0 +1,158 @@
+"""The loop. A step is: plan, draft, forward, verify, commit, emit."""
+
+import time
+from collections.abc import Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from specgui.backends.base import Backend, Result, Segment
+from specgui.engine import scheduler
+from specgui.engine.cache import SlotPool
+from specgui.engine.costs import PassCosts
+from specgui.engine.draft_model import DraftModel
+from specgui.engine.reply import Decision, Reply
+from specgui.engine.scheduler import Work
+from specgui.engine.speculator import Round, Speculator
+from specgui.engine.tree import ROOT
+from specgui.errors import SpecguiError
+from specgui.events import FinishReason
+from specgui.sampling import acceptance
+from specgui.sampling.filters import Floats
+from specgui.sampling.sampler import guide
+
+
+class Engine:
+    """Not thread-safe: one thread adds replies and calls `step` while `replies` is not empty."""
+
+    def __init__(self, target: Backend, draft: Backend | None = None) -> None:
+        self.target, self.draft = target, draft
+        self.pool = SlotPool(target.capacity.slots)
+        self.replies: list[Reply] = []
+        model = DraftModel(draft, PassCosts.measure(draft), target.config.vocabulary) if draft else None
+        self.speculator = Speculator(target, PassCosts.measure(target), model)
+
+    def add(self, reply: Reply) -> None:
+        reply.open(self.pool, self.target.capacity.context)
+        self.replies.append(reply)
+
+    def step(self) -> None:
+        for reply in [reply for reply in self.replies if reply.cancelled]:
+            self._finish(reply, "cancelled")
+        works = scheduler.plan(self.replies, self.pool, self.target.capacity.chunk)
+        if not works:
+            return
+        round_ = self.speculator.guess(works, self.pool.available)
+        result = self.target.forward([segment for work in works for segment in self._segments(work)], round_.held)
+        pass_seconds = time.perf_counter() - round_.started - round_.draft_seconds
+        first_output = tokens = 0
+        for work in works:
+            self._count(work, round_, pass_seconds)
+            tokens += self._settle(work, result, first_output, round_)
+            first_output += work.decides * (1 + len(work.tree.nodes)) * len(work.counts)
+        self.speculator.learn_step(works, round_, tokens, pass_seconds)
+
+    def abort(self, reason: FinishReason | Exception) -> None:
+        """End every reply. A step that failed may have left slots half written, so all are forgotten."""
+        replies, self.replies = self.replies, []
+        self.pool = SlotPool(self.pool.size)
+        if model := self.speculator.model:
+            model.pool = SlotPool(model.pool.size)
+        for reply in replies:
+            reply.listener.on_end(reason)
+
+    def _segments(self, work: Work) -> list[Segment]:
+        """Each lane's pending tokens, then the tree, hung from the last of them."""
+        sampler, nodes, segments = work.reply.sampler, work.tree.nodes, []
+        by_rule = work.decides and sampler.is_common and sampler.settings.acceptance == "match" and len(work.counts) == 1
+        for lane, count in zip(work.reply.lanes, work.counts, strict=True):
+            work.slots.append(self.pool.take(count + len(nodes)))
+            tokens = [*lane.tokens[len(lane.slots) : len(lane.slots) + count], *(node.token for node in nodes)]
+            parents = [*range(-1, count - 1), *(count + node.parent for node in nodes)]
+            outputs = work.decides * (1 + len(nodes))
+            if count:
+                rule = sampler.rule() if by_rule else None
+                segments.append(Segment(lane.slots, tokens, work.slots[-1], parents, outputs, rule))
+        return segments
+
+    def _settle(self, work: Work, result: Result, first_output: int, round_: Round) -> int:
+        """Verify, keep the slots of what was accepted, and return the number of new tokens."""
+        reply, tree = work.reply, work.tree
+        tree.reveal(result.held)
+        path, tokens, ending = self._walk(work, result, first_output) if work.decides else ([], [], None)
+        for lane, count, slots in zip(reply.lanes, work.counts, work.slots, strict=True):
+            lane.commit(slots[:count] + [slots[count + index] for index in path])
+            self.pool.release([slot for index, slot in enumerate(slots[count:]) if index not in path])
+        self.speculator.learn_tree(work, path, tokens, round_)
+        if work.is_decoding:
+            reply.tally.drafted += len(tree.nodes)
+            reply.tally.accepted += len(path)
+            reply.tally.accepted_lengths[len(path)] += 1
+        if ending:
+            self._finish(reply, ending)
+        elif not reply.written:
+            reply.listener.on_prompt(len(reply.lanes[0].slots), len(reply.prompt))
+        else:
+            reply.roll_if_full()
+        return len(tokens)
+
+    def _walk(
+        self, work: Work, result: Result, first_output: int
+    ) -> tuple[list[int], list[int], FinishReason | Exception | None]:
+        """Decide one token at a time, and go down the tree for as long as it has guessed them.
+
+        `here` has several nodes only when guesses that were still on the device turn out to be twins.
+        """
+        reply, tree, sampler = work.reply, work.tree, work.reply.sampler
+        here, tokens = [ROOT], []
+        while True:
+            output, children = first_output + 1 + here[0], tree.children(here)
+            logits = cache(partial(self._logits, work, result, output))
+            try:
+                token, drawn_from = result.draws.get(output), None
+                if token is None or token < 0:
+                    guesses = {tree.nodes[child].token: tree.nodes[child].drawn_with for child in children}
+                    token, drawn_from = acceptance.decide(sampler, logits(), guesses)
+            except SpecguiError as error:
+                return tree.path_to(here[0]), tokens, error
+            sampler.commit(token, drawn_from)
+            reply.append(token)
+            tokens.append(token)
+            right = [child for child in children if tree.nodes[child].token == token]
+            rejected = tree.nodes[children[0]].token if children and not right else None
+            decision = Decision(token, tree.nodes[right[0]].origin if right else "target", rejected, logits)
+            ending: FinishReason | None = None
+            if reply.listener.on_token(decision) or token in reply.end_tokens:
+                ending = "stop"
+            elif reply.written >= sampler.settings.max_tokens:
+                ending = "length"
+            if ending or not right:
+                return tree.path_to((right or here)[0]), tokens, ending
+            here = right
+
+    def _logits(self, work: Work, result: Result, output: int) -> Floats:
+        rows: Sequence[Floats] = [
+            result.logits(output + lane * (1 + len(work.tree.nodes))) for lane in range(len(work.counts))
+        ]
+        if not all(np.isfinite(row).all() for row in rows):
+            raise SpecguiError(
+                "The model gave a value that is not a number. Its weights may be damaged; "
+                "with --dtype float16, try bfloat16 or float32."
+            )
+        return rows[0] if len(rows) == 1 else guide(rows[0], rows[1], work.reply.sampler.settings.cfg_scale)
+
+    def _count(self, work: Work, round_: Round, pass_seconds: float) -> None:
+        reply, tally = work.reply, work.reply.tally
+        tally.passes += 1
+        if reply.written:
+            tally.draft_seconds += round_.draft_seconds
+            tally.target_seconds += pass_seconds
+            tally.bytes_read += self.target.weight_bytes + self.target.slot_bytes * len(reply.lanes[0].tokens)
+        else:
+            tally.prompt_seconds += pass_seconds
+            tally.cached_tokens = max(0, tally.cached_tokens - work.counts[0])
+
+    def _finish(self, reply: Reply, reason: FinishReason | Exception) -> None:
+        self.replies.remove(reply)
+        reply.release()
+        reply.listener.on_end(reason)

@@ -1,0 +1,113 @@
+"""One reply in the making: what was asked, its lanes, and its figures."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from specgui.engine.cache import Lane, SlotPool
+from specgui.engine.lookup import Lookup
+from specgui.events import FinishReason, Origin
+from specgui.sampling.filters import Floats
+from specgui.sampling.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Decision:
+    token: int
+    origin: Origin
+    rejected: int | None  # the best guess for this place, if all were wrong
+    logits: Callable[[], Floats]  # good only during the call that is given this decision
+
+
+class Listener(Protocol):
+    """Called on the engine's thread, so it must not block."""
+
+    def on_prompt(self, computed: int, total: int) -> None: ...
+
+    def on_token(self, decision: Decision) -> bool:
+        """Return True to end the reply here."""
+
+    def on_end(self, reason: FinishReason | Exception) -> None:
+        """The last call. The reply's slots are free by now."""
+
+
+@dataclass
+class Tally:
+    cached_tokens: int = 0
+    passes: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    accepted_lengths: Counter[int] = field(default_factory=Counter)
+    bytes_read: int = 0  # by the target, after the first token
+    prompt_seconds: float = 0
+    draft_seconds: float = 0
+    target_seconds: float = 0
+    draft_rests: int = 0  # steps in which the draft model was left out because it did not pay
+    rolls: int = 0
+
+
+@dataclass(eq=False)
+class Reply:
+    prompt: Sequence[int]
+    sampler: Sampler
+    listener: Listener
+    tally: Tally
+    end_tokens: frozenset[int] = frozenset()
+    negative_prompt: Sequence[int] | None = None  # gives a second lane, for guidance
+    pinned: int = 0  # leading tokens that stay when the window rolls
+    namespace: Hashable = None
+
+    cancel_signals: list[threading.Event] = field(default_factory=list)
+    lanes: list[Lane] = field(default_factory=list)
+    draft_lane: Lane | None = None
+    lookup: Lookup = field(default_factory=Lookup)
+
+    def open(self, pool: SlotPool, context: int) -> None:
+        prompts = [self.prompt, *([self.negative_prompt] if self.negative_prompt else [])]
+        self.lanes = [Lane(pool, prompt, self.namespace) for prompt in prompts]
+        self._window = context // len(self.lanes)
+        self.tally.cached_tokens = len(self.prompt)  # less what turns out to need computing
+        if not all(0 < len(prompt) <= self._window for prompt in prompts):
+            raise ValueError("a prompt is empty, or longer than its share of the context")
+
+    @property
+    def cancelled(self) -> bool:
+        return any(signal.is_set() for signal in self.cancel_signals)
+
+    @property
+    def written(self) -> int:
+        return self.sampler.position
+
+    @property
+    def guess_depth(self) -> int:
+        """How far ahead a guess is of use: not past `max_tokens`, nor past a roll of the window."""
+        room = min(self._window - len(lane.tokens) for lane in self.lanes)
+        return min(room, self.sampler.settings.max_tokens - self.written - 1)
+
+    def append(self, token: int) -> None:
+        for lane in self.lanes:
+            lane.tokens.append(token)
+
+    def roll_if_full(self) -> None:
+        """Drop the oldest unpinned tokens. When and how many depends on the request alone."""
+        settings = self.sampler.settings
+        for lane in self.lanes:
+            if len(lane.tokens) > self._window:
+                pinned = min(self.pinned if lane is self.lanes[0] else 1, self._window // 2)
+                dropped = min(settings.generate_window, settings.max_tokens, (self._window - pinned + 1) // 2)
+                lane.release()
+                del lane.tokens[pinned : pinned + dropped]
+                self.tally.rolls += lane is self.lanes[0]
+
+    def release(self) -> None:
+        """Give up every slot. The tokens stay, so the reply can go on by computing them again."""
+        for lane in self.lanes:
+            lane.release()
+        self.release_draft()
+
+    def release_draft(self) -> None:
+        if self.draft_lane:
+            self.draft_lane.release()
+            self.draft_lane = None

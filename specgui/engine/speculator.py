@@ -1,0 +1,188 @@
+"""Decides what to guess, and how much, by what gives the most tokens a second.
+
+Guesses never change a reply, so everything here is free to depend on timing.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from specgui.backends.base import DECODE_ROWS, FIRST_CHOICE, Backend, Effort, Guess, Proposal
+from specgui.engine.cache import Lane
+from specgui.engine.costs import PassCosts
+from specgui.engine.draft_model import DraftModel
+from specgui.engine.odds import Odds, weigh
+from specgui.engine.reply import Reply
+from specgui.engine.scheduler import Work
+from specgui.engine.tree import ROOT, Grower
+
+LEAST_VALUE = 0.02  # a row is never quite free
+SURE_LOOKUP = 0.88  # above this chance, the draft model could add little
+LIKELY_REPLY = 200  # tokens over which the draft's reading of a prompt has to pay off
+
+
+@dataclass
+class Round:
+    """One step's guessing, kept until its outcome is known."""
+
+    rows: int  # in the pass before any guess
+    keys: float
+    held: object = None
+    draft_seconds: float = 0
+    catch_up_seconds: float = 0
+    modelled: list[Reply] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)
+    won_by_model: int = 0
+
+
+class Speculator:
+    def __init__(self, target: Backend, costs: PassCosts, model: DraftModel | None) -> None:
+        self.model = model
+        self._target, self._costs = target, costs
+        self._odds = Odds()
+        self._gain = 1.5  # lately: tokens a second, as a multiple of plain decoding's
+
+    def guess(self, works: Sequence[Work], free_slots: int) -> Round:
+        """Give each work its tree. A pass that reads a prompt has no cheap rows, and gets none."""
+        rows = sum(sum(work.counts) for work in works)
+        round_ = Round(rows, sum(len(work.reply.lanes[0].tokens) for work in works) / len(works))
+        room = min(DECODE_ROWS, free_slots) - rows
+        wanting = [w for w in works if w.reply.sampler.settings.speculation != "off" and w.reply.guess_depth > 0]
+        if room <= 0 or not wanting or not all(work.is_decoding for work in works):
+            return round_
+        guesses = self._ask_model([work.reply for work in wanting], round_, room)
+        growers = {work.reply: self._grower(work.reply, guesses.get(work.reply, [])) for work in wanting}
+        self._fill(growers, round_, room)
+        for work in wanting:
+            work.tree = growers[work.reply].tree
+        return round_
+
+    def learn_tree(self, work: Work, path: Sequence[int], tokens: Sequence[int], round_: Round) -> None:
+        """`tokens` were decided along `path`, which starts below the root."""
+        for parent, token in zip([ROOT, *path], tokens, strict=False):
+            for node in work.tree.weighed.get(parent, ()):
+                self._odds.learn(node.evidence, node.token == token)
+        round_.won_by_model += sum(work.tree.nodes[index].origin == "draft" for index in path)
+        for token in tokens if self.model else ():
+            self.model.append(work.reply, token)  # type: ignore[union-attr]
+
+    def learn_step(self, works: Sequence[Work], round_: Round, tokens: int, pass_seconds: float) -> None:
+        if not all(work.is_decoding for work in works):
+            return
+        rows = round_.rows + sum(len(work.tree.nodes) * len(work.reply.lanes) for work in works)
+        self._costs.observe(self._target.padded_rows(rows), round_.keys, pass_seconds)
+        plain = self._seconds(round_.rows, round_) / len(works)  # for one token
+        if any(work.tree.weighed for work in works):
+            elapsed = time.perf_counter() - round_.started - round_.catch_up_seconds
+            self._gain += 0.1 * (max(1, tokens * plain / elapsed) - self._gain)
+        if self.model and round_.modelled:
+            model_rows = sum(node.origin == "draft" for work in works for node in work.tree.nodes)
+            extra = self._seconds(rows, round_) - self._seconds(rows - model_rows, round_)
+            drafting = round_.draft_seconds - round_.catch_up_seconds
+            self.model.account.book(round_.won_by_model - (drafting + extra) / plain)
+
+    def _seconds(self, rows: int, round_: Round) -> float:
+        return self._costs.seconds(self._target.padded_rows(rows), round_.keys)
+
+    def _rate(self, round_: Round) -> float:
+        """Tokens a second: the price of time."""
+        return self._gain * round_.rows / self._seconds(round_.rows, round_)
+
+    def _grower(self, reply: Reply, guesses: Sequence[Guess]) -> Grower:
+        # A chain that was drawn for rejection sampling must stay a chain.
+        looks_up = reply.sampler.settings.speculation != "draft" and not (guesses and guesses[0].drawn_with)
+        if looks_up:
+            reply.lookup.extend(reply.sampler.history[reply.lookup.size :])
+        return Grower(guesses, reply.lookup if looks_up else None, self._odds, reply.guess_depth)
+
+    def _fill(self, growers: dict[Reply, Grower], round_: Round, room: int) -> None:
+        """Grow the trees, best guess first, and cut them back to the size that pays best."""
+        rows, sized = round_.rows, {}
+        for reply, grower in growers.items():
+            settings, cost = reply.sampler.settings, len(reply.lanes)
+            # Whether a drawn token is checked may not depend on which it is, or the distribution shifts.
+            drawn = settings.acceptance == "rejection" and reply in round_.modelled
+            if not (settings.draft_tokens or drawn):
+                sized[reply] = grower
+                continue
+            while grower.next_value and len(grower.tree.nodes) < (settings.draft_tokens or room) and cost <= room:
+                grower.grow()
+                rows, room = rows + cost, room - cost
+        rate, value, order = self._rate(round_), 0.0, list[Grower]()
+        best_count, best_profit = 0, -rate * self._seconds(rows, round_)
+        while sized:
+            reply, grower = max(sized.items(), key=lambda item: item[1].next_value)
+            cost = len(reply.lanes)
+            if grower.next_value < LEAST_VALUE or cost > room:
+                break
+            value, rows, room = value + grower.next_value - LEAST_VALUE, rows + cost, room - cost
+            grower.grow()
+            order.append(grower)
+            profit = value - rate * self._seconds(rows, round_)
+            if profit > best_profit:
+                best_count, best_profit = len(order), profit
+            elif profit < best_profit - 1:
+                break
+        for grower in order[best_count:]:
+            grower.tree.nodes.pop()
+
+    def _ask_model(self, replies: list[Reply], round_: Round, room: int) -> dict[Reply, list[Guess]]:
+        if not (model := self.model):
+            return {}
+        started = time.perf_counter()
+        lanes = self._lanes_to_draft(model, replies, round_)
+        if not lanes:
+            return {}
+        effort = self._effort(model, lanes, round_, room)
+        depths = []
+        for reply in lanes:
+            settings = reply.sampler.settings
+            planned = effort.likely_depth if settings.acceptance == "rejection" else effort.budget
+            depths.append(min(reply.guess_depth, settings.draft_tokens or planned))
+        round_.modelled = list(lanes)
+        model.catch_up(list(lanes.values()))
+        round_.catch_up_seconds = time.perf_counter() - started
+        proposal: Proposal = model.propose(lanes, depths, effort)
+        round_.held, round_.draft_seconds = proposal.held, time.perf_counter() - started
+        if model.backend.asynchronous:  # the device is still at it, so the clock has not seen the cost
+            expected = proposal.steps * model.costs.seconds(len(lanes), round_.keys) + round_.catch_up_seconds
+            round_.draft_seconds = max(round_.draft_seconds, expected)
+        return dict(zip(lanes, proposal.guesses, strict=True))
+
+    def _lanes_to_draft(self, model: DraftModel, replies: list[Reply], round_: Round) -> dict[Reply, Lane]:
+        lanes: dict[Reply, Lane] = {}
+        resting, model.account.rest = model.account.rest > 0, max(0, model.account.rest - 1)
+        plain = self._seconds(round_.rows, round_) / round_.rows
+        for reply in replies:
+            settings = reply.sampler.settings
+            optional = settings.speculation == "auto" and not settings.draft_tokens
+            if settings.speculation == "lookup" or (optional and self._grower(reply, []).next_value > SURE_LOOKUP):
+                continue
+            if optional and resting:
+                reply.tally.draft_rests += 1
+                continue
+            lane = model.follow(reply)
+            reading = model.costs.seconds(lane.pending, len(lane.tokens) / 2) - model.costs.seconds(1, 0)
+            if optional and reading > plain * min(LIKELY_REPLY, settings.max_tokens - reply.written) / 3:
+                continue
+            if lane.pending + sum(other.pending for other in lanes.values()) < model.pool.available:
+                lanes[reply] = lane
+            else:
+                reply.release_draft()
+        return lanes
+
+    def _effort(self, model: DraftModel, lanes: dict[Reply, Lane], round_: Round, room: int) -> Effort:
+        rate, keys = self._rate(round_), max(len(lane.tokens) for lane in lanes.values())
+        step_cost = rate * model.costs.seconds(len(lanes) + 1, keys)
+        base = self._seconds(round_.rows, round_)
+        # The rows that cost little between them, and the price of one more.
+        budget = 1
+        while budget < room and rate * (self._seconds(round_.rows + budget + 1, round_) - base) < 0.5:
+            budget += 1
+        row_cost = max(LEAST_VALUE, rate * (self._seconds(round_.rows + budget, round_) - base) / budget)
+        chance, depth = self._odds.of(weigh(FIRST_CHOICE, 0, None, 0)), 1
+        while depth * len(lanes) < budget and len(lanes) * (chance ** (depth + 1) - row_cost) > step_cost:
+            depth += 1
+        if fixed := [reply.sampler.settings.draft_tokens for reply in lanes if reply.sampler.settings.draft_tokens]:
+            return Effort(min(room, sum(fixed)), 0, 0, max(fixed))
+        return Effort(budget, step_cost, row_cost, depth)

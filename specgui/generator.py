@@ -1,0 +1,199 @@
+"""Messages and settings in, a Python generator of events out."""
+
+import logging
+import queue
+import secrets
+import threading
+import time
+from collections import abc
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from specgui.engine.reply import Reply
+from specgui.errors import InputError, SpecguiError
+from specgui.events import Event, Finished, Text
+from specgui.loading import Loader
+from specgui.narrator import Narrator
+from specgui.progress import Report, report_nothing
+from specgui.runner import Runner
+from specgui.sampling.sampler import Sampler, TokenSets
+from specgui.settings import ModelOptions, Settings
+from specgui.text import prompts
+from specgui.text.prompts import Prompt
+from specgui.text.stream import TextStream
+
+log = logging.getLogger(__name__)
+
+Events = abc.Generator[Event, None, None]
+NO_FORMAT = "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
+
+
+def load(model: str | Path | None = None, *, on_progress: Report = report_nothing, **options: Any) -> "Generator":
+    """Load a model from a folder or a Hugging Face id. `options` are the model flags, such as `draft`."""
+    named = {key: str(value) if isinstance(value, Path) else value for key, value in (options | {"model": model}).items()}
+    return Generator(Loader(ModelOptions.parse(named), on_progress))
+
+
+class Generator:
+    """A loaded model, made by `load`. Any number of threads may use it at once."""
+
+    def __init__(self, loader: Loader) -> None:
+        trace = Path(loader.options.profile) if loader.options.profile else None
+        if trace and (trace.is_dir() or not trace.parent.is_dir()):
+            raise SpecguiError(f"Cannot write a trace to {trace}. Name a file in a folder that exists.")
+        self._runner = Runner(loader.build_engine, trace)
+        self._verbose = loader.options.verbose
+        self._format, self._tokenizer = loader.chat_format, loader.target.tokenizer
+        self._vocabulary = loader.target.config.vocabulary
+        self._ends = self._in_vocabulary(loader.end_tokens)
+        self._containing = lru_cache(8)(self._tokenizer.containing)
+        self.model: str = loader.target.name
+        self.draft: str | None = loader.draft_name
+        self.context: int = loader.context
+        self.description: str = self._runner.engine.target.description
+        self.notices: tuple[str, ...] = (*loader.notices, *[NO_FORMAT] * self._format.is_guess)
+
+    def chat(
+        self,
+        messages: Iterable[Mapping[str, Any]],
+        settings: Settings | None = None,
+        *,
+        cancel: threading.Event | None = None,
+    ) -> Events:
+        """Answer OpenAI-style messages. A last message from the assistant is continued.
+
+        Bad input raises here, before anything is generated. Closing the result stops the reply.
+        So does setting `cancel`, from any thread, and then the final figures still arrive.
+        """
+        started, settings = time.perf_counter(), settings or Settings()
+        context = self._context_for(settings)
+        reserve = min(settings.generate_window, settings.max_tokens, context // 2)
+        prompt = prompts.chat_prompt(prompts.read_messages(messages), self._format, context, reserve)
+        return self._start(replace(prompt, notices=(NO_FORMAT,) * self._format.is_guess), settings, cancel, started)
+
+    def complete(self, text: str, settings: Settings | None = None, *, cancel: threading.Event | None = None) -> Events:
+        """Continue plain text, with no chat format. Otherwise like `chat`."""
+        started, settings = time.perf_counter(), settings or Settings()
+        prompt = prompts.raw_prompt(text, self._tokenizer, self._context_for(settings))
+        return self._start(prompt, settings, cancel, started)
+
+    def close(self) -> None:
+        """End the replies in progress, and free the models."""
+        self._runner.close()
+
+    def __enter__(self) -> "Generator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _context_for(self, settings: Settings) -> int:
+        """Guidance needs two lanes, and each gets half."""
+        return self.context if settings.cfg_scale == 1 else self.context // 2
+
+    def _in_vocabulary(self, tokens: Iterable[int]) -> frozenset[int]:
+        return frozenset(token for token in tokens if token < self._vocabulary)
+
+    def _start(self, prompt: Prompt, settings: Settings, cancel: threading.Event | None, started: float) -> Events:
+        if settings.seed in (None, -1):
+            settings = settings.model_copy(update={"seed": secrets.randbelow(2**31)})
+        assert settings.seed is not None
+        if self._verbose:
+            log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt"}))
+        if (highest := max([0, *settings.logit_bias, *settings.stop_token_ids])) >= self._vocabulary:
+            raise InputError(f"There is no token {highest}. This model's ids go up to {self._vocabulary - 1}.")
+        if not settings.add_bos_token and prompt.ids[:1] == [self._tokenizer.bos]:
+            prompt = replace(prompt, ids=prompt.ids[1:], pinned=max(0, prompt.pinned - 1))
+        if not prompt.ids:
+            raise InputError("The prompt is empty. Type something to continue.")
+        prompt, known, openers = self._heal(prompt, settings)
+        sets = TokenSets(
+            self._ends,
+            self._in_vocabulary(self._containing(("\n",)) if settings.xtc_probability else ()),
+            self._in_vocabulary(self._containing(settings.dry_sequence_breakers) if settings.dry_multiplier else ()),
+            openers,
+        )
+        ends, negative = self._ends | frozenset(settings.stop_token_ids), self._negative_prompt(prompt, settings)
+        events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
+        replies = []
+        for sample in range(settings.n):
+            narrator = Narrator(
+                sample=sample,
+                prompt=prompt,
+                settings=settings,
+                tokenizer=self._tokenizer,
+                stream=TextStream(settings.stop, known),
+                end_tokens=ends,
+                context=self.context,
+                peak_memory=self._runner.engine.target.peak_memory,
+                events=events,
+                started=started,
+            )
+            sampler = Sampler(settings, settings.seed, sample, prompt.ids, self._vocabulary, sets)
+            namespace = None if settings.cache_prompt else object()
+            replies.append(Reply(prompt.ids, sampler, narrator, narrator.tally, ends, negative, prompt.pinned, namespace))
+            replies[-1].cancel_signals += [cancel] if cancel else []
+        return self._stream(replies, events, settings.stream_interval)
+
+    def _heal(self, prompt: Prompt, settings: Settings) -> tuple[Prompt, bytes, frozenset[int] | None]:
+        """The prompt to compute, text that the reply will repeat, and the tokens that it may start with."""
+        last = self._tokenizer.piece(prompt.ids[-1])
+        # A token that starts inside a character cannot be taken back without breaking that character.
+        if not (settings.token_healing and last and len(prompt.ids) > 1) or 0x80 <= last[0] < 0xC0:
+            return prompt, b" " * (prompt.opens_turn and self._tokenizer.adds_space), None
+        openers = (token for token, piece in enumerate(self._tokenizer.pieces) if piece.startswith(last))
+        return replace(prompt, ids=prompt.ids[:-1]), last, self._in_vocabulary(openers)
+
+    def _negative_prompt(self, prompt: Prompt, settings: Settings) -> list[int] | None:
+        if settings.cfg_scale == 1:
+            return None
+        try:
+            ids = prompts.raw_prompt(settings.negative_prompt, self._tokenizer, self._context_for(settings)).ids
+        except InputError as error:
+            raise InputError("negative_prompt is longer than half the context. Shorten it.") from error
+        # A model that starts raw text with nothing still needs one token to go on.
+        return ids or [prompt.ids[0] if self._format.bos is None else self._format.bos]
+
+    def _stream(self, replies: list[Reply], events: "queue.SimpleQueue[Event | Exception]", interval: float) -> Events:
+        closed = threading.Event()
+        for reply in replies:
+            reply.cancel_signals.append(closed)
+        self._runner.submit(replies)
+        unfinished, due = len(replies), 0.0
+        try:
+            while unfinished:
+                batch = [events.get()]
+                while isinstance(batch[-1], Text) or not events.empty():
+                    try:
+                        batch.append(events.get(timeout=max(0, due - time.perf_counter())))
+                    except queue.Empty:
+                        break
+                for event in _joined(batch):
+                    if isinstance(event, Exception):
+                        raise event
+                    unfinished -= isinstance(event, Finished)
+                    if isinstance(event, Text):
+                        due = time.perf_counter() + interval
+                    yield event
+        finally:
+            closed.set()  # must not block: a web server may close us on its event loop
+
+
+def _joined(events: list[Event | Exception]) -> list[Event | Exception]:
+    """One `Text` for each sample, in the place of its first."""
+    joined: list[Event | Exception] = []
+    texts: dict[int, list[Text]] = {}
+    for event in events:
+        if isinstance(event, Text):
+            texts.setdefault(event.sample, []).append(event)
+        if not isinstance(event, Text) or len(texts[event.sample]) == 1:
+            joined.append(event)
+    for index, event in enumerate(joined):
+        if isinstance(event, Text):
+            parts = texts[event.sample]
+            tokens = tuple(token for part in parts for token in part.tokens)
+            joined[index] = replace(event, text="".join(part.text for part in parts), tokens=tokens)
+    return joined

@@ -1,0 +1,10 @@
+"""How slow work, such as loading, tells whoever waits for it."""
+
+from collections.abc import Callable
+
+# What is being done, and how much of it is done (0 to 1) if that is known.
+Report = Callable[[str, float | None], None]
+
+
+def report_nothing(activity: str, fraction: float | None) -> None:
+    """The `Report` for callers that do not watch."""

@@ -1,0 +1,102 @@
+"""The thread that owns an engine. Loading, compiling and every pass happen on it."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
+
+from specgui.engine.engine import Engine
+from specgui.engine.reply import Reply
+from specgui.errors import NotReadyError, SpecguiError
+from specgui.memory import OUT_OF_MEMORY, is_out_of_memory, return_memory
+from specgui.tracing import chrome_trace
+
+log = logging.getLogger(__name__)
+
+MOST_REPLIES = 256  # running and waiting
+
+
+class Runner:
+    """CUDA graphs belong to the thread that recorded them, and web handlers hop between threads."""
+
+    engine: Engine
+
+    def __init__(self, build: Callable[[], Engine], trace: Path | None = None) -> None:
+        """Returns once `build` has run on the new thread, or raises what it raised."""
+        self._inbox: queue.SimpleQueue[Sequence[Reply] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._trace = trace
+        built: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(build, built), name="specgui-engine", daemon=True)
+        self._thread.start()
+        built.result()
+
+    def submit(self, replies: Sequence[Reply]) -> None:
+        with self._lock:
+            if self._closed:
+                raise NotReadyError("The model has been unloaded. Load one, then try again.")
+            if len(self.engine.replies) + self._inbox.qsize() + len(replies) > MOST_REPLIES:
+                raise NotReadyError("Too many replies are waiting. Try again in a moment.")
+            self._inbox.put(replies)
+
+    def close(self) -> None:
+        """End the replies in progress, and free the models."""
+        with self._lock:
+            self._closed = True
+            self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self, build: Callable[[], Engine], built: "Future[None]") -> None:
+        try:
+            self.engine = build()
+        except Exception as error:
+            failure = SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error
+        else:
+            built.set_result(None)
+            self._serve()
+            self.engine.abort("cancelled")
+            for backend in filter(None, (self.engine.target, self.engine.draft)):
+                backend.close()
+            return_memory()
+            return
+        return_memory()  # only here has the traceback let go of what was loaded
+        built.set_exception(failure)
+
+    def _serve(self) -> None:
+        with ExitStack() as tracing:
+            while self._admit():
+                if self._trace:
+                    tracing.enter_context(chrome_trace(self.engine, self._trace))
+                    self._trace = None
+                self._step()
+                if not self.engine.replies:
+                    tracing.close()
+
+    def _admit(self) -> bool:
+        """Take in new replies, waiting if there is nothing to do. False means that it is time to stop."""
+        while not (self.engine.replies and self._inbox.empty()):
+            if (replies := self._inbox.get()) is None:
+                return False
+            for reply in replies:
+                try:
+                    self.engine.add(reply)
+                except ValueError as error:
+                    reply.listener.on_end(error)
+        return True
+
+    def _step(self) -> None:
+        try:
+            self.engine.step()
+            return
+        except Exception as error:
+            if is_out_of_memory(error):
+                message = OUT_OF_MEMORY
+            else:
+                log.exception("A step failed")
+                message = f"Generation failed ({type(error).__name__}: {error}). The log has the details; try again."
+        return_memory()
+        self.engine.abort(SpecguiError(message))

@@ -1,0 +1,47 @@
+"""Penalties on what has been said already. Each changes a row of logits in place."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specgui.sampling.filters import Floats, Indices
+from specgui.settings import Settings
+
+LONGEST_PHRASE = 50  # DRY's penalty is overwhelming well before this
+
+
+def penalize_repeats(logits: Floats, history: Indices, written: int, settings: Settings) -> None:
+    """Repetition, presence and frequency. `written` is how much of `history` is the reply."""
+    counting = settings.presence_penalty or settings.frequency_penalty
+    reach = settings.penalty_range
+    if reach > 0:
+        fade = reach if settings.repetition_decay < 0 else settings.repetition_decay
+    elif reach < 0 and counting:
+        reach, fade = written, max(0, settings.repetition_decay)
+    else:
+        reach, fade = len(history), 0
+    recent = history[::-1][: reach + fade]
+    strength = np.minimum(1, (reach + fade - np.arange(len(recent))) / (fade + 1))
+    tokens, latest, which = np.unique(recent, return_index=True, return_inverse=True)
+    factor = 1 + (settings.repetition_penalty - 1) * strength[latest]
+    seen = logits[tokens]
+    logits[tokens] = (
+        np.where(seen > 0, seen / factor, seen * factor)
+        - settings.presence_penalty * strength[latest]
+        - settings.frequency_penalty * np.bincount(which, strength, len(tokens))
+    )
+
+
+def penalize_phrases(logits: Floats, history: Indices, breakers: NDArray[np.bool_], settings: Settings) -> None:
+    """DRY: penalize each token that would extend an earlier phrase which the history now ends with."""
+    longest = np.zeros(len(logits), np.int64)
+    followers = np.arange(1, len(history))  # where a token follows a match of `length`
+    for length in range(1, min(LONGEST_PHRASE, len(history)) + 1):
+        token = history[-length]
+        followers = followers[followers >= length]
+        followers = followers[history[followers - length] == token]
+        if breakers[token] or not len(followers):
+            break
+        longest[history[followers]] = length
+    tokens = np.flatnonzero((longest >= settings.dry_allowed_length) & ~breakers)
+    penalty = settings.dry_multiplier * settings.dry_base ** (longest[tokens] - settings.dry_allowed_length)
+    logits[tokens] -= np.minimum(penalty, 1e6)

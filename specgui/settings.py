@@ -1,0 +1,184 @@
+"""The one schema. Page controls, presets, API fields, flags and the docs' table all come from it."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from specgui.errors import InputError
+
+S = TypeVar("S", bound="Schema")
+
+
+def option(default: Any, text: str, low: float | None = None, high: float | None = None, **page: Any) -> Any:
+    """Declare a field. `page` may hold its `group`, and a narrower `slider` (low, high, step)."""
+    return Field(default, description=text, ge=low, le=high, json_schema_extra=page)
+
+
+@dataclass(frozen=True)
+class Described:
+    """A field as the fronts need it. `kind` is a JSON Schema type."""
+
+    name: str
+    kind: str
+    default: Any
+    help: str
+    low: float | None
+    high: float | None
+    choices: list[str]
+    group: str
+    slider: tuple[float, float, float] | None
+
+    @property
+    def allowed(self) -> str:
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        if self.low is not None:
+            return f"a {'whole ' * (self.kind == 'integer')}number from {self.low:.19g} to {self.high:.19g}"
+        return {"boolean": "true or false", "array": "a list", "object": "a mapping"}.get(self.kind, "text")
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    @classmethod
+    def describe(cls) -> dict[str, Described]:
+        described = {}
+        for name, outer in cls.model_json_schema()["properties"].items():
+            field = outer | outer.get("anyOf", [{}])[0]
+            described[name] = Described(
+                name,
+                field["type"],
+                cls.model_fields[name].default,
+                field["description"],
+                field.get("minimum"),
+                field.get("maximum"),
+                field.get("enum", []),
+                field.get("group", ""),
+                field.get("slider"),
+            )
+        return described
+
+    @classmethod
+    def parse(cls: type[S], values: Mapping[str, Any]) -> S:
+        """Like the constructor, but a fault becomes a sentence that says what is allowed."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault, fields = error.errors()[0], cls.describe()
+            name = str(fault["loc"][0])
+            if name not in fields:
+                close = difflib.get_close_matches(name, fields, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"The names are: {', '.join(fields)}."
+                raise InputError(f"{name[:80]!r} is not a setting. {hint}") from error
+            nested = fields[name].kind in ("array", "object", "string") and not fields[name].choices
+            rule = fault["msg"].lower() if nested else f"it must be {fields[name].allowed}"
+            raise InputError(f"{name} cannot be {repr(values[name])[:80]}: {rule}.") from error
+
+    def changed(self: S, **values: Any) -> S:
+        return self.parse(self.model_dump(exclude_defaults=True) | values)
+
+
+Phrase = Annotated[str, Field(min_length=1, max_length=256)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+# fmt: off
+class Settings(Schema):
+    """How one reply is generated."""
+
+    temperature: float = option(0.7, "Higher is more varied; 0 is greedy.", 0, 5, group="Common", slider=(0, 2, 0.05))
+    top_p: float = option(0.95, "Keep the likeliest tokens that add up to this probability.", 0, 1, group="Common")
+    top_k: int = option(0, "Keep this many of the likeliest tokens; 0 keeps all.", 0, 10**6, group="Common", slider=(0, 200, 1))
+    min_p: float = option(0.0, "Drop tokens under this share of the top probability.", 0, 1, group="Common")
+    repetition_penalty: float = option(1.0, "Above 1, discourage tokens seen before.", 0.1, 5, group="Common", slider=(1, 2, 0.01))
+    max_tokens: int = option(1024, "The longest reply.", 1, 2**20, group="Common", slider=(1, 8192, 1))
+    seed: int | None = option(None, "One seed gives one reply. Unset or -1 picks one at random.", -2**63, 2**63, group="Common")
+
+    speculation: Literal["auto", "off", "draft", "lookup"] = option("auto", "Where guesses come from. auto uses whatever pays.", group="Speculation")
+    draft_tokens: int = option(0, "Guesses checked in each pass; 0 sizes it by measurement.", 0, 63, group="Speculation")
+    acceptance: Literal["match", "rejection", "top_k"] = option("match", "When a guess is kept. Only match keeps a seed's reply.", group="Speculation")
+    acceptance_k: int = option(3, "With top_k acceptance, keep a guess that is among this many likeliest.", 1, 100, group="Speculation")
+
+    temperature_last: bool = option(False, "Apply temperature after the filters, not before.", group="Filters")
+    top_a: float = option(0.0, "Drop tokens under this times the square of the top probability.", 0, 1, group="Filters")
+    tfs: float = option(1.0, "Tail-free sampling: cut where the curve of probabilities flattens.", 0, 1, group="Filters")
+    typical: float = option(1.0, "Keep this much probability, nearest the expected surprise.", 0, 1, group="Filters")
+    xtc_probability: float = option(0.0, "How often to exclude the top choices.", 0, 1, group="Filters")
+    xtc_threshold: float = option(0.1, "XTC keeps only the least likely of the tokens this probable.", 0, 1, group="Filters")
+    mirostat: bool = option(False, "Steer the reply's surprise towards mirostat_tau (version 2).", group="Filters")
+    mirostat_tau: float = option(5.0, "The surprise to aim for, in bits.", 0, 20, group="Filters")
+    mirostat_eta: float = option(0.1, "How fast mirostat corrects.", 0, 1, group="Filters")
+
+    presence_penalty: float = option(0.0, "Subtracted once from each token seen.", -2, 2, group="Penalties")
+    frequency_penalty: float = option(0.0, "Subtracted for each time that a token was seen.", -2, 2, group="Penalties")
+    penalty_range: int = option(0, "How many of the latest tokens the penalties see; 0 is all. -1 is the reply so far if a presence or frequency penalty is set, else all.", -1, 2**20, group="Penalties", slider=(-1, 4096, 1))
+    repetition_decay: int = option(-1, "Over how many tokens before that range a penalty fades; -1 is as many as the range.", -1, 2**20, group="Penalties", slider=(-1, 4096, 1))
+    dry_multiplier: float = option(0.0, "DRY: the penalty for extending a repeated phrase; 0 is off.", 0, 10, group="Penalties")
+    dry_base: float = option(1.75, "How fast DRY grows with the phrase's length.", 1, 4, group="Penalties")
+    dry_allowed_length: int = option(2, "The longest phrase that may repeat freely.", 1, 50, group="Penalties")
+    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Field(max_length=32)] = option(("\n", ":", '"', "*"), "DRY's phrases end at tokens that hold one of these.", group="Penalties")
+
+    n: int = option(1, "How many replies to write at once.", 1, 32, group="Replies")
+    stop: Annotated[tuple[Phrase, ...], Field(max_length=32)] = option((), "The reply ends before any of these strings.", group="Replies")
+    stop_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=256)] = option((), "The reply ends at any of these tokens.", group="Replies")
+    ban_eos_token: bool = option(False, "Never end the turn; write until max_tokens.", group="Replies")
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = option({}, "Token ids, and what to add to their logits (-100 to 100).", group="Replies")
+    logprobs: bool = option(False, "Report each token's log-probability.", group="Replies")
+    top_logprobs: int = option(0, "Report this many alternatives for each token.", 0, 20, group="Replies")
+    stream_interval: float = option(0.0, "The least time between streamed chunks, in seconds.", 0, 10, group="Replies")
+
+    cfg_scale: float = option(1.0, "Guidance away from negative_prompt; 1 is off.", 0, 10, group="Prompt")
+    negative_prompt: Annotated[str, Field(max_length=100_000)] = option("", "Raw text to steer away from.", group="Prompt")
+    add_bos_token: bool = option(True, "Start with the BOS token, if the model uses one.", group="Prompt")
+    token_healing: bool = option(False, "Take back the prompt's last token, and redraw it among those that start with its text.", group="Prompt")
+    generate_window: int = option(512, "Room kept for the reply, and how many old tokens go when the context fills.", 1, 2**20, group="Prompt", slider=(1, 4096, 1))
+    cache_prompt: bool = option(True, "Reuse what earlier requests computed of this prompt.", group="Prompt")
+
+    @field_validator("stop", "dry_sequence_breakers", "stop_token_ids", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, (str, int)) else value
+
+
+Quantization = Literal["auto", "none", "int8", "int4"]
+
+
+class ModelOptions(Schema):
+    """What is loaded, and how it runs."""
+
+    model: str | None = option(None, "A folder or a Hugging Face id. The default suits the device.")
+    draft: str = option("auto", "A smaller model with the same tokenizer, or auto, self or none.")
+    quantize: Quantization = option("auto", "The model's weights. auto is int8 on the CPU kernels, else none.")
+    draft_quantize: Quantization = option("auto", "The draft's weights. auto is int4 on the CPU kernels, else none.")
+    context: int | None = option(None, "Tokens of prompt and reply. The default is 4096, or less if the model was trained on less.", 16, 2**20)
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
+    backend: Literal["auto", "cpu", "torch"] = option("auto", "cpu is the C kernels; auto takes them on a CPU.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the torch back end. auto is float32 on a CPU, else bfloat16 where the device has it, else float16.")
+    compile: bool | None = option(None, "Compile decoding on the torch back end. The default on CUDA.")
+    compile_prefill: bool = option(False, "Compile the reading of prompts too.")
+    attention: Literal["auto", "flash", "efficient", "math"] = option("auto", "The torch back end's attention kernel.")
+    chunk_size: int | None = option(None, "Prompt tokens read in one pass; 1 is sequential. The default is 144 on a CPU and 512 on a GPU.", 1, 8192)
+    cache_dtype: Literal["auto", "8bit"] = option("auto", "8bit halves the KV cache.")
+    cache_tokens: int | None = option(None, "Tokens that the KV cache holds for all chats together. The default is one context.", 16, 2**24)
+    threads: int | None = option(None, "CPU threads. The default is the physical cores that we may use.", 1, 256)
+    kernels: Literal["auto", "avx512", "avx2", "neon", "portable"] = option("auto", "Force a path of the CPU kernels.")
+    rope_scale: float = option(1.0, "Divide positions by this, to stretch the context.", 1, 1024)
+    rope_alpha: float | None = option(None, "Stretch the context by raising RoPE's base. Worked out when context exceeds the trained length.", 1, 10**6)
+    draft_rope_scale: float = option(1.0, "rope_scale for the draft.", 1, 1024)
+    draft_rope_alpha: float | None = option(None, "rope_alpha for the draft.", 1, 10**6)
+    trained_context: int | None = option(None, "The length that the model was trained on, if its config is wrong.", 16, 2**24)
+    trust_export: bool = option(False, "Run an exported package that was built elsewhere. It holds native code.")
+    profile: str | None = option(None, "Write a Chrome trace of the first reply to this file.")
+    verbose: bool = option(False, "Log each request's settings.")
+
+
+class ServerOptions(Schema):
+    """Where the page and the API are served."""
+
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(7860, "The port to listen on.", 1, 65535)
+    data_dir: str | None = option(None, "Where your presets are kept. The default is your user data folder.")
+# fmt: on

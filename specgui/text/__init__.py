@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizers, chat formats, and decoding as a reply streams."""
