@@ -61,7 +61,8 @@ class Stats:
     draft_seconds: float
     target_seconds: float
     bytes_per_second: float  # of the target's weights and cache
-    peak_memory: int
+    peak_memory: int  # in bytes, since the process started
+    peak_slots: int  # tokens held in the KV cache, by all replies at the time
     context: int
     dropped_turns: int
     seed: int

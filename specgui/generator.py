@@ -5,6 +5,7 @@ import queue
 import secrets
 import threading
 import time
+import weakref
 from collections import abc
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -45,6 +46,8 @@ class Generator:
         if trace and (trace.is_dir() or not trace.parent.is_dir()):
             raise SpecguiError(f"Cannot write a trace to {trace}. Name a file in a folder that exists.")
         self._runner = Runner(loader.build_engine, trace)
+        # Also at exit: a thread that is killed inside torch aborts the process.
+        weakref.finalize(self, self._runner.close)
         self._verbose = loader.options.verbose
         self._format, self._tokenizer = loader.chat_format, loader.target.tokenizer
         self._vocabulary = loader.target.config.vocabulary
@@ -118,7 +121,7 @@ class Generator:
         )
         ends, negative = self._ends | frozenset(settings.stop_token_ids), self._negative_prompt(prompt, settings)
         events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
-        replies = []
+        replies, namespace = [], None if settings.cache_prompt else object()
         for sample in range(settings.n):
             narrator = Narrator(
                 sample=sample,
@@ -133,7 +136,6 @@ class Generator:
                 started=started,
             )
             sampler = Sampler(settings, settings.seed, sample, prompt.ids, self._vocabulary, sets)
-            namespace = None if settings.cache_prompt else object()
             replies.append(Reply(prompt.ids, sampler, narrator, narrator.tally, ends, negative, prompt.pinned, namespace))
             replies[-1].cancel_signals += [cancel] if cancel else []
         return self._stream(replies, events, settings.stream_interval)

@@ -51,14 +51,14 @@ class Loader:
         """`reclaimable` is memory that will be freed before `build_engine`."""
         self.options, self._report = options, report
         report("Preparing the kernels", None)
-        self._maker = choice.choose(options)
-        self.notices = self._maker.notices
-        self.target = Files.find(options.model or self._maker.default_model(), report)
+        self.maker = choice.choose(options)
+        self.notices = self.maker.notices
+        self.target = Files.find(options.model or self.maker.default_model(), report)
         self.chat_format = formats.load_format(self.target.folder, self.target.tokenizer)
         self.end_tokens = formats.end_tokens(self.target.folder, self.chat_format)
         trained = options.trained_context or self.target.config.trained_context
         self.context = options.context or min(DEFAULT_CONTEXT, int(trained * options.rope_scale))
-        self._models = [self._target_model(replace(self.target.config, trained_context=trained))]
+        self.models = [self._target_model(replace(self.target.config, trained_context=trained))]
         self._fetch(reclaimable)
         self.draft_name: str | None = None
         try:
@@ -66,13 +66,13 @@ class Loader:
         except SpecguiError as error:
             if options.draft != "auto":
                 raise
-            self._models, self.draft_name = self._models[:1], None
+            self.models, self.draft_name = self.models[:1], None
             self.notices.append(f"Running without a draft model. {error}")
-        self.memory = sum(map(self._maker.memory_needed, self._models))
+        self.memory = sum(map(self.maker.memory_needed, self.models))
 
     def build_engine(self) -> Engine:
         started = time.perf_counter()
-        backends = [self._maker.build(model, self._report_on(model)) for model in self._models]
+        backends = [self.maker.build(model, self._report_on(model)) for model in self.models]
         self._report("Measuring this machine", None)
         engine = Engine(*backends)
         log.info("Loaded %s (%s) in %.1f s", self.target.name, engine.target.description, time.perf_counter() - started)
@@ -86,12 +86,12 @@ class Loader:
         if options.cache_tokens and options.cache_tokens < self.context:
             raise SpecguiError(f"--cache-tokens must be at least the context, which is {self.context}.")
         slots = (options.cache_tokens or self.context) + DECODE_ROWS
-        capacity = Capacity(self.context, slots, options.chunk_size or self._maker.chunk)
+        capacity = Capacity(self.context, slots, options.chunk_size or self.maker.chunk)
         config = config.stretched(self.context, options.rope_scale, options.rope_alpha)
         return Model(self.target.name, self.target.folder, config, capacity, options.quantize, is_draft=False)
 
     def _add_draft(self, reclaimable: int) -> None:
-        options, target = self.options, self._models[0]
+        options, target = self.options, self.models[0]
         name = options.draft
         if name == "auto":
             name = catalog.known_draft(self.target.config, self.target.tokenizer.specials) or "none"
@@ -111,12 +111,12 @@ class Loader:
             config, quantize = target.config, "int4" if quantize == "auto" else quantize
         slots = (min(target.capacity.slots, context) if name == "self" else target.capacity.slots) + DECODE_ROWS
         capacity = replace(target.capacity, context=context, slots=slots)
-        self._models.append(Model(files.name, files.folder, config, capacity, quantize, is_draft=True))
+        self.models.append(Model(files.name, files.folder, config, capacity, quantize, is_draft=True))
         self._fetch(reclaimable)
         self.draft_name = name
 
     def _fetch(self, reclaimable: int) -> None:
         """Fetch the latest model's weights, if there is room for all so far."""
-        model = self._models[-1]
-        self._maker.require_memory(self._models, reclaimable)
-        self._maker.fetch(model, self._report)
+        model = self.models[-1]
+        self.maker.require_memory(self.models, reclaimable)
+        self.maker.fetch(model, self._report)

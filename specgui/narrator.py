@@ -97,6 +97,7 @@ class Narrator:
             target_seconds=tally.target_seconds,
             bytes_per_second=tally.bytes_read / decoding if decoding else 0,
             peak_memory=self._peak_memory(),
+            peak_slots=tally.peak_slots,
             context=self._context,
             dropped_turns=self._prompt.dropped_turns,
             seed=self._settings.seed,

@@ -27,7 +27,7 @@ class Runner:
     def __init__(self, build: Callable[[], Engine], trace: Path | None = None) -> None:
         """Returns once `build` has run on the new thread, or raises what it raised."""
         self._inbox: queue.SimpleQueue[Sequence[Reply] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = False
         self._trace = trace
         built: Future[None] = Future()
@@ -48,7 +48,8 @@ class Runner:
         with self._lock:
             self._closed = True
             self._inbox.put(None)
-        self._thread.join()
+        if threading.current_thread() is not self._thread:  # the garbage collector can call from any
+            self._thread.join()
 
     def _run(self, build: Callable[[], Engine], built: "Future[None]") -> None:
         try:

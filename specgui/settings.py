@@ -1,8 +1,11 @@
 """The one schema. Page controls, presets, API fields, flags and the docs' table all come from it."""
 
 import difflib
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -30,6 +33,7 @@ class Described:
     choices: list[str]
     group: str
     slider: tuple[float, float, float] | None
+    of_text: bool  # for a list
 
     @property
     def allowed(self) -> str:
@@ -40,10 +44,25 @@ class Described:
         return {"boolean": "true or false", "array": "a list", "object": "a mapping"}.get(self.kind, "text")
 
 
+def _read_typed(text: str, field: Described) -> Any:
+    """Lists and mappings are JSON, with or without their brackets. Anything else is one entry."""
+    if field.kind not in ("array", "object"):
+        return text.strip().lower() or None
+    for spelling in (text, f"[{text}]" if field.kind == "array" else f"{{{text}}}"):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(spelling)
+            if isinstance(value, dict) or (isinstance(value, list) and not field.of_text):
+                return value
+            if isinstance(value, list) and all(isinstance(entry, str) for entry in value):
+                return value
+    return text
+
+
 class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     @classmethod
+    @cache
     def describe(cls) -> dict[str, Described]:
         described = {}
         for name, outer in cls.model_json_schema()["properties"].items():
@@ -58,6 +77,7 @@ class Schema(BaseModel):
                 field.get("enum", []),
                 field.get("group", ""),
                 field.get("slider"),
+                field.get("items", {}).get("type") == "string",
             )
         return described
 
@@ -76,6 +96,20 @@ class Schema(BaseModel):
             nested = fields[name].kind in ("array", "object", "string") and not fields[name].choices
             rule = fault["msg"].lower() if nested else f"it must be {fields[name].allowed}"
             raise InputError(f"{name} cannot be {repr(values[name])[:80]}: {rule}.") from error
+
+    @classmethod
+    def tidied(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Values as people type them in files, flags and boxes, made ready for `parse`."""
+        fields, tidy = cls.describe(), {}
+        for name, value in values.items():
+            field = fields.get(name)
+            if field and isinstance(value, str) and (field.kind != "string" or field.choices):
+                value = _read_typed(value, field)
+            elif field and field.choices and isinstance(value, bool):
+                value = "auto" if value else "off"  # YAML reads a bare `off` as false
+            if value is not None:
+                tidy[name] = value
+        return tidy
 
     def changed(self: S, **values: Any) -> S:
         return self.parse(self.model_dump(exclude_defaults=True) | values)
@@ -156,7 +190,7 @@ class ModelOptions(Schema):
     context: int | None = option(None, "Tokens of prompt and reply. The default is 4096, or less if the model was trained on less.", 16, 2**20)
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
     backend: Literal["auto", "cpu", "torch"] = option("auto", "cpu is the C kernels; auto takes them on a CPU.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the torch back end. auto is float32 on a CPU, else bfloat16 where the device has it, else float16.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the torch back end. auto is bfloat16 where the device has it, else float16 (float32 on a CPU).")
     compile: bool | None = option(None, "Compile decoding on the torch back end. The default on CUDA.")
     compile_prefill: bool = option(False, "Compile the reading of prompts too.")
     attention: Literal["auto", "flash", "efficient", "math"] = option("auto", "The torch back end's attention kernel.")
@@ -180,5 +214,5 @@ class ServerOptions(Schema):
 
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(7860, "The port to listen on.", 1, 65535)
-    data_dir: str | None = option(None, "Where your presets are kept. The default is your user data folder.")
+    data_dir: str | None = option(None, "Where conversations and your presets are kept. The default is your user data folder.")
 # fmt: on

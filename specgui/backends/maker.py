@@ -49,6 +49,10 @@ class Maker(ABC):
         Checkpoint(model.folder, model.config)
 
     @abstractmethod
+    def measure_bandwidth(self) -> float:
+        """The device's memory speed, in bytes a second."""
+
+    @abstractmethod
     def memory_needed(self, model: Model) -> int: ...
 
     @abstractmethod

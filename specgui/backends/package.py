@@ -7,6 +7,7 @@ runs only if this user's `specgui export` built it, or if they say that they tru
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 class Manifest:
     torch_version: str
     device: str
-    dtype: str
+    dtype: Literal["float32", "bfloat16", "float16"]
     quantize: str
     cache_dtype: str
     attention: str

@@ -144,6 +144,7 @@ class Engine:
     def _count(self, work: Work, round_: Round, pass_seconds: float) -> None:
         reply, tally = work.reply, work.reply.tally
         tally.passes += 1
+        tally.peak_slots = max(tally.peak_slots, self.pool.size - self.pool.available)
         if reply.written:
             tally.draft_seconds += round_.draft_seconds
             tally.target_seconds += pass_seconds

@@ -46,6 +46,7 @@ class Tally:
     target_seconds: float = 0
     draft_rests: int = 0  # steps in which the draft model was left out because it did not pay
     rolls: int = 0
+    peak_slots: int = 0
 
 
 @dataclass(eq=False)

@@ -14,6 +14,9 @@ class CpuMaker(Maker):
         super().__init__(options)
         self._kernels = Kernels(options.threads or machine.default_threads(), options.kernels)
 
+    def measure_bandwidth(self) -> float:
+        return self._kernels.read_bandwidth()
+
     def memory_needed(self, model: Model) -> int:
         return memory_needed(model.config, model.capacity, self._precision(model))
 

@@ -1,0 +1,3 @@
+from specgui.cli.main import main
+
+main()

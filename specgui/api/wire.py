@@ -1,0 +1,131 @@
+"""OpenAI's request and response shapes."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from specgui.errors import InputError
+from specgui.events import Alternative, Event, Finished, Text, Token
+from specgui.settings import Settings
+
+Json = dict[str, Any]
+
+# Fields that say nothing about the reply.
+ENVELOPE = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "parallel_tool_calls",
+            "prompt_cache_key", "safety_identifier"}  # fmt: skip
+# Features that we lack, and the values that leave them off.
+LACKING: Json = {
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "echo": [False],
+    "best_of": [1],
+    "suffix": [""],
+}
+
+
+def read_settings(body: Json, is_chat: bool) -> Settings:
+    skipped = ENVELOPE | {"messages" if is_chat else "prompt"}
+    values = {name: value for name, value in body.items() if value is not None and name not in skipped}
+    for name, harmless in LACKING.items():
+        if name in values and values.pop(name) not in harmless:
+            raise InputError(f"{name} is not supported. Leave it out.")
+    if "max_completion_tokens" in values:
+        values["max_tokens"] = values.pop("max_completion_tokens")
+    if not is_chat and type(values.get("logprobs")) is int:
+        values |= {"logprobs": True, "top_logprobs": values["logprobs"]}
+    return Settings.parse(values)
+
+
+def error_body(message: str, kind: str) -> Json:
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+class Completion:
+    """Builds one request's answer from its events: chunk by chunk, and whole."""
+
+    def __init__(self, model: str, settings: Settings, is_chat: bool) -> None:
+        self._is_chat, self._logprobs = is_chat, settings.logprobs or settings.top_logprobs > 0
+        prefix = "chatcmpl" if is_chat else "cmpl"
+        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._texts: list[list[Text]] = [[] for _ in range(settings.n)]
+        self._finished: dict[int, Finished] = {}
+        self._offsets = [0] * settings.n
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Text):
+            self._texts[event.sample].append(event)
+        elif isinstance(event, Finished):
+            self._finished[event.sample] = event
+
+    def opening_chunks(self) -> list[Json]:
+        choices = ({"index": index, "delta": {"role": "assistant", "content": ""}} for index in range(len(self._texts)))
+        return [self._chunk([choice | {"finish_reason": None}]) for choice in choices if self._is_chat]
+
+    def chunk(self, event: Event) -> Json | None:
+        """The last reply's last chunk also has the figures."""
+        if isinstance(event, Text) and (event.text or self._logprobs):
+            return self._chunk([self._choice(event.sample, "delta", event.text, event.tokens, None)])
+        if isinstance(event, Finished):
+            figures = self._figures() if len(self._finished) == len(self._texts) else {}
+            return self._chunk([self._choice(event.sample, "delta", "", (), event)]) | figures
+        return None
+
+    def usage_chunk(self) -> Json:
+        return self._chunk([]) | self._figures()
+
+    def whole(self) -> Json:
+        choices = []
+        for index, texts in enumerate(self._texts):
+            text, tokens = "".join(part.text for part in texts), [token for part in texts for token in part.tokens]
+            choices.append(self._choice(index, "message", text, tokens, self._finished[index]))
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices} | self._figures()
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices}
+
+    def _choice(self, index: int, key: str, text: str, tokens: Sequence[Token], end: Finished | None) -> Json:
+        content: Json = {"text": text}
+        if self._is_chat:
+            message = {"role": "assistant", "content": text} if key == "message" else {"content": text} if text else {}
+            content = {key: message}
+        logprobs = self._logprobs_of(index, tokens) if self._logprobs and tokens else None
+        # A reply is cancelled only when its model is unloaded, and OpenAI has no word for that.
+        reason = end and ("stop" if end.reason == "stop" else "length")
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs_of(self, index: int, tokens: Sequence[Token]) -> Json:
+        if self._is_chat:
+            return {"content": [_entry(t) | {"top_logprobs": [_entry(a) for a in t.alternatives]} for t in tokens]}
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.piece)  # characters begun
+        return {
+            "tokens": [_entry(token)["token"] for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{_entry(other)["token"]: other.logprob for other in t.alternatives} for t in tokens],
+            "text_offset": offsets,
+        }
+
+    def _figures(self) -> Json:
+        """`usage` counts all samples; `stats` are the first one's."""
+        first = self._finished[0]
+        written = sum(end.stats.completion_tokens for end in self._finished.values())
+        usage = {
+            "prompt_tokens": first.stats.prompt_tokens,
+            "completion_tokens": written,
+            "total_tokens": first.stats.prompt_tokens + written,
+            "prompt_tokens_details": {"cached_tokens": first.stats.cached_tokens},
+        }
+        return {"usage": usage, "stats": asdict(first.stats) | {"notices": first.notices}}
+
+
+def _entry(token: Token | Alternative) -> Json:
+    return {"token": token.piece.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.piece)}

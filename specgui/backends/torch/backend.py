@@ -1,0 +1,206 @@
+"""The torch back end. Guesses stay on the device, and a step reads back once: its draws and guesses."""
+
+import logging
+import time
+from array import array
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from specgui.backends.base import (
+    DECODE_ROWS,
+    FIRST_CHOICE,
+    SECOND_CHOICE,
+    Backend,
+    Capacity,
+    DraftRequest,
+    Effort,
+    Guess,
+    Proposal,
+    Result,
+    Segment,
+)
+from specgui.backends.torch import sampling
+from specgui.backends.torch.batch import Buckets, HostBatch, Shape, upload
+from specgui.backends.torch.network import Pass, empty_cache
+from specgui.memory import is_out_of_memory
+from specgui.model.config import ModelConfig
+from specgui.progress import Report
+from specgui.sampling.sampler import Rule
+
+log = logging.getLogger(__name__)
+
+KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION, "math": SDPBackend.MATH}
+SHORTLIST = 32
+
+
+def attention_kernel(name: str) -> AbstractContextManager[object]:
+    return nullcontext() if name == "auto" else sdpa_kernel(KERNELS[name])
+
+
+class TorchBackend(Backend):
+    def __init__(
+        self,
+        config: ModelConfig,
+        network: Pass,
+        capacity: Capacity,
+        device: torch.device,
+        cache_dtype: torch.dtype,
+        weight_bytes: int,
+        description: str,
+        attention: str = "auto",
+    ) -> None:
+        self.config, self.capacity, self.weight_bytes, self.description = config, capacity, weight_bytes, description
+        self.slot_bytes = config.cache_values(1) * cache_dtype.itemsize
+        # On a CPU the host's samplers are quicker, since they skip the rows that were rejected.
+        self.asynchronous = self.draws_on_device = device.type != "cpu"
+        self._network, self._device, self._attention = network, device, attention
+        self._cache = empty_cache(config, capacity.slots + 1, cache_dtype, device)  # the last is for padding
+        self._angles = config.rope.table(capacity.context, config.head_size)
+        self._buckets: Buckets | None = None
+        self._compiled: Pass = network
+
+    def compile(self, prefill: bool, report: Report) -> str | None:
+        """Compile, and run every bucket so that no request has to. On failure, stay eager and say why."""
+        from specgui.backends.torch.compiler import compiled, warming_up
+
+        started, buckets = time.perf_counter(), Buckets.covering(self.capacity, prefill)
+        shapes, batch = buckets.shapes(), HostBatch([Segment.chain([], [0], [0], 1)])
+        try:
+            self._compiled = compiled(self._network, self._cache)
+            with warming_up():
+                for index, shape in enumerate(shapes):
+                    report("Compiling", index / len(shapes))
+                    # A CUDA graph is recorded on its second run, and replayed from the third.
+                    for _ in range(3 if self._device.type == "cuda" else 1):
+                        self._call(self._compiled, batch, shape, None)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            log.debug("Compiling failed", exc_info=True)
+            cause = str(error).strip().partition("\n")[0][:300]
+            return f"Compiling failed, so decoding is eager and slower ({type(error).__name__}: {cause})."
+        self._buckets = buckets
+        self.description += ", compiled"
+        log.info("Compiled in %.1f s", time.perf_counter() - started)
+        return None
+
+    def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
+        assert held is None or isinstance(held, Tensor)
+        logits, drawn_rows, pending = self.launch(segments, held)
+        values = pending.tolist()  # the step's one wait for the device
+        draws = dict(zip(drawn_rows, values, strict=False))
+        return Result(lambda output: logits[output].cpu().numpy(), draws, values[len(drawn_rows) : -1])
+
+    @torch.no_grad()
+    def launch(self, segments: Sequence[Segment], held: Tensor | None) -> tuple[Tensor, list[int], Tensor]:
+        """Queue a pass and its draws. Returns logits, the outputs drawn for, and what to read back."""
+        batch = HostBatch(segments)
+        logits = self._run(batch, held)
+        rules = _rules_by_output(segments, batch) if self.draws_on_device else {}
+        parts = [] if held is None else [held]
+        if rules:
+            rows = logits if len(rules) == len(logits) else logits[upload(np.array(list(rules)), self._device)]
+            parts.insert(0, sampling.draw(rows, list(rules.values())))
+        # Never empty, so that reading it always waits for the pass, and the engine can time it.
+        return logits, list(rules), torch.cat([*parts, logits.new_zeros(1, dtype=torch.int64)])
+
+    @torch.no_grad()
+    def draft(
+        self, requests: Sequence[DraftRequest], spare_slots: Sequence[int], effort: Effort, vocabulary: int
+    ) -> Proposal:
+        """A chain for each request, with the runner-up at each depth. Its shape cannot wait on any value."""
+        count, spare = len(requests), iter(spare_slots)
+        depths = [min(r.depth, r.depth if r.chain else effort.likely_depth, 1 + len(spare_slots) // count) for r in requests]
+        held = torch.zeros((max(depths), count, 2), dtype=torch.int64, device=self._device)
+        biases = self._biases(requests, vocabulary)
+        segments, shortlists = [request.opening for request in requests], []
+        for step in range(max(depths)):
+            if step:
+                segments = [_following(s, _placeholder(step - 1, i, count), next(spare)) if step < depths[i] else s
+                            for i, s in enumerate(segments)]  # fmt: skip
+            logits = self._run(HostBatch(segments), held.view(-1))[:, :vocabulary]
+            rules = [replace(request.rule, position=request.rule.position + step) for request in requests]
+            held[step], *shortlist = sampling.guess(logits if biases is None else logits + biases, rules, SHORTLIST)
+            shortlists.append(shortlist)
+        guesses = [
+            _drawn_chain(held[:depth, i, 0], [(tokens[i], odds[i]) for tokens, odds in shortlists])
+            if request.chain
+            else _unseen_tree(depth, i, count)
+            for i, (request, depth) in enumerate(zip(requests, depths, strict=True))
+        ]
+        return Proposal(guesses, max(depths), held.view(-1))
+
+    def padded_rows(self, rows: int) -> int:
+        shape = self._buckets and self._buckets.around(Shape(rows, 1, 1))
+        return shape.rows if shape else rows
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else super().peak_memory()
+
+    def close(self) -> None:
+        del self._network, self._compiled, self._cache
+
+    def _run(self, batch: HostBatch, held: Tensor | None) -> Tensor:
+        shape = self._buckets and self._buckets.around(batch.shape)
+        # An exported model cannot take an empty dimension.
+        plain = batch.shape._replace(outputs=max(1, batch.shape.outputs))
+        return self._call(self._compiled if shape else self._network, batch, shape or plain, held)[: batch.shape.outputs]
+
+    @torch.no_grad()
+    def _call(self, network: Pass, batch: HostBatch, shape: Shape, held: Tensor | None) -> Tensor:
+        tokens, *rest = (upload(part, self._device) for part in batch.padded(shape, self._angles, self.capacity.slots))
+        if held is not None and batch.tokens.min() < 0:
+            tokens = torch.where(tokens < 0, held[(-1 - tokens).clamp_min(0)], tokens)
+        attention = self._attention
+        if attention == "auto" and self._device.type == "cuda" and network is not self._network and shape.rows <= DECODE_ROWS:
+            attention = "math"  # with so few rows, the fused kernels leave most of the GPU idle
+        with attention_kernel(attention):
+            return network((tokens, *rest), self._cache)
+
+    def _biases(self, requests: Sequence[DraftRequest], vocabulary: int) -> Tensor | None:
+        if all(request.bias is None for request in requests):
+            return None
+        rows = [np.zeros(vocabulary) if r.bias is None else r.bias[:vocabulary] for r in requests]
+        return upload(np.array(rows, np.float32), self._device)
+
+
+def _rules_by_output(segments: Sequence[Segment], batch: HostBatch) -> dict[int, Rule]:
+    rules = {}
+    for segment, end in zip(segments, accumulate(segment.outputs for segment in segments), strict=True):
+        outputs = range(end - segment.outputs, end)
+        for output in outputs if segment.rule else ():
+            depth = batch.positions[batch.outputs[output]] - batch.positions[batch.outputs[outputs[0]]]
+            assert segment.rule
+            rules[output] = replace(segment.rule, position=segment.rule.position + depth)
+    return rules
+
+
+def _placeholder(step: int, request: int, requests: int, rank: int = 0) -> int:
+    return -1 - (2 * (step * requests + request) + rank)
+
+
+def _following(segment: Segment, token: int, slot: int) -> Segment:
+    return Segment.chain(array("i", segment.context) + array("i", segment.slots), [token], [slot], 1)
+
+
+def _unseen_tree(depth: int, request: int, requests: int) -> list[Guess]:
+    return [
+        Guess(2 * step - 2 if step else -1, _placeholder(step, request, requests, rank), confidence)
+        for step in range(depth)
+        for rank, confidence in enumerate((FIRST_CHOICE, SECOND_CHOICE))
+    ]
+
+
+def _drawn_chain(tokens: Tensor, shortlists: Sequence[tuple[Tensor, Tensor]]) -> list[Guess]:
+    """Rejection sampling is decided on the host, so this does wait for the device."""
+    return [
+        Guess(step - 1, token, FIRST_CHOICE, dict(zip(listed.tolist(), odds.tolist(), strict=True)))
+        for step, (token, (listed, odds)) in enumerate(zip(tokens.tolist(), shortlists, strict=False))
+    ]

@@ -1,0 +1,93 @@
+"""Lays segments out as arrays, padded to a few sizes so that compiled passes can be replayed."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from specgui.backends.base import DECODE_ROWS, Capacity, Segment
+
+ROW_BUCKETS = (1, 2, 4, 8, 16, 32, DECODE_ROWS)
+
+
+class Shape(NamedTuple):
+    rows: int
+    keys: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Buckets:
+    rows: tuple[int, ...]
+    keys: tuple[int, ...]
+
+    @classmethod
+    def covering(cls, capacity: Capacity, prefill: bool) -> "Buckets":
+        most = -(-capacity.slots // 64) * 64  # attention kernels like aligned masks
+        keys = (*(size for power in range(8, 25) if 1.5 * (size := 2**power) < most), most)
+        long = sorted({size for size in (2 * DECODE_ROWS, capacity.chunk, capacity.rows) if DECODE_ROWS < size <= capacity.rows})
+        return cls((*ROW_BUCKETS, *(long if prefill else ())), keys)
+
+    def shapes(self) -> list[Shape]:
+        return [Shape(rows, keys, min(rows, DECODE_ROWS)) for rows in self.rows for keys in self.keys]
+
+    def around(self, shape: Shape) -> Shape | None:
+        if shape.rows > self.rows[-1] or shape.outputs > DECODE_ROWS:
+            return None
+        rows = self.rows[bisect_left(self.rows, shape.rows)]
+        return Shape(rows, self.keys[bisect_left(self.keys, shape.keys)], min(rows, DECODE_ROWS))
+
+
+class HostBatch:
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.tokens = np.concatenate([np.asarray(segment.tokens, np.int64) for segment in segments])
+        self.slots = np.concatenate([np.asarray(segment.slots, np.int64) for segment in segments])
+        contexts = [np.asarray(segment.context, np.int64) for segment in segments]
+        # Lanes that share a prompt share its columns.
+        known = np.unique(np.concatenate(contexts)) if len(segments) > 1 else contexts[0]
+        self.visible = np.concatenate([known, self.slots])
+        self.mask = np.zeros((len(self.slots), len(self.visible)), bool)
+        self.positions: list[int] = []
+        self.outputs: list[int] = []
+        for segment, context in zip(segments, contexts, strict=True):
+            first = len(self.positions)
+            columns = np.searchsorted(known, context) if len(segments) > 1 else slice(len(context))
+            for row, parent in enumerate(segment.parents, first):
+                if parent < 0:
+                    self.mask[row, columns] = True
+                else:
+                    self.mask[row] = self.mask[first + parent]
+                self.mask[row, len(known) + row] = True
+                self.positions.append(len(context) if parent < 0 else self.positions[first + parent] + 1)
+            self.outputs += range(len(self.positions) - segment.outputs, len(self.positions))
+        self.shape = Shape(len(self.slots), len(self.visible), len(self.outputs))
+
+    def padded(self, shape: Shape, angles: NDArray[np.float32], spare_slot: int) -> list[NDArray[Any]]:
+        """The arrays of `network.Inputs`. Padding rows write to the spare slot, and see one key."""
+        mask = np.zeros(shape[:2], bool)
+        mask[: self.shape.rows, : self.shape.keys] = self.mask
+        mask[self.shape.rows :, 0] = True
+        return [
+            _extended(self.tokens, shape.rows, 0),
+            angles[_extended(self.positions, shape.rows, 0)],
+            _extended(self.slots, shape.rows, spare_slot),
+            _extended(self.visible, shape.keys, spare_slot),
+            mask,
+            _extended(self.outputs, shape.outputs, 0),
+        ]
+
+
+def _extended(values: Any, length: int, filler: int) -> NDArray[np.int64]:
+    array = np.full(length, filler, np.int64)
+    array[: len(values)] = values
+    return array
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """On CUDA, a blocking copy would wait for all the work queued before it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,85 @@
+"""Compiles passes with Inductor: at load, or ahead of time into a package."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+import torch._dynamo
+from torch import Tensor
+
+from specgui.backends.base import DECODE_ROWS
+from specgui.backends.torch.network import Inputs, Network, Pass, empty_cache
+from specgui.files import cache_folder
+
+def keep_cache_between_starts() -> None:
+    """torch's default is a temporary folder, which it writes into the environment once it is used."""
+    if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_"):
+        with suppress(OSError):
+            (cache_folder() / "inductor").mkdir(parents=True, exist_ok=True)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+
+
+@contextmanager
+def warming_up() -> Iterator[None]:
+    # Every model loaded in this process counts towards the limit, since they share their code.
+    with torch._dynamo.config.patch(recompile_limit=256):
+        yield
+
+
+def compiled(network: Pass, cache: list[Tensor]) -> Pass:
+    """Sizes are symbolic, so Inductor runs only for one row and for several.
+
+    On CUDA, each bucket of decoding rows then gets its own graph, which copies the inputs into
+    static buffers and works on the cache where it lies.
+    """
+    keep_cache_between_starts()
+    for layer in cache:
+        torch._dynamo.mark_static_address(layer, guard=False)
+    # Coordinate descent turns one-row products into reductions that run near the memory's speed.
+    options = {"triton.cudagraphs": True, "coordinate_descent_tuning": True} if cache[0].is_cuda else {}
+    decode = torch.compile(network, fullgraph=True, dynamic=False, options=options)
+    prefill = torch.compile(network, fullgraph=True, dynamic=False) if options else decode
+
+    def run(inputs: tuple[Tensor, ...], cache: list[Tensor]) -> Tensor:
+        named = Inputs(*inputs)
+        torch._dynamo.maybe_mark_dynamic(named.visible, 0)
+        torch._dynamo.maybe_mark_dynamic(named.mask, 1)
+        if len(named.tokens) > 1:
+            for tensor in (named.tokens, named.angles, named.slots, named.mask, named.outputs):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if options:
+            torch.compiler.cudagraph_mark_step_begin()
+        return (decode if len(named.tokens) <= DECODE_ROWS else prefill)(inputs, cache)
+
+    return run
+
+
+@torch.no_grad()
+def export(network: Network, device: torch.device, cache_dtype: torch.dtype, path: Path) -> None:
+    """The cache and RoPE's angles are inputs, so a package serves any context."""
+    keep_cache_between_starts()
+    config, (rows, keys, outputs, slots) = network.config, (5, 300, 3, 1000)
+
+    def indices(count: int) -> Tensor:
+        return torch.arange(count, device=device)
+
+    example = Inputs(
+        tokens=indices(rows) % config.vocabulary,
+        angles=torch.ones(rows, config.head_size, device=device),
+        slots=indices(rows),
+        visible=indices(keys),
+        mask=torch.ones(rows, keys, dtype=torch.bool, device=device),
+        outputs=indices(outputs),
+    )
+    free = torch.export.Dim.DYNAMIC
+    shapes = ({0: free}, {0: free}, {0: free}, {0: free}, {0: free, 1: free}, {0: free}), [{0: free}] * config.layers
+    program = torch.export.export(network, (tuple(example), empty_cache(config, slots, cache_dtype, device)), dynamic_shapes=shapes)
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+
+
+def load_exported(path: Path, device: torch.device) -> Pass:
+    # The loader beneath aoti_load_package, which would first probe the CPU by running a compiler.
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1 if device.index is None else device.index)
+    return lambda inputs, cache: loader.run([*inputs, *cache])[0]

@@ -1,0 +1,69 @@
+"""Which device and number format to use."""
+
+import statistics
+import time
+import warnings
+
+import torch
+from torch.nn import functional
+
+from specgui import machine
+from specgui.backends.torch.backend import attention_kernel
+from specgui.errors import SpecguiError
+
+
+def present_devices() -> list[str]:
+    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    return [*cuda, *["mps"] * torch.backends.mps.is_available(), "cpu"]
+
+
+def choose_device(name: str) -> torch.device:
+    present = present_devices()
+    wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if wanted not in present:
+        raise SpecguiError(f"There is no {name} device here. Choose from: {', '.join(present)}. `specgui doctor` says more.")
+    return torch.device(wanted)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        # Without instructions for it, a CPU is slower in either half format than in float32.
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if native else torch.float16
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return machine.available_memory()
+
+
+def copy_bandwidth(device: torch.device, megabytes: int) -> float:
+    """Bytes read plus bytes written, each second, by a large copy."""
+    source = torch.ones(megabytes << 18, device=device)
+    copy, seconds, repeats = torch.empty_like(source), [], 1 if device.type == "cpu" else 10
+    for _ in range(8):
+        started = time.perf_counter()
+        for _ in range(repeats):
+            copy.copy_(source)
+        copy[-1].item()  # waits for the device
+        seconds.append(time.perf_counter() - started)
+    return 2 * repeats * source.nbytes / statistics.median(seconds[1:])
+
+
+def has_attention_kernel(name: str, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether the kernel runs here with a mask, which draft trees and shared prompts need."""
+    x = torch.zeros(1, 1, 16, head_size, dtype=dtype, device=device)
+    try:
+        with warnings.catch_warnings(), attention_kernel(name):
+            warnings.simplefilter("ignore")
+            functional.scaled_dot_product_attention(x, x, x, torch.ones(16, 16, dtype=torch.bool, device=device))
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Measures what pays on this machine."""

@@ -1,0 +1,78 @@
+"""Flags made from the schema. A flag wins over SPECGUI_* variables, and those over the config file."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from specgui.errors import InputError, SpecguiError
+from specgui.settings import ModelOptions, S, Schema, ServerOptions, Settings
+
+TITLES = {ModelOptions: "model", ServerOptions: "server", Settings: "generation"}
+
+
+def add_flags(parser: argparse.ArgumentParser, *schemas: type[Schema]) -> None:
+    parser.add_argument("--config", metavar="FILE.yaml", help="Read any of the flags below from this file.")
+    if Settings in schemas:
+        parser.add_argument("--preset", metavar="NAME", help="Start from this preset: a name or a YAML file.")
+    for schema in schemas:
+        group = parser.add_argument_group(TITLES[schema])
+        for name, field in schema.describe().items():
+            extra: dict[str, Any] = {"metavar": "|".join(field.choices) or name.split("_")[-1].upper()}
+            if field.kind == "boolean":
+                extra = {"action": argparse.BooleanOptionalAction}
+            elif field.kind == "array":
+                extra["action"] = "append"
+            shown = f" Default: {field.default}." if field.default and field.kind != "array" else ""
+            text = field.help.replace("%", "%%") + shown + " Can be repeated." * (field.kind == "array")
+            group.add_argument(f"--{name.replace('_', '-')}", help=text, default=None, **extra)
+
+
+def read_flags(arguments: argparse.Namespace, schema: type[S], base: S | None = None) -> S:
+    values = base.model_dump(exclude_defaults=True) if base else {}
+    config = arguments.config or os.environ.get("SPECGUI_CONFIG")
+    layers = {
+        f"In {config}: ": _read_config(Path(config).expanduser()) if config else {},
+        "In a SPECGUI_* variable: ": {name: os.environ.get(f"SPECGUI_{name.upper()}") or None for name in schema.describe()},
+        "": vars(arguments),
+    }
+    for place, layer in layers.items():
+        given = schema.tidied({name: value for name, value in layer.items() if name in schema.describe()})
+        try:
+            schema.parse(given)
+        except InputError as error:
+            raise SpecguiError(f"{place}{error}") from error
+        values |= given
+    return schema.parse(values)
+
+
+def read_settings(arguments: argparse.Namespace, defaults: Settings | None = None) -> Settings:
+    if not arguments.preset:
+        return read_flags(arguments, Settings, defaults)
+    import logging
+
+    from specgui.files import data_folder
+    from specgui.store.presets import Presets, read_preset
+
+    file = Path(arguments.preset).expanduser()
+    presets = Presets(data_folder(read_flags(arguments, ServerOptions).data_dir))
+    preset = read_preset(file) if file.suffix.lower() in (".yaml", ".yml") else presets.load(arguments.preset)
+    for notice in preset.notices:
+        logging.getLogger(__name__).warning("%s", notice)
+    return read_flags(arguments, Settings, preset.settings)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    import difflib
+
+    from specgui.files import read_yaml_mapping
+
+    values = read_yaml_mapping(path)
+    if str(values.pop("version", 1)) != "1":
+        raise SpecguiError(f"{path.name} is from a newer specgui. Upgrade to read it.")
+    known = [name for schema in TITLES for name in schema.describe()]
+    for name in values.keys() - set(known):
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"Did you mean {close[0]}?" if close else "`specgui serve --help` lists the names."
+        raise SpecguiError(f"In {path}: {name!r} is not a setting. {hint}")
+    return values

@@ -1,0 +1,69 @@
+"""`specgui generate`: one reply on standard output."""
+
+import argparse
+import json
+import logging
+import sys
+from pathlib import Path
+
+from specgui.api.wire import Completion
+from specgui.cli.flags import read_flags, read_settings
+from specgui.cli.terminal import ProgressLine
+from specgui.errors import InputError
+from specgui.events import Finished, Progress, Stats, Text
+from specgui.files import decode_text, read_text
+from specgui.generator import Generator
+from specgui.loading import Loader
+from specgui.settings import ModelOptions
+
+log = logging.getLogger(__name__)
+
+LARGEST_PROMPT = 8 << 20
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options, settings, prompt = read_flags(arguments, ModelOptions), read_settings(arguments), _prompt(arguments)
+    progress = ProgressLine()
+    streams = settings.n == 1 and not (arguments.no_stream or arguments.json)
+    with Generator(Loader(options, progress)) as generator:
+        for notice in generator.notices:
+            log.warning("%s", notice)
+        messages = [{"role": "system", "content": arguments.system_prompt}, {"role": "user", "content": prompt}]
+        events = generator.complete(prompt, settings) if arguments.raw else generator.chat(messages, settings)
+        completion, texts, ends = Completion(generator.model, settings, not arguments.raw), [""] * settings.n, []
+        for event in events:
+            completion.add(event)
+            if isinstance(event, Progress):
+                progress("Reading the prompt", event.computed / event.total)
+            elif isinstance(event, Finished):
+                ends.append(event)
+            elif isinstance(event, Text):
+                if not any(texts):
+                    progress.clear()
+                texts[event.sample] += event.text
+                if streams:
+                    print(event.text, end="", flush=True)
+    print(json.dumps(completion.whole()) if arguments.json else "" if streams else "\n\n---\n\n".join(texts), flush=True)
+    for end in ends:
+        log.info("%s", " ".join([_figures(end.stats), *end.notices]))
+
+
+def _prompt(arguments: argparse.Namespace) -> str:
+    if arguments.prompt_file:
+        prompt = read_text(Path(arguments.prompt_file), LARGEST_PROMPT)
+    elif arguments.prompt is None and not sys.stdin.isatty():
+        prompt = decode_text(sys.stdin.buffer.read(LARGEST_PROMPT + 1), "Standard input", LARGEST_PROMPT)
+    else:
+        prompt = arguments.prompt or ""
+    if not prompt.strip():
+        raise InputError("The message is empty. Give one with --prompt, --prompt-file or on standard input.")
+    return prompt
+
+
+def _figures(stats: Stats) -> str:
+    drafts = f", {stats.accepted} of {stats.drafted} guesses accepted" if stats.drafted else ""
+    return (
+        f"{stats.completion_tokens} tokens at {stats.tokens_per_second:.1f} tokens/s, "
+        f"first after {stats.time_to_first_token:.2f} s{drafts}, {stats.bytes_per_second / 1e9:.1f} GB/s, "
+        f"peak memory {stats.peak_memory / 1e9:.2f} GB, seed {stats.seed}."
+    )

@@ -1,0 +1,82 @@
+"""The `specgui` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from specgui import __version__
+from specgui.cli.flags import add_flags
+from specgui.errors import SpecguiError
+from specgui.settings import ModelOptions, ServerOptions, Settings
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("specgui", description="Chat with an open language model, sped up by speculation.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        # No abbreviations: a later flag would break the scripts that used one.
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    add_flags(command("serve", "Serve the chat page and the API."), ModelOptions, ServerOptions, Settings)
+
+    generate = command("generate", "Print one reply. Progress and figures go to standard error.")
+    source = generate.add_mutually_exclusive_group()
+    source.add_argument("--prompt", metavar="TEXT", help="The message. Without it, standard input is read.")
+    source.add_argument("--prompt-file", metavar="FILE", help="Read the message from this file.")
+    generate.add_argument("--system-prompt", metavar="TEXT", default="", help="Instructions that come before it.")
+    generate.add_argument("--raw", action="store_true", help="Continue the text, with no chat format.")
+    generate.add_argument("--no-stream", action="store_true", help="Print the reply only when it is whole.")
+    generate.add_argument("--json", action="store_true", help="Print the reply and its figures as the API would.")
+    add_flags(generate, ModelOptions, Settings)
+
+    bench = command("bench", "Measure what speculation gains here. With --n, measure sharing a prompt instead.")
+    source = bench.add_mutually_exclusive_group()
+    source.add_argument("--prompt", metavar="TEXT", help="One message. The default is a small built-in set.")
+    source.add_argument("--prompt-length", metavar="TOKENS", type=_at_least(32), help="A made-up message this long.")
+    source.add_argument("--prompts", metavar="FILE.jsonl", help="A `prompt`, `turns` or `messages` on each line.")
+    bench.add_argument("--burn-in", metavar="RUNS", type=_at_least(0), default=1, help="Untimed runs first. Default: 1.")
+    bench.add_argument("--repetitions", metavar="N", type=_at_least(1), default=1, help="Of each prompt. Default: 1.")
+    bench.add_argument("--show-replies", action="store_true", help="Print the replies too.")
+    bench.add_argument("--output", metavar="FILE.jsonl", help="Append the results to this file.")
+    bench.add_argument("--plot", metavar="FILE.png", help="Draw the results (needs the `plot` extra).")
+    bench.add_argument("--wandb", metavar="PROJECT", help="Log to Weights & Biases (needs the `wandb` extra).")
+    add_flags(bench, ModelOptions, Settings)
+
+    export = command("export", "Compile a model ahead of time, into a folder that --model and --draft accept.")
+    export.add_argument("--output", metavar="DIR", required=True, help="A new folder.")
+    add_flags(export, ModelOptions)
+
+    command("doctor", "Report devices, kernels, compilers and memory, and what each missing piece costs.")
+    return parser
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more")
+        return int(text)
+
+    return read
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = build_parser().parse_args(words)
+    # Read by these libraries when they are imported.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    from specgui.cli.terminal import start_logging
+
+    start_logging()
+    try:
+        import_module(f"specgui.cli.{arguments.command}").run(arguments)
+    except SpecguiError as error:
+        sys.exit(f"specgui: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,35 @@
+"""Logs and progress, on standard error."""
+
+import logging
+import sys
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print("\r\x1b[K" * sys.stderr.isatty() + self.format(record), file=sys.stderr, flush=True)
+
+
+def start_logging() -> None:
+    log = logging.getLogger("specgui")
+    if not log.handlers:
+        log.addHandler(_Handler())
+        log.setLevel(logging.INFO)
+
+
+class ProgressLine:
+    """A `Report`. On a terminal it redraws one line; in a log it writes one for each fifth."""
+
+    def __init__(self) -> None:
+        self._shown: tuple[str, int | None] | None = None
+
+    def __call__(self, activity: str, fraction: float | None) -> None:
+        step = 1 if sys.stderr.isatty() else 20
+        percent = None if fraction is None else int(100 * fraction) // step * step
+        if (activity, percent) == self._shown:
+            return
+        self._shown = activity, percent
+        text = activity if percent is None else f"{activity} {percent}%"
+        print(f"\r\x1b[K{text}" if sys.stderr.isatty() else f"{text}\n", end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
