@@ -80,7 +80,9 @@ def read_yaml_mapping(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
-        raise SpecguiError(f"{path.name} is not valid YAML{place}: {getattr(error, 'problem', error)}. Mend it.") from error
+        raise SpecguiError(
+            f"{path.name} is not valid YAML{place}: {getattr(error, 'problem', error)}. Mend it."
+        ) from error
     if not isinstance(content, dict):
         fault = "is empty" if content is None else "is not a list of settings"
         raise SpecguiError(f"{path.name} {fault}. It should have lines such as `name: value`.")
@@ -88,7 +90,9 @@ def read_yaml_mapping(path: Path) -> dict[str, Any]:
     def folded(key: object) -> str:
         return str(key).strip().lower().replace("-", "_").replace(" ", "_")
 
-    key, count = max(Counter(folded(key.value) for key, _ in node.value).items(), key=lambda item: item[1], default=("", 0))
+    key, count = max(
+        Counter(folded(key.value) for key, _ in node.value).items(), key=lambda item: item[1], default=("", 0)
+    )
     if count > 1:
         raise SpecguiError(f"{path.name} sets {key} more than once. Keep one.")
     return {folded(key): value for key, value in content.items()}

@@ -29,12 +29,16 @@ from specgui.text.stream import TextStream
 log = logging.getLogger(__name__)
 
 Events = abc.Generator[Event, None, None]
-NO_FORMAT = "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
+NO_FORMAT = (
+    "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
+)
 
 
 def load(model: str | Path | None = None, *, on_progress: Report = report_nothing, **options: Any) -> "Generator":
     """Load a model from a folder or a Hugging Face id. `options` are the model flags, such as `draft`."""
-    named = {key: str(value) if isinstance(value, Path) else value for key, value in (options | {"model": model}).items()}
+    named = {
+        key: str(value) if isinstance(value, Path) else value for key, value in (options | {"model": model}).items()
+    }
     return Generator(Loader(ModelOptions.parse(named), on_progress))
 
 
@@ -56,6 +60,7 @@ class Generator:
         self.model: str = loader.target.name
         self.draft: str | None = loader.draft_name
         self.context: int = loader.context
+        self.device: str = self._runner.engine.target.device_type
         self.description: str = self._runner.engine.target.description
         self.notices: tuple[str, ...] = (*loader.notices, *[NO_FORMAT] * self._format.is_guess)
 
@@ -72,16 +77,24 @@ class Generator:
         So does setting `cancel`, from any thread, and then the final figures still arrive.
         """
         started, settings = time.perf_counter(), settings or Settings()
-        context = self._context_for(settings)
-        reserve = min(settings.generate_window, settings.max_tokens, context // 2)
-        prompt = prompts.chat_prompt(prompts.read_messages(messages), self._format, context, reserve)
-        return self._start(replace(prompt, notices=(NO_FORMAT,) * self._format.is_guess), settings, cancel, started)
+        return self._start(self._chat_prompt(messages, settings), settings, cancel, started)
 
     def complete(self, text: str, settings: Settings | None = None, *, cancel: threading.Event | None = None) -> Events:
         """Continue plain text, with no chat format. Otherwise like `chat`."""
         started, settings = time.perf_counter(), settings or Settings()
         prompt = prompts.raw_prompt(text, self._tokenizer, self._context_for(settings))
-        return self._start(prompt, settings, cancel, started)
+        return self._start(self._with_bos_rule(prompt, settings), settings, cancel, started)
+
+    def encode(self, given: str | Iterable[Mapping[str, Any]], settings: Settings | None = None) -> list[int]:
+        """The ids of plain text, or of the prompt that `chat` would make of messages."""
+        if isinstance(given, str):
+            return self._tokenizer.encode(prompts.clean(given))
+        return self._chat_prompt(given, settings or Settings()).ids
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Special tokens are spelled out."""
+        names = self._tokenizer.special_names
+        return b"".join(names.get(token) or self._tokenizer.piece(token) for token in tokens).decode(errors="replace")
 
     def close(self) -> None:
         """End the replies in progress, and free the models."""
@@ -92,6 +105,17 @@ class Generator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _chat_prompt(self, messages: Iterable[Mapping[str, Any]], settings: Settings) -> Prompt:
+        context = self._context_for(settings)
+        reserve = min(settings.generate_window, settings.max_tokens, context // 2)
+        prompt = prompts.chat_prompt(prompts.read_messages(messages), self._format, context, reserve)
+        return self._with_bos_rule(replace(prompt, notices=(NO_FORMAT,) * self._format.is_guess), settings)
+
+    def _with_bos_rule(self, prompt: Prompt, settings: Settings) -> Prompt:
+        if settings.add_bos_token or prompt.ids[:1] != [self._tokenizer.bos]:
+            return prompt
+        return replace(prompt, ids=prompt.ids[1:], pinned=max(0, prompt.pinned - 1))
 
     def _context_for(self, settings: Settings) -> int:
         """Guidance needs two lanes, and each gets half."""
@@ -108,8 +132,6 @@ class Generator:
             log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt"}))
         if (highest := max([0, *settings.logit_bias, *settings.stop_token_ids])) >= self._vocabulary:
             raise InputError(f"There is no token {highest}. This model's ids go up to {self._vocabulary - 1}.")
-        if not settings.add_bos_token and prompt.ids[:1] == [self._tokenizer.bos]:
-            prompt = replace(prompt, ids=prompt.ids[1:], pinned=max(0, prompt.pinned - 1))
         if not prompt.ids:
             raise InputError("The prompt is empty. Type something to continue.")
         prompt, known, openers = self._heal(prompt, settings)
@@ -136,7 +158,9 @@ class Generator:
                 started=started,
             )
             sampler = Sampler(settings, settings.seed, sample, prompt.ids, self._vocabulary, sets)
-            replies.append(Reply(prompt.ids, sampler, narrator, narrator.tally, ends, negative, prompt.pinned, namespace))
+            replies.append(
+                Reply(prompt.ids, sampler, narrator, narrator.tally, ends, negative, prompt.pinned, namespace)
+            )
             replies[-1].cancel_signals += [cancel] if cancel else []
         return self._stream(replies, events, settings.stream_interval)
 

@@ -23,7 +23,8 @@ class Status:
 
 class ModelHost:
     def __init__(self, options: ModelOptions, report: Report = report_nothing) -> None:
-        self.options = options
+        self.options = options  # of the model that is loaded
+        self.wanted = options  # of the latest attempt
         self.status = Status()
         self.current: Generator | None = None
         self._report = report
@@ -41,7 +42,7 @@ class ModelHost:
         """Watch `status` for the outcome."""
         if not self._lock.acquire(blocking=False):
             raise NotReadyError("Another model is loading. Wait for it to finish.")
-        self.status = Status()
+        self.status, self.wanted = Status(), options
         thread = threading.Thread(target=self._load, args=(options,), name="specgui-load", daemon=True)
         thread.start()
         return thread

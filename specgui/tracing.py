@@ -23,7 +23,11 @@ def chrome_trace(engine: Engine, path: Path) -> Iterator[None]:
 
         return call
 
-    phases = [(engine, "step", "step"), (engine.speculator, "guess", "draft"), (engine.target, "forward", "target pass")]
+    phases = [
+        (engine, "step", "step"),
+        (engine.speculator, "guess", "draft"),
+        (engine.target, "forward", "target pass"),
+    ]
     for owner, name, label in phases:
         setattr(owner, name, marked(label, getattr(owner, name)))
     try:

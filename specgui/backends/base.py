@@ -100,6 +100,7 @@ class Backend(ABC):
     description: str
     weight_bytes: int  # read by each pass
     slot_bytes: int
+    device_type = "cpu"
     asynchronous = False  # whether `draft` returns before its work is done
 
     @abstractmethod

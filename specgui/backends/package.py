@@ -40,7 +40,9 @@ def is_package(folder: Path) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     content = read_json_object(folder / MANIFEST)
     if str(content.get("version")) != str(FORMAT_VERSION):
-        raise SpecguiError(f"{folder} was exported in a format that this specgui does not know. Upgrade, or export again.")
+        raise SpecguiError(
+            f"{folder} was exported in a format that this specgui does not know. Upgrade, or export again."
+        )
     try:
         return TypeAdapter(Manifest).validate_python(content)
     except ValidationError as error:

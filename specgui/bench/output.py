@@ -30,7 +30,12 @@ def print_result(result: Result) -> None:
     table = Table("", *modes)
     for label, layout in rows.items():
         cells = (
-            layout.format(**m, gigabytes=m["peak_memory"] / 1e9, rate=m["bytes_per_second"] / 1e9, share=m["bytes_per_second"] / result["bandwidth_limit"])
+            layout.format(
+                **m,
+                gigabytes=m["peak_memory"] / 1e9,
+                rate=m["bytes_per_second"] / 1e9,
+                share=m["bytes_per_second"] / result["bandwidth_limit"],
+            )
             for m in modes.values()
         )
         table.add_row(label, *cells)

@@ -26,7 +26,9 @@ def read_chats(path: Path) -> list[Chat]:
             if line.strip():
                 chats.append([message._asdict() for message in read_messages(_chat(json.loads(line)))])
         except (ValueError, RecursionError) as error:
-            raise SpecguiError(f"{path.name}, line {number}, is not JSON ({error}). Put one object on each line.") from error
+            raise SpecguiError(
+                f"{path.name}, line {number}, is not JSON ({error}). Put one object on each line."
+            ) from error
         except InputError as error:
             raise SpecguiError(f"{path.name}, line {number}: {error}") from error
     if not chats:
@@ -35,7 +37,9 @@ def read_chats(path: Path) -> list[Chat]:
 
 
 def _chat(entry: Any) -> Any:
-    fields = {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {"prompt": entry}
+    fields = (
+        {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {"prompt": entry}
+    )
     if isinstance(fields.get("messages"), list):
         return fields["messages"]
     turns = fields.get("turns")
@@ -53,7 +57,8 @@ def chat_of_length(tokens: int, chat_format: ChatFormat) -> Chat:
     things = ["a lantern", "two goats", "the church clock", "a crate of pears", "some rope", "a map", "the red boat"]
     places = ["by the harbour", "before dawn", "in heavy rain", "at the market", "behind the mill", "after supper"]
     diary = " ".join(
-        f"Day {day}: {choose(people)} {choose(deeds)} {choose(things)} {choose(places)}." for day in range(1, tokens // 8)
+        f"Day {day}: {choose(people)} {choose(deeds)} {choose(things)} {choose(places)}."
+        for day in range(1, tokens // 8)
     )
 
     def message(characters: int) -> str:

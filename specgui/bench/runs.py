@@ -44,7 +44,12 @@ def timed(generator: Generator, chat: Chat, settings: Settings) -> Run:
 
 
 def compare_speculation(
-    generator: Generator, draft: Generator | None, chats: Sequence[Chat], settings: Settings, burn_in: int, report: Report
+    generator: Generator,
+    draft: Generator | None,
+    chats: Sequence[Chat],
+    settings: Settings,
+    burn_in: int,
+    report: Report,
 ) -> dict[str, list[Run]]:
     """The modes take turns on each chat, so that a change in the machine's load hits all alike."""
     plain = settings.changed(speculation="off", cache_prompt=False)
@@ -103,7 +108,9 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
     every = [stats for run in runs for stats in run.stats]
     decoding = sum(run.decode_seconds for run in runs)
     lengths = sum((Counter(stats.accepted_lengths) for stats in every), Counter[int]())
-    read = sum(s.bytes_per_second * (s.completion_tokens - 1) / s.tokens_per_second for s in every if s.tokens_per_second)
+    read = sum(
+        s.bytes_per_second * (s.completion_tokens - 1) / s.tokens_per_second for s in every if s.tokens_per_second
+    )
     return {
         "runs": len(runs),
         "seconds": sum(run.seconds for run in runs),

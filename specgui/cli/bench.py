@@ -30,9 +30,15 @@ def run(arguments: argparse.Namespace) -> None:
         settings = settings.changed(seed=0)
     _check_outputs(arguments)
     given = arguments.prompt is not None
-    chats = [prompts.asking(arguments.prompt)] if given else prompts.read_chats(Path(arguments.prompts or prompts.BUILT_IN))
+    chats = (
+        [prompts.asking(arguments.prompt)] if given else prompts.read_chats(Path(arguments.prompts or prompts.BUILT_IN))
+    )
     if settings.n > 1:  # the unshared batch needs room for every copy of the prompt
-        each = arguments.prompt_length + settings.max_tokens + 32 if arguments.prompt_length else options.context or DEFAULT_CONTEXT
+        each = (
+            arguments.prompt_length + settings.max_tokens + 32
+            if arguments.prompt_length
+            else options.context or DEFAULT_CONTEXT
+        )
         room = max(settings.n * each, options.context or DEFAULT_CONTEXT)
         options = options.changed(draft="none", cache_tokens=options.cache_tokens or room)
     progress = ProgressLine()

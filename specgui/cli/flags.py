@@ -33,7 +33,9 @@ def read_flags(arguments: argparse.Namespace, schema: type[S], base: S | None = 
     config = arguments.config or os.environ.get("SPECGUI_CONFIG")
     layers = {
         f"In {config}: ": _read_config(Path(config).expanduser()) if config else {},
-        "In a SPECGUI_* variable: ": {name: os.environ.get(f"SPECGUI_{name.upper()}") or None for name in schema.describe()},
+        "In a SPECGUI_* variable: ": {
+            name: os.environ.get(f"SPECGUI_{name.upper()}") or None for name in schema.describe()
+        },
         "": vars(arguments),
     }
     for place, layer in layers.items():

@@ -43,7 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
                 texts[event.sample] += event.text
                 if streams:
                     print(event.text, end="", flush=True)
-    print(json.dumps(completion.whole()) if arguments.json else "" if streams else "\n\n---\n\n".join(texts), flush=True)
+    print(
+        json.dumps(completion.whole()) if arguments.json else "" if streams else "\n\n---\n\n".join(texts), flush=True
+    )
     for end in ends:
         log.info("%s", " ".join([_figures(end.stats), *end.notices]))
 

@@ -38,7 +38,9 @@ def build_parser() -> argparse.ArgumentParser:
     source.add_argument("--prompt", metavar="TEXT", help="One message. The default is a small built-in set.")
     source.add_argument("--prompt-length", metavar="TOKENS", type=_at_least(32), help="A made-up message this long.")
     source.add_argument("--prompts", metavar="FILE.jsonl", help="A `prompt`, `turns` or `messages` on each line.")
-    bench.add_argument("--burn-in", metavar="RUNS", type=_at_least(0), default=1, help="Untimed runs first. Default: 1.")
+    bench.add_argument(
+        "--burn-in", metavar="RUNS", type=_at_least(0), default=1, help="Untimed runs first. Default: 1."
+    )
     bench.add_argument("--repetitions", metavar="N", type=_at_least(1), default=1, help="Of each prompt. Default: 1.")
     bench.add_argument("--show-replies", action="store_true", help="Print the replies too.")
     bench.add_argument("--output", metavar="FILE.jsonl", help="Append the results to this file.")

@@ -47,5 +47,9 @@ def _require_free_port(server: ServerOptions) -> None:
             probe.bind(address)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise SpecguiError(f"Port {server.port} is in use. Stop what is using it, or choose another with --port.") from error
-        raise SpecguiError(f"Cannot listen on {server.host}:{server.port} ({error}). Check --host and --port.") from error
+            raise SpecguiError(
+                f"Port {server.port} is in use. Stop what is using it, or choose another with --port."
+            ) from error
+        raise SpecguiError(
+            f"Cannot listen on {server.host}:{server.port} ({error}). Check --host and --port."
+        ) from error

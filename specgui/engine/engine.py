@@ -64,7 +64,9 @@ class Engine:
     def _segments(self, work: Work) -> list[Segment]:
         """Each lane's pending tokens, then the tree, hung from the last of them."""
         sampler, nodes, segments = work.reply.sampler, work.tree.nodes, []
-        by_rule = work.decides and sampler.is_common and sampler.settings.acceptance == "match" and len(work.counts) == 1
+        by_rule = (
+            work.decides and sampler.is_common and sampler.settings.acceptance == "match" and len(work.counts) == 1
+        )
         for lane, count in zip(work.reply.lanes, work.counts, strict=True):
             work.slots.append(self.pool.take(count + len(nodes)))
             tokens = [*lane.tokens[len(lane.slots) : len(lane.slots) + count], *(node.token for node in nodes)]

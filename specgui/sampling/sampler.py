@@ -72,7 +72,9 @@ class Sampler:
         self._breakers = self._mask(sets.phrase_breakers)
         self._protected = self._mask(sets.ends | sets.newlines)
         self._surprise_limit = 2 * settings.mirostat_tau
-        self._repeats = bool(settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty)
+        self._repeats = bool(
+            settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
+        )
         self._adjusts = bool(self._repeats or settings.dry_multiplier or settings.logit_bias or settings.ban_eos_token)
 
     @property

@@ -126,7 +126,9 @@ class TemplateFormat(ChatFormat):
         text = self._render([Message(role, self._disarm(content)) for role, content in messages]) + self._disarm(begun)
         parts = enumerate(self._special.split(text))
         specials = self.tokenizer.specials
-        return self.tokenizer.encode_parts(specials[part] if i % 2 else part.replace(self.BREAK, "") for i, part in parts)
+        return self.tokenizer.encode_parts(
+            specials[part] if i % 2 else part.replace(self.BREAK, "") for i, part in parts
+        )
 
     def _disarm(self, text: str) -> str:
         return self._special_start.sub(rf"\1{self.BREAK}", text)
@@ -161,9 +163,16 @@ def load_format(folder: Path, tokenizer: Tokenizer) -> ChatFormat:
     if (folder / "chat_template.jinja").is_file():
         template = read_text(folder / "chat_template.jinja", 1 << 20)
     if isinstance(template, list):
-        template = next((t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None)
+        template = next(
+            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
+        )
     source = template if isinstance(template, str) else ""
-    llama3 = {"<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"} <= tokenizer.specials.keys()
+    llama3 = {
+        "<|begin_of_text|>",
+        "<|start_header_id|>",
+        "<|end_header_id|>",
+        "<|eot_id|>",
+    } <= tokenizer.specials.keys()
     llama2 = {"<s>", "</s>"} <= tokenizer.specials.keys()
     chosen: ChatFormat
     if llama3 and (not source or "<|start_header_id|>" in source):

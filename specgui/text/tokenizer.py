@@ -17,7 +17,14 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # By offset from the last rank; the rest of the 256 are reserved.
-LLAMA3_SPECIALS = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 8: "eom_id", 9: "eot_id"}
+LLAMA3_SPECIALS = {
+    0: "begin_of_text",
+    1: "end_of_text",
+    6: "start_header_id",
+    7: "end_header_id",
+    8: "eom_id",
+    9: "eot_id",
+}
 
 
 class Tokenizer(ABC):
@@ -38,11 +45,15 @@ class Tokenizer(ABC):
 
     def piece(self, token: int) -> bytes:
         """A model's vocabulary may be padded past the tokenizer's."""
-        return self.pieces[token] if token < len(self.pieces) else b""
+        return self.pieces[token] if 0 <= token < len(self.pieces) else b""
 
     def containing(self, texts: Sequence[str]) -> frozenset[int]:
         pattern = re.compile(b"|".join(re.escape(text.encode(errors="replace")) for text in texts) or b"(?!)")
         return frozenset(token for token, piece in enumerate(self.pieces) if pattern.search(piece))
+
+    @cached_property
+    def special_names(self) -> dict[int, bytes]:
+        return {token: name.encode() for name, token in self.specials.items()}
 
     @cached_property
     def longest_piece(self) -> int:
@@ -89,9 +100,13 @@ class TiktokenTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         # Meta's encoder cuts very long runs too: tiktoken's pattern overflows its stack on them.
-        runs = (run.start() + cut for run in re.finditer(r"\s+|\S+", text) for cut in range(25_000, len(run[0]), 25_000))
+        runs = (
+            run.start() + cut for run in re.finditer(r"\s+|\S+", text) for cut in range(25_000, len(run[0]), 25_000)
+        )
         cuts = [0, *runs, len(text)]
-        return [token for a, b in zip(cuts, cuts[1:], strict=False) for token in self._encoding.encode_ordinary(text[a:b])]
+        return [
+            token for a, b in zip(cuts, cuts[1:], strict=False) for token in self._encoding.encode_ordinary(text[a:b])
+        ]
 
 
 class JsonTokenizer(Tokenizer):
@@ -118,7 +133,9 @@ class JsonTokenizer(Tokenizer):
         self._aliases = {index: f"<{secret}:{index}>" for index in self.specials.values()}
         model.add_tokens(
             [
-                tokenizers.AddedToken(alias, lstrip=added[i].lstrip, rstrip=added[i].rstrip, normalized=added[i].normalized)
+                tokenizers.AddedToken(
+                    alias, lstrip=added[i].lstrip, rstrip=added[i].rstrip, normalized=added[i].normalized
+                )
                 for i, alias in self._aliases.items()
             ]
         )

@@ -60,6 +60,7 @@ class TorchBackend(Backend):
         self.slot_bytes = config.cache_values(1) * cache_dtype.itemsize
         # On a CPU the host's samplers are quicker, since they skip the rows that were rejected.
         self.asynchronous = self.draws_on_device = device.type != "cpu"
+        self.device_type = device.type
         self._network, self._device, self._attention = network, device, attention
         self._cache = empty_cache(config, capacity.slots + 1, cache_dtype, device)  # the last is for padding
         self._angles = config.rope.table(capacity.context, config.head_size)
@@ -117,7 +118,9 @@ class TorchBackend(Backend):
     ) -> Proposal:
         """A chain for each request, with the runner-up at each depth. Its shape cannot wait on any value."""
         count, spare = len(requests), iter(spare_slots)
-        depths = [min(r.depth, r.depth if r.chain else effort.likely_depth, 1 + len(spare_slots) // count) for r in requests]
+        depths = [
+            min(r.depth, r.depth if r.chain else effort.likely_depth, 1 + len(spare_slots) // count) for r in requests
+        ]
         held = torch.zeros((max(depths), count, 2), dtype=torch.int64, device=self._device)
         biases = self._biases(requests, vocabulary)
         segments, shortlists = [request.opening for request in requests], []
@@ -151,7 +154,9 @@ class TorchBackend(Backend):
         shape = self._buckets and self._buckets.around(batch.shape)
         # An exported model cannot take an empty dimension.
         plain = batch.shape._replace(outputs=max(1, batch.shape.outputs))
-        return self._call(self._compiled if shape else self._network, batch, shape or plain, held)[: batch.shape.outputs]
+        return self._call(self._compiled if shape else self._network, batch, shape or plain, held)[
+            : batch.shape.outputs
+        ]
 
     @torch.no_grad()
     def _call(self, network: Pass, batch: HostBatch, shape: Shape, held: Tensor | None) -> Tensor:
@@ -159,7 +164,12 @@ class TorchBackend(Backend):
         if held is not None and batch.tokens.min() < 0:
             tokens = torch.where(tokens < 0, held[(-1 - tokens).clamp_min(0)], tokens)
         attention = self._attention
-        if attention == "auto" and self._device.type == "cuda" and network is not self._network and shape.rows <= DECODE_ROWS:
+        if (
+            attention == "auto"
+            and self._device.type == "cuda"
+            and network is not self._network
+            and shape.rows <= DECODE_ROWS
+        ):
             attention = "math"  # with so few rows, the fused kernels leave most of the GPU idle
         with attention_kernel(attention):
             return network((tokens, *rest), self._cache)

@@ -29,7 +29,9 @@ class Buckets:
     def covering(cls, capacity: Capacity, prefill: bool) -> "Buckets":
         most = -(-capacity.slots // 64) * 64  # attention kernels like aligned masks
         keys = (*(size for power in range(8, 25) if 1.5 * (size := 2**power) < most), most)
-        long = sorted({size for size in (2 * DECODE_ROWS, capacity.chunk, capacity.rows) if DECODE_ROWS < size <= capacity.rows})
+        long = sorted(
+            {size for size in (2 * DECODE_ROWS, capacity.chunk, capacity.rows) if DECODE_ROWS < size <= capacity.rows}
+        )
         return cls((*ROW_BUCKETS, *(long if prefill else ())), keys)
 
     def shapes(self) -> list[Shape]:

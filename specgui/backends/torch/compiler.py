@@ -13,6 +13,7 @@ from specgui.backends.base import DECODE_ROWS
 from specgui.backends.torch.network import Inputs, Network, Pass, empty_cache
 from specgui.files import cache_folder
 
+
 def keep_cache_between_starts() -> None:
     """torch's default is a temporary folder, which it writes into the environment once it is used."""
     if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_"):
@@ -75,11 +76,15 @@ def export(network: Network, device: torch.device, cache_dtype: torch.dtype, pat
     )
     free = torch.export.Dim.DYNAMIC
     shapes = ({0: free}, {0: free}, {0: free}, {0: free}, {0: free, 1: free}, {0: free}), [{0: free}] * config.layers
-    program = torch.export.export(network, (tuple(example), empty_cache(config, slots, cache_dtype, device)), dynamic_shapes=shapes)
+    program = torch.export.export(
+        network, (tuple(example), empty_cache(config, slots, cache_dtype, device)), dynamic_shapes=shapes
+    )
     torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 
 
 def load_exported(path: Path, device: torch.device) -> Pass:
     # The loader beneath aoti_load_package, which would first probe the CPU by running a compiler.
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1 if device.index is None else device.index)
+    loader = torch._C._aoti.AOTIModelPackageLoader(
+        str(path), "model", False, 1, -1 if device.index is None else device.index
+    )
     return lambda inputs, cache: loader.run([*inputs, *cache])[0]

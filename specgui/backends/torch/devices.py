@@ -21,7 +21,9 @@ def choose_device(name: str) -> torch.device:
     present = present_devices()
     wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if wanted not in present:
-        raise SpecguiError(f"There is no {name} device here. Choose from: {', '.join(present)}. `specgui doctor` says more.")
+        raise SpecguiError(
+            f"There is no {name} device here. Choose from: {', '.join(present)}. `specgui doctor` says more."
+        )
     return torch.device(wanted)
 
 

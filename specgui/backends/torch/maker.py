@@ -26,7 +26,9 @@ class TorchMaker(Maker):
         super().__init__(options)
         self.device = devices.choose_device(options.device)
         self.dtype = devices.choose_dtype(options.dtype, self.device)
-        self._compiles = options.compile_prefill or (self.device.type == "cuda" if options.compile is None else options.compile)
+        self._compiles = options.compile_prefill or (
+            self.device.type == "cuda" if options.compile is None else options.compile
+        )
         if options.compile_prefill and options.compile is False:
             raise SpecguiError("--compile-prefill compiles decoding too. Leave out that, or --no-compile.")
         if options.cache_dtype == "8bit" and self.device.type == "mps":
@@ -51,7 +53,10 @@ class TorchMaker(Maker):
     def memory_needed(self, model: Model) -> int:
         if package.is_package(model.folder):
             manifest = package.read_manifest(model.folder)
-            weights, cache_dtype = manifest.weight_bytes, _cache_dtype(manifest.cache_dtype, getattr(torch, manifest.dtype))
+            weights, cache_dtype = (
+                manifest.weight_bytes,
+                _cache_dtype(manifest.cache_dtype, getattr(torch, manifest.dtype)),
+            )
         else:
             weights = weight_memory(model.config, self.dtype, _quantization(model))
             cache_dtype = _cache_dtype(self.options.cache_dtype, self.dtype)

@@ -41,7 +41,9 @@ def weight_memory(config: ModelConfig, dtype: torch.dtype, quantize: str) -> int
 def empty_cache(config: ModelConfig, slots: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """A tensor for each layer, so that a compiler can update each in place. FP8 is kept as its bytes."""
     shape = (slots, 2 * config.kv_heads, config.head_size)
-    return [torch.zeros(shape, dtype=torch.uint8 if dtype == FP8 else dtype, device=device) for _ in range(config.layers)]
+    return [
+        torch.zeros(shape, dtype=torch.uint8 if dtype == FP8 else dtype, device=device) for _ in range(config.layers)
+    ]
 
 
 class Network(nn.Module):

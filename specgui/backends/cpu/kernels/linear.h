@@ -41,7 +41,7 @@ INLINE void multiply_tile(int bits, int rows, Strip *strip, int column, const Pa
     const uint8_t *block = strip->blocks;
     uintptr_t fetch = strip->fetch;
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(bits), packets++) {
-        for (int line = strip->lines; line; line--, fetch += 64) __builtin_prefetch((const void *)fetch, 0, 2);
+        for (int line = strip->lines; line; line--, fetch += 64) __builtin_prefetch((const void *)fetch);
         vi sum[TILE_ROWS][TILE_VECTORS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = dot_start(bits, packets[r * STRIP].offset);

@@ -1,0 +1,152 @@
+// What the page does without the server: copying, editing, scrolling, tips and the race's replay.
+(() => {
+  const one = (selector) => document.querySelector(selector);
+  const isNarrow = () => matchMedia("(max-width: 900px)").matches;
+
+  // Storage can be forbidden, as in an embedded frame. A tab's own memory wins over the browser's.
+  function recall(key) {
+    try { return sessionStorage.getItem(key) ?? localStorage.getItem(key); } catch { return null; }
+  }
+  function remember(key, value) {
+    try { sessionStorage.setItem(key, value); localStorage.setItem(key, value); } catch { /* see above */ }
+  }
+
+  // The chat follows a growing reply only while the reader is at its end.
+  let following = true, lastTop = 0;
+  function follow() {
+    const chat = one("#chat");
+    if (chat && following) chat.scrollTop = lastTop = chat.scrollHeight - chat.clientHeight;
+  }
+  document.addEventListener("scroll", ({ target }) => {
+    if (target.id !== "chat") return;
+    if (target.scrollHeight - target.scrollTop - target.clientHeight < 30) following = true;
+    else if (target.scrollTop < lastTop - 2) following = false;
+    lastTop = target.scrollTop;
+  }, true);
+
+  async function copy(text, button) {
+    if (navigator.clipboard) await navigator.clipboard.writeText(text);
+    else { // there is no clipboard API over plain HTTP
+      const box = Object.assign(document.body.appendChild(document.createElement("textarea")), { value: text });
+      box.select();
+      document.execCommand("copy");
+      box.remove();
+    }
+    button.dataset.done = "";
+    setTimeout(() => delete button.dataset.done, 1200);
+  }
+
+  function edit(article, send) {
+    const form = document.createElement("form");
+    form.className = "editor";
+    form.innerHTML = '<textarea aria-label="Edit the message" rows="5"></textarea>' +
+      '<div><button type="reset">Cancel</button><button type="submit">Save</button></div>';
+    const box = form.firstChild;
+    box.value = article.dataset.raw;
+    form.onreset = () => form.remove();
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      following = true;
+      send({ action: "edit", id: article.dataset.id, text: box.value });
+    };
+    article.append(form);
+    box.focus();
+  }
+
+  function replayRace(card) {
+    const parts = [...card.querySelectorAll("[data-at]")], started = performance.now();
+    card.replaying = started;
+    (function frame() {
+      const now = (performance.now() - started) / 1000;
+      for (const part of parts) part.classList.toggle("arrived", part.dataset.at <= now);
+      for (const lane of card.querySelectorAll(".tokens")) {
+        const latest = [...lane.querySelectorAll(".arrived")].pop();
+        if (latest) lane.scrollTop = latest.offsetTop + latest.offsetHeight - lane.clientHeight + 12;
+      }
+      if (card.replaying === started && parts.some((part) => part.dataset.at > now)) requestAnimationFrame(frame);
+    })();
+  }
+
+  const localActions = {
+    copy: (button) => copy(button.closest("article").dataset.raw, button),
+    "copy-code": (button) => copy(button.closest(".code").querySelector("code").textContent, button),
+    edit: (button, send) => edit(button.closest("article"), send),
+    "replay-race": (button) => replayRace(button.closest(".race")),
+    rename(button, send) {
+      const row = button.closest("li"), text = prompt("Rename this chat", row.firstChild.textContent);
+      if (text) send({ action: "rename", id: row.dataset.id, text });
+    },
+    delete(button, send) {
+      const row = button.closest("li");
+      if (confirm(`Delete "${row.firstChild.textContent}" for good?`)) send({ action: "delete", id: row.dataset.id });
+    },
+  };
+
+  function closeSidebars() {
+    for (const toggle of document.querySelectorAll(".sidebar.open .toggle-button")) toggle.click();
+  }
+
+  function connect(element, watch, send) {
+    const unfolded = new Set(); // a redraw would fold the reasoning that the reader has opened
+    element.addEventListener("click", ({ target }) => {
+      const summary = target.closest("summary"), button = target.closest("button");
+      if (summary && element.closest("#live")) {
+        const index = [...element.querySelectorAll("summary")].indexOf(summary);
+        if (!unfolded.delete(index)) unfolded.add(index);
+      }
+      if (button?.dataset.local) localActions[button.dataset.local](button, send);
+      if (!button?.dataset.action) return;
+      following = button.dataset.action !== "earlier";
+      if (button.dataset.action === "open" && isNarrow()) closeSidebars();
+      send({ ...button.dataset });
+    });
+    watch("value", () => {
+      const open = element.querySelector("[data-conversation]"), race = element.querySelector(".race .verdict");
+      if (open) remember("specgui-conversation", open.dataset.conversation);
+      if (race) replayRace(race.closest(".race"));
+      if (!element.querySelector("article")) unfolded.clear();
+      for (const index of unfolded) element.querySelectorAll("details")[index]?.setAttribute("open", "");
+    });
+    new ResizeObserver(follow).observe(element);
+  }
+
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && event.target.closest("#message") && !event.shiftKey) following = true;
+    if (event.key !== "Escape") return;
+    const editor = event.target.closest(".editor");
+    if (editor) editor.remove();
+    else for (const stop of document.querySelectorAll("#stop, #notebook-stop")) stop.click();
+  });
+  document.addEventListener("click", ({ target }) => {
+    if (target.closest("#send, #race")) following = true;
+    if (target.closest("#new-chat") && isNarrow()) closeSidebars();
+  });
+
+  document.addEventListener("pointerover", ({ target }) => {
+    const owner = target.closest?.("[data-tip]");
+    const tip = one("#tip") ?? Object.assign(document.body.appendChild(document.createElement("div")), { id: "tip", role: "tooltip" });
+    tip.hidden = !owner;
+    if (!owner) return;
+    tip.textContent = owner.dataset.tip;
+    const box = owner.getClientRects()[0], fitsAbove = box.top > tip.offsetHeight + 12;
+    tip.style.left = `${Math.max(8, Math.min(box.left, innerWidth - tip.offsetWidth - 8))}px`;
+    tip.style.top = `${fitsAbove ? box.top - tip.offsetHeight - 6 : box.bottom + 6}px`;
+  });
+
+  window.specgui = {
+    connect,
+    remembered() {
+      const theme = recall("specgui-theme");
+      if (theme) document.body.classList.toggle("dark", theme === "dark");
+      if (isNarrow()) closeSidebars();
+      return recall("specgui-conversation") ?? "";
+    },
+    toggleTheme: () => remember("specgui-theme", document.body.classList.toggle("dark") ? "dark" : "light"),
+    download(name, text) {
+      if (!name) return;
+      const href = URL.createObjectURL(new Blob([text]));
+      Object.assign(document.createElement("a"), { href, download: name }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60000);
+    },
+  };
+})();

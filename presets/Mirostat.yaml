@@ -1,0 +1,6 @@
+# Keeps long text at an even level of surprise.
+version: 1
+temperature: 1
+top_p: 1
+mirostat: true
+mirostat_tau: 4

@@ -1,0 +1,1 @@
+"""What users keep: conversations in SQLite, presets in YAML."""

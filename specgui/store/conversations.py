@@ -1,0 +1,161 @@
+"""Conversations in SQLite."""
+
+import json
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from specgui.errors import SpecguiError
+from specgui.store.records import Conversation, Message, Outline
+
+SCHEMA_VERSION = 1
+APPLICATION_ID = 0x53504743
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS conversations (
+    id TEXT PRIMARY KEY, title TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL,
+    system_prompt TEXT NOT NULL, settings TEXT NOT NULL, current TEXT, candidates TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS by_update ON conversations (updated);
+CREATE TABLE IF NOT EXISTS messages (
+    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+    conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
+    parent TEXT, role TEXT NOT NULL, created REAL NOT NULL, content TEXT NOT NULL,
+    attachments TEXT NOT NULL, recipe TEXT NOT NULL, marks TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS by_conversation ON messages (conversation, number, id, parent);
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+JSON_COLUMNS = {"settings", "candidates", "attachments", "recipe", "marks"}
+
+
+class Conversations:
+    """Safe to share between threads, and between servers that use one data folder."""
+
+    def __init__(self, folder: Path | None) -> None:
+        """With no folder, nothing outlasts the process. A file that cannot be used is not touched."""
+        self._lock = threading.Lock()
+        path = folder and folder / "conversations.db"
+        try:
+            if path and path.exists():
+                _inspect(path)
+            elif folder:
+                folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._db = sqlite3.connect(path or ":memory:", timeout=10, check_same_thread=False)
+            self._db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; {SCHEMA}")
+        except (OSError, sqlite3.OperationalError) as error:
+            raise SpecguiError(f"Cannot use {path} ({error}). Check its permissions, or use --data-dir.") from error
+        self._db.row_factory = sqlite3.Row
+        self._db.create_function("folded", 1, str.casefold, deterministic=True)
+
+    def listing(self, search: str = "", most: int = 50) -> list[tuple[str, str]]:
+        """Ids and titles, latest first. `search` looks in titles and messages, in any letter case."""
+        query = """
+            SELECT id, title FROM conversations c
+            WHERE :words = '' OR instr(folded(title), :words)
+               OR EXISTS (SELECT 1 FROM messages WHERE conversation = c.id AND instr(folded(content), :words))
+            ORDER BY updated DESC LIMIT :most"""
+        with self._transaction() as db:
+            return [tuple(row) for row in db.execute(query, {"words": search.strip().casefold(), "most": most})]
+
+    def get(self, conversation: str | None) -> Conversation | None:
+        with self._transaction() as db:
+            row = db.execute("SELECT * FROM conversations WHERE id = ?", [conversation]).fetchone()
+        return Conversation(**_decoded(row)) if row else None
+
+    def outline(self, conversation: str) -> Outline:
+        with self._transaction() as db:
+            rows = db.execute("SELECT id, parent FROM messages WHERE conversation = ? ORDER BY number", [conversation])
+            return Outline(dict(map(tuple, rows)))
+
+    def messages(self, ids: Sequence[str], leave_out: Iterable[str] = ()) -> list[Message]:
+        """`leave_out` names bulky fields that the caller will not look at."""
+        columns = ", ".join(f"m.{name}" for name in Message.model_fields if name not in leave_out)
+        query = f"SELECT {columns} FROM json_each(?) wanted JOIN messages m ON m.id = wanted.value ORDER BY wanted.key"
+        with self._transaction() as db:
+            return [Message(**_decoded(row)) for row in db.execute(query, [json.dumps(ids)])]
+
+    def create(self, conversations: Iterable[tuple[Conversation, Sequence[Message]]]) -> None:
+        """All of them, or none."""
+        with self._transaction() as db:
+            for conversation, messages in conversations:
+                _insert(db, "conversations", conversation.model_dump())
+                for message in messages:
+                    _insert(db, "messages", message.model_dump() | {"conversation": conversation.id})
+
+    def append(self, conversation: str, messages: Sequence[Message], **changes: Any) -> None:
+        with self._transaction() as db:
+            for message in messages:
+                _insert(db, "messages", message.model_dump() | {"conversation": conversation})
+            _update(db, "conversations", conversation, changes | {"updated": time.time()})
+
+    def update(self, conversation: str, **changes: Any) -> None:
+        with self._transaction() as db:
+            _update(db, "conversations", conversation, changes)
+
+    def update_replies(self, replies: Iterable[Message], fields: set[str]) -> None:
+        """Only for replies that are still being written: a finished message never changes."""
+        with self._transaction() as db:
+            for reply in replies:
+                _update(db, "messages", reply.id, reply.model_dump(include=fields))
+
+    def delete(self, conversation: str) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM conversations WHERE id = ?", [conversation])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._db:
+                yield self._db
+        except sqlite3.Error as error:
+            raise SpecguiError(
+                f"The conversations could not be read or saved ({error}). Check the disk and the data folder."
+            ) from error
+
+
+def _inspect(path: Path) -> None:
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+            version, application, health, tables = (
+                db.execute(query).fetchone()[0]
+                for query in (
+                    "PRAGMA user_version",
+                    "PRAGMA application_id",
+                    "PRAGMA quick_check(1)",
+                    "SELECT count(*) FROM sqlite_master",
+                )
+            )
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError as error:
+        version, application, health, tables = 0, 0, str(error), 0
+    if version > SCHEMA_VERSION and application == APPLICATION_ID:
+        raise SpecguiError(f"{path} is from a newer specgui, and was left as it is. Upgrade, or use --data-dir.")
+    if health != "ok" or (tables and application != APPLICATION_ID):
+        raise SpecguiError(
+            f"{path} is damaged or not ours, and was left as it is. Restore it from a backup, or move it away."
+        )
+
+
+def _encoded(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: json.dumps(to_jsonable_python(v)) if name in JSON_COLUMNS else v for name, v in values.items()}
+
+
+def _decoded(row: sqlite3.Row) -> dict[str, Any]:
+    return {name: json.loads(value) if name in JSON_COLUMNS else value for name, value in dict(row).items()}
+
+
+def _insert(db: sqlite3.Connection, table: str, values: dict[str, Any]) -> None:
+    db.execute(f"INSERT INTO {table} ({', '.join(values)}) VALUES (:{', :'.join(values)})", _encoded(values))
+
+
+def _update(db: sqlite3.Connection, table: str, row: str, values: dict[str, Any]) -> None:
+    assignments = ", ".join(f"{name} = :{name}" for name in values)
+    db.execute(f"UPDATE {table} SET {assignments} WHERE id = :row", _encoded(values) | {"row": row})

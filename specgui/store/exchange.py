@@ -1,0 +1,155 @@
+"""Export and import of conversations."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from specgui.errors import InputError, SpecguiError
+from specgui.files import read_text
+from specgui.settings import Settings
+from specgui.store.records import Conversation, Message, Outline, new_id
+from specgui.text.prompts import clean
+
+FORMAT, FORMAT_VERSION = "specgui-conversation", 1
+LARGEST_IMPORT = 50 << 20
+SPEAKERS = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
+}
+
+Whole = tuple[Conversation, list[Message]]
+
+
+def title_from(text: str) -> str:
+    title = " ".join(text[:400].split())
+    return (title if len(title) <= 60 else title[:59].rstrip() + "…") or "Untitled"
+
+
+def file_name(title: str, suffix: str) -> str:
+    return "chat-" + ("-".join(re.findall(r"\w+", title))[:50] or "untitled") + suffix
+
+
+def to_json(conversation: Conversation, messages: Sequence[Message]) -> str:
+    content = {"format": FORMAT, "version": FORMAT_VERSION, **conversation.model_dump(mode="json")}
+    return json.dumps(content | {"messages": [m.model_dump(mode="json") for m in messages]}, ensure_ascii=False) + "\n"
+
+
+def to_markdown(conversation: Conversation, messages: Sequence[Message]) -> str:
+    """The branch that is showing, as it was typed and written."""
+    by_id = {message.id: message for message in messages}
+    path = Outline({message.id: message.parent for message in messages}).path_to(conversation.current)
+    parts = [("System", conversation.system_prompt)] if conversation.system_prompt else []
+    parts += [(by_id[message].role.capitalize(), by_id[message].for_model) for message in path]
+    return f"# {conversation.title}\n" + "".join(f"\n## {speaker}\n\n{text}\n" for speaker, text in parts)
+
+
+def read_import(path: Path) -> list[Whole]:
+    """Each conversation gets new ids, so an import never touches what is there."""
+    wholes = []
+    for place, entry in _entries(read_text(path, LARGEST_IMPORT), path.name):
+        try:
+            # Through `clean`, since JSON can spell half a surrogate pair and SQLite cannot store one.
+            wholes.append(_read_one(json.loads(clean(json.dumps(entry, ensure_ascii=False)))))
+        except (InputError, RecursionError) as error:
+            raise SpecguiError(f"Nothing was imported. {path.name}{place}: {error}") from error
+    if not wholes:
+        raise SpecguiError(f"Nothing was imported: {path.name} holds no conversation.")
+    return wholes
+
+
+def _entries(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    """JSON, JSONL, or any run of JSON values."""
+    values, at, line, decoder, space = [], 0, 1, json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
+    while (start := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise SpecguiError(f"Nothing was imported: {name} is not valid JSON ({error}). Mend it there.") from error
+        values.append((f", line {line}", value))
+        line += text.count("\n", start, at)
+    if values and all(_is_message(value) for _, value in values):  # one message on each line
+        yield "", [value for _, value in values]
+        return
+    for place, value in values:
+        place = place if len(values) > 1 else ""
+        if isinstance(value, list) and not any(map(_is_message, value)):
+            yield from ((f"{place}, conversation {number}", entry) for number, entry in enumerate(value, 1))
+        else:
+            yield place, value
+
+
+def _folded(entry: Any) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
+
+
+def _is_message(entry: Any) -> bool:
+    return bool(_folded(entry).keys() & {"role", "from"})
+
+
+def _read_one(entry: Any) -> Whole:
+    fields = {"messages": entry} if isinstance(entry, list) else _folded(entry)
+    if fields.get("format") == FORMAT:
+        return _read_ours(fields)
+    turns = fields.get("messages", fields.get("conversations"))
+    if not isinstance(turns, list):
+        raise InputError("this is not a conversation. It needs a `messages` or `conversations` list.")
+    system = [fields["system"]] if isinstance(fields.get("system"), str) else []
+    messages: list[Message] = []
+    for number, turn in enumerate(map(_folded, turns), 1):
+        role, text = (
+            SPEAKERS.get(str(turn.get("role", turn.get("from"))).strip().lower()),
+            turn.get("content", turn.get("value")),
+        )
+        if isinstance(text, list) and all(isinstance(_folded(part).get("text"), str) for part in text):
+            text = "\n".join(_folded(part)["text"] for part in text)
+        if not role:
+            raise InputError(f"message {number} needs a role of system, user or assistant (or human or gpt).")
+        if not isinstance(text, str):
+            raise InputError(f"message {number} needs text in `content` or `value`.")
+        if role == "system":
+            system.append(text)
+        else:
+            messages.append(
+                Message.model_validate({"role": role, "content": text, "parent": messages[-1].id if messages else None})
+            )
+    if not messages:
+        raise InputError("this conversation has no messages.")
+    title = fields["title"] if isinstance(fields.get("title"), str) else messages[0].content
+    return Conversation(title=title_from(title), system_prompt="\n\n".join(system), current=messages[-1].id), messages
+
+
+def _read_ours(fields: dict[str, Any]) -> Whole:
+    if str(fields.get("version")) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+        raise InputError(f"this is not export format {FORMAT_VERSION}. Upgrade specgui to read it.")
+    if not isinstance(fields.get("messages"), list):
+        raise InputError("it needs a `messages` list.")
+    place, ids, messages = "", dict[str | None, str | None]({None: None}), []
+    try:
+        conversation = Conversation.model_validate(
+            {k: v for k, v in fields.items() if k not in ("format", "version", "messages")}
+        )
+        Settings.parse(conversation.settings)
+        for number, entry in enumerate(fields["messages"], 1):
+            place = f"message {number}, "
+            message = Message.model_validate(entry)
+            if message.id in ids or message.parent not in ids:
+                raise InputError(f"message {number} needs an id of its own, and a parent that comes before it.")
+            ids[message.id] = new_id()
+            messages.append(message.model_copy(update={"id": ids[message.id], "parent": ids[message.parent]}))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{place}{'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from error
+    if not {conversation.current, *conversation.candidates} <= ids.keys():
+        raise InputError("`current` or `candidates` names a message that is not in the file.")
+    renamed = {
+        "id": new_id(),
+        "current": ids[conversation.current],
+        "candidates": [ids[c] for c in conversation.candidates],
+    }
+    return conversation.model_copy(update=renamed), messages

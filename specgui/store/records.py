@@ -1,0 +1,122 @@
+"""A conversation as it is kept: a tree of messages, and which of them is showing."""
+
+import time
+import uuid
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from specgui.events import Origin
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+class Attachment(Record):
+    name: str
+    text: str
+
+
+class Figures(Record):
+    """The part of a reply's `Stats` that the page shows. The rest is kept as it came."""
+
+    model_config = ConfigDict(extra="allow")
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    time_to_first_token: float
+    tokens_per_second: float
+    drafted: int
+    accepted: int
+    accepted_lengths: dict[int, int]
+    prompt_seconds: float
+    draft_seconds: float
+    target_seconds: float
+    context: int
+
+
+class Recipe(Record):
+    """All that went into a reply besides the messages before it."""
+
+    model: str
+    draft: str | None
+    backend: str
+    options: dict[str, Any]  # those that differ from the defaults
+    settings: dict[str, Any]  # in full, with the seed, since defaults can change
+    system_prompt: str
+    sample: int = 0
+    begun: str = ""  # the text that the reply went on from
+    outcome: Literal["stop", "length", "cancelled", "unfinished"] = "unfinished"
+    figures: Figures | None = None
+    notices: list[str] = []
+
+
+class Mark(Record):
+    """One token, for the lens."""
+
+    text: str
+    origin: Origin
+    probability: float | None = None
+    alternatives: list[tuple[str, float]] = []
+    rejected: str | None = None
+
+
+class Message(Record):
+    id: str = Field(default_factory=new_id)
+    parent: str | None = None
+    role: Literal["user", "assistant"]
+    content: str
+    created: float = Field(default_factory=time.time)
+    attachments: list[Attachment] = []
+    recipe: Recipe | None = None
+    marks: list[Mark] = []
+
+    @property
+    def for_model(self) -> str:
+        files = [f"File: {file.name}\n```\n{file.text.rstrip()}\n```\n\n" for file in self.attachments]
+        return "".join(files) + self.content
+
+
+class Conversation(Record):
+    id: str = Field(default_factory=new_id)
+    title: str = ""
+    created: float = Field(default_factory=time.time)
+    updated: float = Field(default_factory=time.time)
+    system_prompt: str = ""
+    settings: dict[str, Any] = {}
+    current: str | None = None  # the last message of the branch that is showing
+    candidates: list[str] = []  # replies that the user has yet to choose between
+
+
+class Outline:
+    """The shape of a conversation's tree. Siblings are in the order that they were made."""
+
+    def __init__(self, parents: dict[str, str | None]) -> None:
+        self.parents = parents
+        self._children: dict[str | None, list[str]] = {}
+        for message, parent in parents.items():
+            self._children.setdefault(parent, []).append(message)
+
+    def children(self, parent: str | None) -> list[str]:
+        return self._children.get(parent, [])
+
+    def siblings(self, message: str) -> list[str]:
+        return self.children(self.parents[message])
+
+    def path_to(self, message: str | None) -> list[str]:
+        path = []
+        while message:
+            path.append(message)
+            message = self.parents[message]
+        return path[::-1]
+
+    def latest_under(self, message: str | None) -> str | None:
+        while children := self.children(message):
+            message = children[-1]
+        return message

@@ -1,0 +1,273 @@
+"""What the chat does when the user acts. Each action yields the parts of the page that change."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from html import escape
+from typing import Any
+
+from specgui.errors import InputError
+from specgui.generator import Generator
+from specgui.host import ModelHost
+from specgui.settings import Settings
+from specgui.store.conversations import Conversations
+from specgui.store.exchange import title_from
+from specgui.store.records import Conversation, Message, Recipe
+from specgui.text.prompts import clean
+from specgui.ui import lens, race, transcript
+from specgui.ui.session import PAGE, Form, Session
+from specgui.ui.writing import Writing
+
+Changes = dict[str, Any]
+
+REDRAW_SECONDS = 0.15  # the browser and the model may share two cores
+SAVE_SECONDS = 1.0
+LENS_ALTERNATIVES = 3
+SHAPING_OPTIONS = (
+    "quantize",
+    "dtype",
+    "backend",
+    "context",
+    "cache_dtype",
+    "rope_scale",
+    "rope_alpha",
+    "trained_context",
+)
+
+
+class Chat:
+    def __init__(self, host: ModelHost, store: Conversations) -> None:
+        self._host, self._store = host, store
+
+    def send(self, session: Session, form: Form, text: str) -> Iterator[Changes]:
+        conversation = self._store.get(session.conversation)
+        files = [file for file, _ in session.attachments]
+        asked = Message(
+            role="user", content=clean(text), attachments=files, parent=conversation and conversation.current
+        )
+        steps = self._write(session, asked.id, self._recipes(form), asked, form)
+        first = next(steps)  # only now is the message known to be good, so only now is the box emptied
+        session.attachments = []
+        yield first | {"message": "", "files": self.render_files(session)}
+        yield from steps
+
+    def edit(self, session: Session, form: Form, target: str, text: str) -> Iterator[Changes]:
+        old = self._message(session, target)
+        new = Message(role=old.role, content=clean(text), attachments=old.attachments, parent=old.parent)
+        if old.role == "user":
+            yield from self._write(session, new.id, self._recipes(form), new, form)
+        else:
+            self._store.append(self._open(session).id, [new], current=new.id, candidates=[])
+            yield self.redraw(session)
+
+    def regenerate(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
+        yield from self._write(session, self._message(session, target).parent, self._recipes(form), form=form)
+
+    def go_on(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
+        old = self._message(session, target)
+        yield from self._write(session, old.parent, self._recipes(form, begun=old.content), form=form)
+
+    def replay(self, session: Session, target: str) -> Iterator[Changes]:
+        old = self._message(session, target)
+        made = self._recipe_of(old)
+        recipe = self._recipes(Form(made.system_prompt, Settings.parse(made.settings)), made.begun)[0]
+        recipe.sample = made.sample
+        if changed := [name for name in SHAPING_OPTIONS if made.options.get(name) != recipe.options.get(name)]:
+            recipe.notices.append(f"The model is now loaded with another {' and '.join(changed)}, so this may differ.")
+        yield from self._write(session, old.parent, [recipe])
+
+    def show_prompt(self, session: Session, target: str) -> Changes:
+        old, generator = self._message(session, target), self._host.generator()
+        made = self._recipe_of(old)
+        messages = self._for_model(self._path(session, old.parent), made.system_prompt, made.begun)
+        tokens = generator.encode(messages, Settings.parse(made.settings))
+        return {"live": lens.render_prompt([(token, generator.decode([token])) for token in tokens])}
+
+    def race(self, session: Session, form: Form, with_draft: bool) -> Iterator[Changes]:
+        conversation = self._store.get(session.conversation)
+        path = self._path(session, conversation and conversation.current)
+        while path and path[-1].role != "user":
+            path.pop()
+        if not path:
+            raise InputError("There is nothing to race yet. Send a message first.")
+        messages, cancel = self._for_model(path, form.system_prompt), session.begin()
+        try:
+            for card in race.run(self._host, messages, _seeded(form.settings), with_draft, cancel):
+                if session.is_latest(cancel):
+                    yield {"live": card, "alert": "", "busy": True}
+        finally:
+            cancel.set()
+        yield {"busy": session.is_busy}
+
+    def switch(self, session: Session, target: str | None) -> Changes:
+        """Show the latest branch under a message, or under the root."""
+        session.require_idle()
+        conversation = self._open(session)
+        outline = self._store.outline(conversation.id)
+        current = outline.latest_under(self._message(session, target).id if target else None)
+        self._store.update(conversation.id, current=current, candidates=[])
+        return self.redraw(session)
+
+    def undo(self, session: Session, typed: str) -> Changes:
+        """Step back before the last question, which returns to the box. The branch is kept."""
+        session.require_idle()
+        conversation = self._open(session)
+        asked = [message for message in self._path(session, conversation.current) if message.role == "user"]
+        if not asked:
+            raise InputError("There is nothing to undo.")
+        self._store.update(conversation.id, current=asked[-1].parent, candidates=[])
+        if typed.strip() or session.attachments:
+            return self.redraw(session)
+        session.attachments = [(file, self.token_cost(file.text)) for file in asked[-1].attachments]
+        return self.redraw(session) | {"message": asked[-1].content, "files": self.render_files(session)}
+
+    def token_cost(self, text: str) -> int | None:
+        return len(generator.encode(text)) if (generator := self._host.current) else None
+
+    def render_files(self, session: Session) -> str:
+        context = self._host.current.context if self._host.current else None
+        chips = []
+        for index, (file, cost) in enumerate(session.attachments):
+            size = f"{len(file.text):,} characters" if cost is None else f"{cost:,} tokens"
+            over = f", more than the context of {context:,}" if cost and context and cost >= context else ""
+            remove = transcript.button("×", "detach", str(index), "Remove this file")
+            chips.append(f'<span class="chip{" over" * bool(over)}">{escape(file.name)} · {size}{over}{remove}</span>')
+        return "".join(chips)
+
+    def redraw(self, session: Session) -> Changes:
+        changes = {"live": "", "alert": "", "busy": session.is_busy}
+        if not (conversation := self._store.get(session.conversation)):
+            return changes | {"history": f'<div data-conversation="">{transcript.render_welcome()}</div>', "stats": ""}
+        outline = self._store.outline(conversation.id)
+        path, unread = outline.path_to(conversation.current), () if session.lens else ("marks",)
+        # While replies stream they are drawn apart, so that a redraw never touches the history.
+        settled = path[:-1] if session.is_busy or conversation.candidates else path
+        # The window's start moves in steps, so that the text seldom shifts under a reader.
+        start = max(0, len(path) - session.shown) // PAGE * PAGE
+        messages = self._store.messages(settled[start:], unread)
+        parts = [f'<p class="more">{transcript.button(f"Show {start} earlier messages", "earlier")}</p>' * bool(start)]
+        parts += [transcript.render_message(message, outline, session.lens) for message in messages]
+        if conversation.candidates and not session.is_busy:
+            messages = self._store.messages(conversation.candidates, unread)
+            parts.append(transcript.render_candidates(messages, session.lens))
+        elif outline.children(conversation.current):
+            parts.append(f'<p class="more">{transcript.button("Redo", "switch", conversation.current)}</p>')
+        figures = next((m.recipe.figures for m in reversed(messages) if m.recipe and m.recipe.figures), None)
+        history = f'<div data-conversation="{escape(conversation.id)}">{"".join(parts)}</div>'
+        return changes | {"history": history, "stats": transcript.render_stats(figures)}
+
+    def _write(
+        self,
+        session: Session,
+        parent: str | None,
+        recipes: list[Recipe],
+        asked: Message | None = None,
+        form: Form | None = None,
+    ) -> Iterator[Changes]:
+        """Generate replies under `parent`, which may be the new message `asked`. Nothing is kept if it is refused."""
+        generator, recipe = self._host.generator(), recipes[0]
+        path = [*self._path(session, asked.parent), asked] if asked else self._path(session, parent)
+        messages = self._for_model(path, recipe.system_prompt, recipe.begun)
+        writing = Writing([Message(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes])
+        cancel = session.begin()
+        try:
+            events = generator.chat(messages, _for_page(recipes, session, generator), cancel=cancel)
+            self._keep(session, asked, writing.replies, form)
+            yield self.redraw(session) | {
+                "live": transcript.render_live(writing.replies, session.lens, None),
+                "listing": True,
+            }
+            saved = drawn = 0.0
+            with closing(events):
+                for event in events:
+                    writing.add(event)
+                    now = time.monotonic()
+                    if now - saved > SAVE_SECONDS and any(reply.marks for reply in writing.replies):
+                        self._store.update_replies(writing.replies, {"content"})
+                        saved = now
+                    # Several samples arrive in a burst; one redraw serves them all.
+                    if now - drawn > REDRAW_SECONDS / 2 and session.is_latest(cancel):
+                        yield {"live": transcript.render_live(writing.replies, session.lens, writing.reading)}
+                        drawn = now
+        finally:
+            cancel.set()
+            writing.close()
+            self._store.update_replies(writing.replies, {"content", "recipe", "marks"})
+        if session.is_latest(cancel):
+            yield self.redraw(session)
+
+    def _keep(self, session: Session, asked: Message | None, replies: Sequence[Message], form: Form | None) -> None:
+        if not (conversation := self._store.get(session.conversation)):
+            assert asked
+            conversation = Conversation(title=title_from(asked.content or asked.for_model))
+            self._store.create([(conversation, [])])
+            session.conversation = conversation.id
+        candidates = [reply.id for reply in replies] if len(replies) > 1 else []
+        messages = [asked, *replies] if asked else replies
+        self._store.append(
+            conversation.id, messages, current=replies[0].id, candidates=candidates, **form.stored if form else {}
+        )
+
+    def _recipes(self, form: Form, begun: str = "") -> list[Recipe]:
+        generator, settings = self._host.generator(), _seeded(form.settings).model_dump(mode="json")
+        return [
+            Recipe(
+                model=generator.model,
+                draft=generator.draft,
+                backend=generator.description,
+                options=self._host.options.model_dump(exclude_defaults=True, exclude={"profile", "model", "draft"}),
+                settings=settings,
+                system_prompt=form.system_prompt,
+                sample=sample,
+                begun=begun,
+            )
+            for sample in range(form.settings.n)
+        ]
+
+    def _recipe_of(self, reply: Message) -> Recipe:
+        if not reply.recipe:
+            raise InputError("This message was not generated here, so it has no prompt or seed.")
+        if reply.recipe.model != self._host.generator().model:
+            raise InputError(f"This reply was written by {reply.recipe.model}. Choose that model first.")
+        return reply.recipe
+
+    def _open(self, session: Session) -> Conversation:
+        if not (conversation := self._store.get(session.conversation)):
+            raise InputError("No conversation is open, or it was deleted in another tab. Send a message to start one.")
+        return conversation
+
+    def _message(self, session: Session, target: str) -> Message:
+        session.require_idle()
+        if target not in self._store.outline(self._open(session).id).parents:
+            raise InputError("That message is not in this conversation. Reload the page.")
+        return self._store.messages([target], ("marks",))[0]
+
+    def _path(self, session: Session, last: str | None) -> list[Message]:
+        ids = self._store.outline(session.conversation).path_to(last) if session.conversation else []
+        return self._store.messages(ids, ("marks", "recipe"))
+
+    @staticmethod
+    def _for_model(path: Sequence[Message], system_prompt: str, begun: str = "") -> list[dict[str, str]]:
+        turns = [
+            ("system", system_prompt),
+            *((message.role, message.for_model) for message in path),
+            ("assistant", begun),
+        ]
+        return [{"role": role, "content": content} for role, content in turns]
+
+
+def _seeded(settings: Settings) -> Settings:
+    return settings.changed(seed=secrets.randbelow(2**31)) if settings.seed in (None, -1) else settings
+
+
+def _for_page(recipes: Sequence[Recipe], session: Session, generator: Generator) -> Settings:
+    """None of these changes alters a reply."""
+    settings = Settings.parse(recipes[0].settings)
+    # On a GPU, reading each row of logits back is slow, so it is done only while the lens is on.
+    alternatives = LENS_ALTERNATIVES if session.lens or generator.device == "cpu" else 0
+    return settings.changed(
+        n=recipes[-1].sample + 1,
+        stream_interval=max(settings.stream_interval, REDRAW_SECONDS),
+        top_logprobs=max(settings.top_logprobs, alternatives),
+    )

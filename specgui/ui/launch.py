@@ -1,0 +1,69 @@
+"""Starts the server: the page, with the API's routes beside it."""
+
+import logging
+
+import gradio as gr
+from starlette.middleware import Middleware
+
+from specgui.api.guard import SameSiteOnly, is_loopback
+from specgui.api.routes import routes
+from specgui.errors import SpecguiError
+from specgui.files import data_folder, shipped_folder
+from specgui.host import ModelHost
+from specgui.settings import ServerOptions, Settings
+from specgui.store.conversations import Conversations
+from specgui.store.exchange import LARGEST_IMPORT
+from specgui.store.presets import Presets
+from specgui.ui.page import build_page
+
+log = logging.getLogger(__name__)
+
+
+def launch(host: ModelHost, options: ServerOptions, initial: Settings) -> gr.Blocks:
+    folder, assets = data_folder(options.data_dir), shipped_folder("assets")
+    presets = Presets(folder)
+    warnings = presets.faults()
+    try:
+        store = Conversations(folder)
+    except SpecguiError as error:
+        store = Conversations(None)
+        warnings.append(f"{error} Until then, new conversations are not saved; export any that you want to keep.")
+    for warning in warnings:
+        log.warning("%s", warning)
+    is_local = is_loopback(options.host)
+    if not is_local:
+        log.warning("There is no login: whoever can reach %s can read your chats and load models.", options.host)
+    page = build_page(host, store, presets, initial, warnings)
+    page.launch(
+        server_name=options.host,
+        server_port=options.port,
+        share=False,  # or GRADIO_SHARE could open a link
+        ssr_mode=False,  # its proxy does not forward /v1
+        run_history=False,
+        enable_monitoring=False,
+        footer_links=[],
+        quiet=True,
+        prevent_thread_lock=True,
+        max_file_size=LARGEST_IMPORT,
+        blocked_paths=[str(folder)],
+        app_kwargs={"routes": routes(host), "middleware": [Middleware(SameSiteOnly)] if is_local else []},
+        theme=_theme(),
+        favicon_path=assets / "logo.svg",
+        # In the head, because Gradio rewrites the selectors of `css`.
+        head=f"<style>{(assets / 'page.css').read_text('utf-8')}</style><script>{(assets / 'page.js').read_text('utf-8')}</script>",
+    )
+    return page
+
+
+def _theme() -> gr.themes.Base:
+    # The system's fonts, so that the page needs nothing from another host.
+    sans, mono = ("system-ui", "sans-serif"), ("ui-monospace", "monospace")
+    return gr.themes.Base(primary_hue="blue", neutral_hue="zinc", radius_size="lg", font=sans, font_mono=mono).set(
+        button_primary_background_fill="*primary_600",
+        button_secondary_background_fill="*neutral_100",
+        button_secondary_background_fill_hover="*neutral_200",
+        button_secondary_background_fill_dark="*neutral_700",
+        button_secondary_background_fill_hover_dark="*neutral_600",
+        body_text_color_subdued="*neutral_500",
+        block_title_text_color="*neutral_700",
+    )

@@ -1,0 +1,120 @@
+"""The list of conversations: open, search, rename, delete, export and import."""
+
+from functools import partial
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from specgui.errors import InputError
+from specgui.settings import Settings
+from specgui.store import exchange
+from specgui.store.conversations import Conversations
+from specgui.text.prompts import clean
+from specgui.ui.chat import Chat
+from specgui.ui.chat_panel import ChatPanel
+from specgui.ui.session import Session
+from specgui.ui.settings_panel import SettingsPanel
+from specgui.ui.transcript import button
+from specgui.ui.widgets import QUIET, live_html, warning_on_error
+
+
+class LibraryPanel:
+    def __init__(self, store: Conversations, chat: Chat, state: gr.State) -> None:
+        self._store, self._chat, self._state = store, chat, state
+        self._new = gr.Button("New chat", size="md", elem_id="new-chat")
+        self._search = gr.Textbox(
+            label="Search chats",
+            show_label=False,
+            placeholder="Search chats",
+            container=False,
+            max_lines=1,
+            elem_id="search",
+        )
+        self.listing = live_html("conversations")
+        with gr.Accordion("Export and import", open=False):
+            self._exports = {
+                ".md": gr.Button("Export as Markdown", size="sm"),
+                ".json": gr.Button("Export as JSON", size="sm"),
+            }
+            self._import = gr.UploadButton("Import JSON or JSONL", size="sm", elem_id="import")
+        # These carry values to and from page.js.
+        self._remembered, self._download = gr.Textbox(visible=False), [gr.Textbox(visible=False) for _ in range(2)]
+
+    def render(self, session: Session) -> str:
+        entries = self._store.listing(session.search, session.listed + 1)
+        rows = "".join(
+            f'<li data-id="{escape(key)}"{" aria-current=true" * (key == session.conversation)}>{button(escape(title), "open", key)}'
+            '<button data-local="rename" aria-label="Rename" title="Rename">✎</button>'
+            '<button data-local="delete" aria-label="Delete" title="Delete">×</button></li>'
+            for key, title in entries[: session.listed]
+        )
+        if not entries:
+            return f'<p class="note">{"No chat matches." if session.search else "Your chats will be listed here."}</p>'
+        return f"<ul>{rows}</ul>" + f'<p class="more">{button("Show more", "more")}</p>' * (
+            len(entries) > session.listed
+        )
+
+    def wire(self, page: gr.Blocks, panel: ChatPanel, settings: SettingsPanel) -> None:
+        self._panel, self._settings, state = panel, settings, self._state
+        outputs = [self.listing, *panel.outputs, *settings.components]
+        page.load(
+            self._open, [state, self._remembered], outputs, js="(state) => [state, specgui.remembered()]", **QUIET
+        )
+        gr.on([self._new.click, panel.clear.click], partial(self._open, key=None), state, outputs, **QUIET)
+        self.listing.act(self._act, state, outputs, trigger_mode="multiple", **QUIET)
+        self._search.input(self._find, [state, self._search], self.listing, trigger_mode="always_last", **QUIET)
+        self._import.upload(self._bring_in, [state, self._import], outputs, **QUIET)
+        for suffix, export in self._exports.items():
+            made = export.click(partial(self._export, suffix=suffix), state, self._download, **QUIET)
+            made.then(None, self._download, js="(name, text) => specgui.download(name, text)", **QUIET)
+
+    def _open(self, session: Session, key: str | None) -> Any:
+        """A new chat keeps the panel as it is; an old one brings its own settings back."""
+        with warning_on_error():
+            conversation = self._store.get(key)
+            session.open(conversation and conversation.id)
+            updates = self._panel.updates(self._chat.redraw(session)) | {self.listing: self.render(session)}
+            if conversation:
+                updates |= self._settings.showing(Settings.parse(conversation.settings))
+                updates[self._settings.system_prompt] = conversation.system_prompt
+            return updates
+        return gr.skip()
+
+    def _act(self, session: Session, event: gr.EventData) -> Any:
+        action, key, text = (str(event._data.get(name) or "") for name in ("action", "id", "text"))
+        with warning_on_error():
+            if action == "open":
+                return self._open(session, key)
+            if action == "rename":
+                self._store.update(key, title=exchange.title_from(clean(text)))
+            elif action == "more":
+                session.listed += 200
+            elif action == "delete":
+                self._store.delete(key)
+                if key == session.conversation:
+                    return self._open(session, None)
+            return {self.listing: self.render(session)}
+        return gr.skip()
+
+    def _find(self, session: Session, words: str) -> str:
+        session.search = clean(words or "")
+        return self.render(session)
+
+    def _bring_in(self, session: Session, path: str) -> Any:
+        with warning_on_error():
+            wholes = exchange.read_import(Path(path))
+            self._store.create(wholes)
+            gr.Info(f"Imported {len(wholes):,} conversation{'s' * (len(wholes) > 1)}.", duration=4)
+            return self._open(session, wholes[-1][0].id)
+        return gr.skip()
+
+    def _export(self, session: Session, suffix: str) -> tuple[str, str]:
+        with warning_on_error():
+            if not (conversation := self._store.get(session.conversation)):
+                raise InputError("There is nothing to export. Open a conversation first.")
+            messages = self._store.messages(list(self._store.outline(conversation.id).parents))
+            write = exchange.to_json if suffix == ".json" else exchange.to_markdown
+            return exchange.file_name(conversation.title, suffix), write(conversation, messages)
+        return "", ""

@@ -1,0 +1,123 @@
+"""Messages as HTML. Buttons name an action for the server, or a `data-local` one for page.js."""
+
+from collections.abc import Sequence
+from html import escape
+
+from specgui.store.records import Figures, Message, Outline
+from specgui.ui import lens
+from specgui.ui.markup import render_markdown
+
+EXAMPLES = (
+    "Explain how a heat pump can be more than 100% efficient.",
+    "Write a Python function that checks whether a year is a leap year.",
+    "Plan a picnic for six people, with a shopping list.",
+    "Tell a short story about a robot who keeps bees.",
+)
+OUTCOMES = {"cancelled": "Stopped", "length": "Reached max_tokens", "unfinished": "Interrupted"}
+
+
+def button(label: str, action: str, target: str | None = None, title: str = "", enabled: bool = True) -> str:
+    described = f' title="{title}" aria-label="{title}"' if title else ""
+    return f'<button data-action="{action}" data-id="{escape(target or "")}"{described}{"" if enabled else " disabled"}>{label}</button>'
+
+
+def render_alert(text: str) -> str:
+    return f'<p class="alert" role="alert">{escape(text)}</p>' if text else ""
+
+
+def render_welcome() -> str:
+    examples = "".join(
+        f'<button data-action="example" data-text="{escape(text)}">{escape(text)}</button>' for text in EXAMPLES
+    )
+    return (
+        '<div class="welcome"><h2>What shall we talk about?</h2>'
+        "<p>A small model guesses ahead, and the large one checks. The reply comes sooner, and is the same.</p>"
+        f'<div class="examples">{examples}</div></div>'
+    )
+
+
+def describe_figures(figures: Figures) -> str:
+    parts = [f"First token {figures.time_to_first_token:.2f} s", f"{figures.tokens_per_second:.1f} tokens/s"]
+    if figures.drafted:
+        gain = 1 + figures.accepted / max(1, sum(figures.accepted_lengths.values()))
+        parts += [f"{figures.accepted / figures.drafted:.0%} of drafts accepted", f"{gain:.1f} tokens a pass"]
+    return " · ".join(parts)
+
+
+def render_stats(figures: Figures | None) -> str:
+    if not figures:
+        return ""
+    used = min(figures.context, figures.prompt_tokens + figures.completion_tokens)
+    return (
+        f'<span class="latest">{describe_figures(figures)}</span><label>Context {used:,} of {figures.context:,} '
+        f'<meter value="{used}" max="{figures.context}"></meter></label>'
+    )
+
+
+def render_reply(reply: Message, with_lens: bool) -> str:
+    """The text alone. It is all that is drawn while a reply streams."""
+    if with_lens and reply.marks and reply.recipe:
+        return lens.render_marks(reply.recipe.begun, reply.marks) + lens.render_legend(reply.marks)
+    return f'<div class="text">{render_markdown(reply.content)}</div>'
+
+
+def render_live(replies: Sequence[Message], with_lens: bool, reading: float | None) -> str:
+    if not any(reply.content or reply.marks for reply in replies):
+        bar = "" if reading is None else f'<progress value="{reading:.2f}"></progress> {reading:.0%}'
+        return f'<p class="waiting" role="status">Reading the prompt {bar}</p>'
+    articles = "".join(f'<article class="assistant">{render_reply(reply, with_lens)}</article>' for reply in replies)
+    return f'<div class="candidates">{articles}</div>' if len(replies) > 1 else articles
+
+
+def render_message(message: Message, outline: Outline, with_lens: bool) -> str:
+    actions = [
+        _branches(message.id, outline),
+        '<button data-local="copy">Copy</button><button data-local="edit">Edit</button>',
+    ]
+    if message.role == "user":
+        files = "".join(
+            f'<details class="file"><summary>{escape(file.name)}</summary><pre>{escape(file.text[:20_000])}</pre></details>'
+            for file in message.attachments
+        )
+        body = f'<div class="bubble">{files}<div class="text">{escape(message.content)}</div></div>'
+    else:
+        body = render_reply(message, with_lens) + _footnotes(message, with_lens)
+        actions += [button("Regenerate", "regenerate", message.id), button("Continue", "continue", message.id)]
+        if message.recipe:
+            actions.append(button("Replay", "replay", message.id, "Replay with the same settings and seed"))
+            actions.append(button("Prompt", "prompt", message.id, "Show the exact prompt"))
+    return (
+        f'<article class="{message.role}" data-id="{escape(message.id)}" data-raw="{escape(message.content)}">'
+        f'{body}<nav class="actions">{"".join(actions)}</nav></article>'
+    )
+
+
+def render_candidates(replies: Sequence[Message], with_lens: bool) -> str:
+    articles = (
+        f'<article class="assistant">{render_reply(reply, with_lens)}{_footnotes(reply, False)}'
+        f"{button('Go on with this one', 'switch', reply.id)}</article>"
+        for reply in replies
+    )
+    return f'<div class="candidates">{"".join(articles)}</div>'
+
+
+def _branches(message: str, outline: Outline) -> str:
+    siblings = outline.siblings(message)
+    if len(siblings) == 1:
+        return ""
+    place = siblings.index(message)
+    before = button("‹", "switch", siblings[place - 1], "Previous version", place > 0)
+    after = button("›", "switch", siblings[(place + 1) % len(siblings)], "Next version", place + 1 < len(siblings))
+    return f'<span class="branches">{before}{place + 1} / {len(siblings)}{after}</span>'
+
+
+def _footnotes(reply: Message, with_lens: bool) -> str:
+    if not (recipe := reply.recipe):
+        return ""
+    parts = [OUTCOMES.get(recipe.outcome), recipe.figures and describe_figures(recipe.figures)]
+    made = f"{recipe.model}\nDraft: {recipe.draft or 'none'}\n{recipe.backend}\nSeed {recipe.settings.get('seed')}"
+    return (
+        (lens.render_charts(recipe.figures) if with_lens and recipe.figures else "")
+        + "".join(f'<p class="note">{escape(notice)}</p>' for notice in recipe.notices)
+        + f'<p class="figures" data-tip="{escape(made)}">{" · ".join(filter(None, parts))}</p>'
+    )
