@@ -87,7 +87,7 @@ def draft_alone(options: ModelOptions, generator: Generator, report: Report = re
     is_self = generator.draft == "self"
     quantize = options.draft_quantize
     if quantize == "auto" and (is_self or "kernels" in generator.description):
-        quantize = "int4"
+        quantize = "int4" if is_self else "int6"
     alone = options.changed(
         model=generator.model if is_self else generator.draft,
         draft="none",

@@ -177,7 +177,7 @@ class Settings(Schema):
         return [value] if isinstance(value, (str, int)) else value
 
 
-Quantization = Literal["auto", "none", "int8", "int4"]
+Quantization = Literal["auto", "none", "int8", "int6", "int4"]
 
 
 class ModelOptions(Schema):
@@ -186,7 +186,7 @@ class ModelOptions(Schema):
     model: str | None = option(None, "A folder or a Hugging Face id. The default suits the device.")
     draft: str = option("auto", "A smaller model with the same tokenizer, or auto, self or none.")
     quantize: Quantization = option("auto", "The model's weights. auto is int8 on the CPU kernels, else none.")
-    draft_quantize: Quantization = option("auto", "The draft's weights. auto is int4 on the CPU kernels, else none.")
+    draft_quantize: Quantization = option("auto", "The draft's weights. auto is int6 on the CPU kernels, else none; for self it is int4.")
     context: int | None = option(None, "Tokens of prompt and reply. The default is 4096, or less if the model was trained on less.", 16, 2**20)
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
     backend: Literal["auto", "cpu", "torch"] = option("auto", "cpu is the C kernels; auto takes them on a CPU.")

@@ -25,5 +25,6 @@ class CpuMaker(Maker):
         return CpuBackend(model.config, source, model.capacity, self._kernels, self._precision(model), report)
 
     def _precision(self, model: Model) -> Precision:
-        bits = {"int8": 8, "int4": 4}.get(model.quantize, 4 if model.is_draft else 8)
+        # At 4 bits a small draft loses more in hits than it gains in speed; at 6 it loses almost none.
+        bits = {"int8": 8, "int6": 6, "int4": 4}.get(model.quantize, 6 if model.is_draft else 8)
         return Precision(bits, bits if model.is_draft else 8, 8 if self.options.cache_dtype == "8bit" else 16)

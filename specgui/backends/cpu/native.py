@@ -51,7 +51,7 @@ class Kernels:
     def pack(self, weights: NDArray[np.float32], bits: int, into: Bytes) -> None:
         weights = np.ascontiguousarray(weights, np.float32)
         outputs, inputs = weights.shape
-        if bits not in (4, 8) or len(into) < packed_size(outputs, inputs, bits):
+        if bits not in (4, 6, 8) or len(into) < packed_size(outputs, inputs, bits):
             raise ValueError("the weights do not fit the buffer")
         self.library.sg_pack(self.pool, weights.ctypes.data, outputs, inputs, bits, into.ctypes.data)
 

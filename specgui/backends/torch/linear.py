@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 INT4_GROUP = 32
@@ -16,6 +17,9 @@ class Plain(nn.Module):
         self.register_buffer("weight", weight.to(dtype, copy=True))
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and x.device.type == "cpu" and statically_known_true(x.shape[0] == 1):
+            # Inductor's own reduction streams the weights on every thread; BLAS often does not.
+            return (self.weight.float() * x.float()).sum(1).to(x.dtype)[None]
         return functional.linear(x, self.weight)
 
 

@@ -33,6 +33,8 @@ class TorchMaker(Maker):
             raise SpecguiError("--compile-prefill compiles decoding too. Leave out that, or --no-compile.")
         if options.cache_dtype == "8bit" and self.device.type == "mps":
             raise SpecguiError("mps has no FP8, which --cache-dtype 8bit needs. Leave it out, or use --device cpu.")
+        if "int6" in (options.quantize, options.draft_quantize):
+            raise SpecguiError("int6 exists only on the CPU kernels. Use int8 or int4 on the torch back end.")
         if options.kernels != "auto":
             raise SpecguiError("--kernels applies only to the CPU back end. Leave it out, or use --backend cpu.")
         if self.device.type != "cpu":

@@ -45,16 +45,14 @@ INLINE void multiply_tile(int bits, int rows, Strip *strip, int column, const Pa
         vi sum[TILE_ROWS][TILE_VECTORS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) sum[r][v] = dot_start(bits, packets[r * STRIP].offset);
-        UNROLL for (int step = 0; step < GROUP / 4; step++) {
-            int word = bits == 4 ? step / 2 : step, upper = bits == 4 && step % 2;
+        UNROLL for (int turn = 0; turn < GROUP / 4; turn++) {
+            /* Steps that share a word run together, so that it need not be held in a register. */
+            int step = bits == 4 ? turn / 2 + turn % 2 * 4 : bits == 6 ? (turn % 4 == 3 ? 6 + turn / 4 : turn - turn / 4) : turn;
             vi weights[TILE_VECTORS];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-                weights[v] = (vi)load(block + 2 * PANEL + (word * PANEL + column + v * LANES) * 4);
-                if (bits == 4) weights[v] = (vi)((vu)weights[v] >> 4 * upper) & 0x0f0f0f0f;
-            }
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = unpack(bits, block, column + v * LANES, step);
             UNROLL for (int r = 0; r < rows; r++) {
                 int32_t four;
-                memcpy(&four, packets[r * STRIP].values + 4 * word + GROUP / 2 * upper, 4);
+                memcpy(&four, packets[r * STRIP].values + 4 * step, 4);
                 UNROLL for (int v = 0; v < TILE_VECTORS; v++)
                     sum[r][v] = dot_step(bits, sum[r][v], weights[v], splat_int(four));
             }
@@ -75,13 +73,12 @@ INLINE void multiply_tile(int bits, int rows, Strip *strip, int column, const Pa
 
 /* Each call has constant arguments, so that the tile is unrolled into registers. */
 static void multiply(int bits, int rows, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
-#define SIZE(n)                                                                      \
-    case n:                                                                          \
-        if (bits == 4) multiply_tile(4, MIN(n, TILE_ROWS), strip, column, packets, totals); \
-        else multiply_tile(8, MIN(n, TILE_ROWS), strip, column, packets, totals);    \
-        break;
+#define TILE(bits, n) multiply_tile(bits, MIN(n, TILE_ROWS), strip, column, packets, totals)
+#define SIZE(n) \
+    case n: bits == 4 ? TILE(4, n) : bits == 6 ? TILE(6, n) : TILE(8, n); break;
     switch (MIN(rows, TILE_ROWS)) { SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) }
 #undef SIZE
+#undef TILE
 }
 
 static void linear_task(const void *job, int task, int thread) {

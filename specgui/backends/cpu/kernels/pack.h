@@ -12,16 +12,16 @@ typedef struct {
 INLINE vf inverse_of(vf scale) { return choose(magnitude(scale) > 1e-30f, 1 / scale, splat(0)); }
 
 INLINE vi level(vf weight, vf inverse, int bits) {
-    return nearest(bits == 4 ? clamp(weight * inverse, -8, 7) : clamp(weight * inverse, -127, 127));
+    return nearest(clamp(weight * inverse, MAX(-127, -ZERO_POINT(bits)), ZERO_POINT(bits) - 1));
 }
 
-/* Sixteen levels are few, so try putting the peak on several of them and keep the best fit. */
-static vf fit_four_bits(const vf weights[GROUP], vf peak) {
+/* With few levels, it pays to try the peak on several of them and keep the best fit. */
+static vf fit_scale(const vf weights[GROUP], vf peak, int bits) {
     vf best_scale = {0}, best_fit = {0};
     for (int trial = 0; trial < 16; trial++) {
-        vf inverse = inverse_of(peak) * -(6.8f + 0.17f * trial), cross = {0}, energy = {0};
+        vf inverse = inverse_of(peak) * -(ZERO_POINT(bits) - (bits == 4 ? 1.2f : 2) + 0.17f * trial), cross = {0}, energy = {0};
         for (int i = 0; i < GROUP; i++) {
-            vf rounded = to_float(level(weights[i], inverse, 4));
+            vf rounded = to_float(level(weights[i], inverse, bits));
             cross = fused(rounded, weights[i], cross);
             energy = fused(rounded, rounded, energy);
         }
@@ -36,13 +36,17 @@ static vf fit_four_bits(const vf weights[GROUP], vf peak) {
 static void pack_lanes(const vf weights[GROUP], uint8_t *block, int lane, int bits) {
     vf peak = {0};
     for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
-    vf scale = bits == 4 ? fit_four_bits(weights, peak) : magnitude(peak) / 127;
+    vf scale = bits < 8 ? fit_scale(weights, peak, bits) : magnitude(peak) / 127;
     store_halves(block + 2 * lane, clamp(scale, -65504, 65504));
     vf inverse = inverse_of(load_halves(block + 2 * lane));
     vu words[GROUP / 4] = {{0}};
     for (int i = 0; i < GROUP; i++) {
         vu stored = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
-        words[i / 4 % bits] |= stored << (i % 4 * 8 + i / 4 / bits * 4);
+        int step = i / 4, byte = i % 4 * 8;
+        if (step < bits) words[step] |= stored << byte;
+        else if (bits == 4) words[step - 4] |= stored << (byte + 4);
+        else
+            for (int part = 0; part < 3; part++) words[3 * (step - 6) + part] |= (stored >> 2 * part & 3) << (byte + 6);
     }
     for (int i = 0; i < bits; i++) store(block + 2 * PANEL + (i * PANEL + lane) * 4, (vf)words[i]);
 }

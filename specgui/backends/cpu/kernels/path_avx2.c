@@ -49,11 +49,13 @@ INLINE void transpose(vf square[LANES]) {
 
 INLINE vi widen(__m256i shorts) { return (vi)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
 INLINE vi dot_start(int bits, int32_t offset) { return (vi){0}; }
-INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return bits == 4 ? widen((__m256i)sum) + offset : sum; }
+INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return bits == 4 ? widen((__m256i)sum) + offset : bits == 6 ? sum + offset : sum; }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     if (bits == 4) { /* a whole group fits in 16 bits */
         sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
+    } else if (bits == 6) {
+        sum += widen(_mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
     } else { /* 255 * 127 twice would saturate, so the weight's sign moves onto the activation */
         __m256i centred = _mm256_xor_si256((__m256i)weights, _mm256_set1_epi8(-128));
         sum += widen(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)activations, centred)));

@@ -31,12 +31,12 @@ INLINE void transpose(vf square[LANES]) {
     }
 }
 
-/* sdot wants both sides signed: nibbles already are, and bytes are centred first. */
-INLINE vi dot_start(int bits, int32_t offset) { return splat_int(bits == 4 ? offset : 0); }
+/* sdot wants both sides signed: narrow weights already are, and whole bytes are centred first. */
+INLINE vi dot_start(int bits, int32_t offset) { return splat_int(bits < 8 ? offset : 0); }
 INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return sum; }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
-    int8x16_t centred = bits == 4 ? (int8x16_t)weights : veorq_s8((int8x16_t)weights, vdupq_n_s8(-128));
+    int8x16_t centred = bits < 8 ? (int8x16_t)weights : veorq_s8((int8x16_t)weights, vdupq_n_s8(-128));
     return vdotq_s32(sum, centred, (int8x16_t)activations);
 }
 

@@ -15,9 +15,9 @@ static void embed_task(const void *job, int row, int thread) {
     float *out = output_row(op, row);
     for (int group = 0; group < groups; group++, block += BLOCK_BYTES(bits)) {
         float scale = load_halves(block + lane / LANES * LANES * 2)[lane % LANES];
-        for (int i = 0; i < GROUP; i++) {
-            int stored = block[2 * PANEL + (i / 4 % bits * PANEL + lane) * 4 + i % 4] >> (i / 4 / bits * 4);
-            *out++ = scale * ((stored & ((1 << bits) - 1)) - ZERO_POINT(bits));
+        for (int step = 0; step < GROUP / 4; step++) {
+            uint32_t four = unpack(bits, block, lane / LANES * LANES, step)[lane % LANES];
+            for (int i = 0; i < 4; i++) *out++ = scale * ((int)(four >> 8 * i & 255) - ZERO_POINT(bits));
         }
     }
 }

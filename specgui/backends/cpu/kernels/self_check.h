@@ -21,8 +21,8 @@ static uint64_t digest_of(Pool *pool, Check *c, int bits, int rows, uint64_t dig
         {OP_QUANTIZE, bits, CHECK_WIDTH, 0, 0, c->y, c->packets, NULL, NULL},
         {OP_LINEAR, bits, CHECK_WIDTH, CHECK_QKV, 0, c->packets, c->y, c->panels, c->x},
         {OP_ROTATE, 0, CHECK_QKV, 0, 0, c->y, NULL, c->numbers, NULL},
-        {OP_STORE, 2 * bits, CHECK_QKV, 0, 0, c->y, NULL, c->cache, NULL},
-        {OP_ATTEND, 2 * bits, CHECK_QKV, 4 * CHECK_HEAD, 0.01f, c->y, c->x, c->cache, NULL},
+        {OP_STORE, bits == 4 ? 8 : 16, CHECK_QKV, 0, 0, c->y, NULL, c->cache, NULL},
+        {OP_ATTEND, bits == 4 ? 8 : 16, CHECK_QKV, 4 * CHECK_HEAD, 0.01f, c->y, c->x, c->cache, NULL},
         {OP_SELECT, 0, 4 * CHECK_HEAD, 4 * CHECK_HEAD, 0, c->x, c->y, NULL, NULL},
         {OP_GATE, 0, 4 * CHECK_HEAD, 2 * CHECK_HEAD, 0, c->y, c->x, NULL, NULL},
     };
@@ -49,7 +49,7 @@ EXPORT uint64_t sg_self_check(void) {
             c->rows[i] = (Row){i * 11 % CHECK_WORDS, i * 7 % CHECK_ROWS, i < 76 ? i - 1 : i - 3, 0, 0};
             c->outputs[i] = i;
         }
-        for (int bits = 4; bits <= 8; bits += 4) {
+        for (int bits = 4; bits <= 8; bits += 2) {
             sg_pack(pool, c->numbers, CHECK_QKV, CHECK_WIDTH, bits, c->panels);
             for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, bits, rows < 7 ? rows : CHECK_ROWS, digest);
         }

@@ -17,7 +17,8 @@
 /* A weight matrix is a run of panels, and a panel is one block for each group of inputs.
  * A block holds PANEL half-precision scales, then the weights four inputs at a time for each
  * output in turn. So a vector lane is one output, and nothing is ever summed across lanes.
- * Weights are stored unsigned. At 4 bits the high nibbles hold the group's second half. */
+ * Weights are stored unsigned, in `bits` words for each output. A word's bytes hold four weights
+ * in their low bits, and the bits above those hold the rest of the group. */
 enum {
     GROUP = 32,         /* inputs that share a scale */
     PANEL = 32,         /* outputs stored side by side */

@@ -40,6 +40,16 @@ INLINE vf load(const void *from) {
 
 INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
 
+/* The weights for inputs 4 * step to 4 * step + 3, a byte each, for LANES outputs from `column`. */
+INLINE vi unpack(int bits, const uint8_t *block, int column, int step) {
+#define WORD(index) (vu) load(block + 2 * PANEL + ((index) * PANEL + column) * 4)
+    if (step < bits) return (vi)(WORD(step) & 0x01010101u * ((1 << bits) - 1));
+    if (bits == 4) return (vi)(WORD(step - 4) >> 4 & 0x0f0f0f0f);
+    int first = 3 * (step - 6);
+    return (vi)((WORD(first) >> 6 & 0x03030303) | (WORD(first + 1) >> 4 & 0x0c0c0c0c) | (WORD(first + 2) >> 2 & 0x30303030));
+#undef WORD
+}
+
 /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 INLINE vi nearest(vf a) { return (vi)((vu)(a + 12582912.0f) - 0x4b400000); }
 
