@@ -1,4 +1,7 @@
-"""Where specgui keeps things, and how it reads and writes them safely."""
+"""Where specgui keeps things, and how it reads and writes them safely.
+
+Libraries are imported where they are used, so that the engine runs with nothing but torch.
+"""
 
 import codecs
 import json
@@ -9,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-import yaml
 from filelock import FileLock
 
 from specgui.errors import SpecguiError
@@ -20,10 +21,16 @@ PACKAGE = Path(__file__).parent
 
 def cache_folder() -> Path:
     """Holds only what can be made again: built kernels, quantized weights, compiled graphs."""
-    return Path(os.environ.get("SPECGUI_CACHE_DIR") or platformdirs.user_cache_dir("specgui"))
+    if chosen := os.environ.get("SPECGUI_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("specgui")
 
 
 def data_folder(chosen: str | None) -> Path:
+    import platformdirs
+
     return Path(chosen or platformdirs.user_data_dir("specgui")).expanduser()
 
 
@@ -71,6 +78,8 @@ def decode_text(data: bytes, name: str, limit: int) -> str:
 
 def read_yaml_mapping(path: Path) -> dict[str, Any]:
     """A preset or config file. Keys are folded, so that `Top-P` and `top p` both mean `top_p`."""
+    import yaml
+
     text = read_text(path, 256 << 10)
     try:
         # An alias can stand for a structure far larger than the file.

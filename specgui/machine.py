@@ -5,8 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-import psutil
-
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -35,6 +33,8 @@ def cpu_quota(root: Path = CGROUP) -> float:
 def physical_cores() -> int:
     """Cores within our affinity. A core's second hardware thread adds no memory bandwidth."""
     if sys.platform != "linux":
+        import psutil
+
         return psutil.cpu_count(logical=False) or 1
     allowed = os.sched_getaffinity(0)
     try:
@@ -51,6 +51,8 @@ def default_threads(root: Path = CGROUP) -> int:
 
 
 def available_memory(root: Path = CGROUP) -> int:
+    import psutil
+
     limits = [limit for folder in _cgroup_folders(root) for limit in _numbers(folder / "memory.max")]
     limits += _numbers(root / "memory/memory.limit_in_bytes")
     # A group's own usage figure counts file cache, which would be given up on demand.
@@ -61,6 +63,8 @@ def available_memory(root: Path = CGROUP) -> int:
 def peak_memory() -> int:
     """The most that this process has had resident, in bytes."""
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     import resource
 

@@ -1,15 +1,19 @@
 """Penalties on what has been said already. Each changes a row of logits in place."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import NDArray
 
 from specgui.sampling.filters import Floats, Indices
-from specgui.settings import Settings
+
+if TYPE_CHECKING:  # the engine must run without pydantic
+    from specgui.settings import Settings
 
 LONGEST_PHRASE = 50  # DRY's penalty is overwhelming well before this
 
 
-def penalize_repeats(logits: Floats, history: Indices, written: int, settings: Settings) -> None:
+def penalize_repeats(logits: Floats, history: Indices, written: int, settings: "Settings") -> None:
     """Repetition, presence and frequency. `written` is how much of `history` is the reply."""
     counting = settings.presence_penalty or settings.frequency_penalty
     reach = settings.penalty_range
@@ -31,7 +35,7 @@ def penalize_repeats(logits: Floats, history: Indices, written: int, settings: S
     )
 
 
-def penalize_phrases(logits: Floats, history: Indices, breakers: NDArray[np.bool_], settings: Settings) -> None:
+def penalize_phrases(logits: Floats, history: Indices, breakers: NDArray[np.bool_], settings: "Settings") -> None:
     """DRY: penalize each token that would extend an earlier phrase which the history now ends with."""
     longest = np.zeros(len(logits), np.int64)
     followers = np.arange(1, len(history))  # where a token follows a match of `length`

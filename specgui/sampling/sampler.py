@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from specgui.sampling import filters, noise, penalties
 from specgui.sampling.filters import Floats, Indices
 from specgui.sampling.noise import Purpose
-from specgui.settings import Settings
+
+if TYPE_CHECKING:  # the engine must run without pydantic
+    from specgui.settings import Settings
 
 COLDEST = 1e-4  # a lower temperature is greedy
 
@@ -59,7 +62,7 @@ class Distribution:
 
 class Sampler:
     def __init__(
-        self, settings: Settings, seed: int, sample: int, prompt: Sequence[int], vocabulary: int, sets: TokenSets
+        self, settings: "Settings", seed: int, sample: int, prompt: Sequence[int], vocabulary: int, sets: TokenSets
     ) -> None:
         self.settings = settings
         self.position = 0

@@ -87,13 +87,16 @@ class Chat:
     def race(self, session: Session, form: Form, with_draft: bool) -> Iterator[Changes]:
         conversation = self._store.get(session.conversation)
         path = self._path(session, conversation and conversation.current)
+        settings, last = form.settings, self._store.messages([m.id for m in path[-1:]], ("marks",))
+        if last and last[0].recipe and settings.seed in (None, -1):  # race the reply that is showing
+            settings = settings.changed(seed=last[0].recipe.settings.get("seed"))
         while path and path[-1].role != "user":
             path.pop()
         if not path:
             raise InputError("There is nothing to race yet. Send a message first.")
         messages, cancel = self._for_model(path, form.system_prompt), session.begin()
         try:
-            for card in race.run(self._host, messages, _seeded(form.settings), with_draft, cancel):
+            for card in race.run(self._host, messages, _seeded(settings), with_draft, cancel):
                 if session.is_latest(cancel):
                     yield {"live": card, "alert": "", "busy": True}
         finally:

@@ -49,8 +49,8 @@ def render_stats(figures: Figures | None) -> str:
         return ""
     used = min(figures.context, figures.prompt_tokens + figures.completion_tokens)
     return (
-        f'<span class="latest">{describe_figures(figures)}</span><label>Context {used:,} of {figures.context:,} '
-        f'<meter value="{used}" max="{figures.context}"></meter></label>'
+        f'<p class="summary"><span class="latest">{describe_figures(figures)}</span><label>Context {used:,} of {figures.context:,} '
+        f'<meter value="{used}" max="{figures.context}"></meter></label></p>'
     )
 
 

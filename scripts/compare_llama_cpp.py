@@ -1,0 +1,97 @@
+#!/usr/bin/env python3
+"""Times specgui against llama.cpp's plain, lookup and draft-model decoding, taking turns on each prompt.
+
+Needs llama-cpp-python, built by pip for this CPU, and GGUF files of the same two models.
+Both sides decode greedily from the same token ids, with the same number of threads.
+"""
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llama_cpp import Llama
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+from specgui import Settings, machine
+from specgui.bench import prompts, runs
+from specgui.generator import Generator
+from specgui.loading import Loader
+from specgui.progress import report_nothing
+from specgui.settings import ModelOptions
+
+GUESSES = 3
+
+
+def greedy(model: Llama, prompt: list[int], most: int) -> tuple[list[int], float, float]:
+    """Tokens, seconds to the first, and seconds after it. What the model has seen of `prompt` is reused."""
+    tokens, moments = [], [time.perf_counter()]
+    for token in model.generate(prompt, temp=0, repeat_penalty=1):
+        tokens.append(token)
+        moments.append(time.perf_counter())
+        if len(tokens) == most or token == model.token_eos():
+            break
+    return tokens, moments[1] - moments[0], moments[-1] - moments[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target_gguf")
+    parser.add_argument("draft_gguf")
+    parser.add_argument("--model", help="specgui's model; the default is its CPU default")
+    parser.add_argument("--quantize", default="auto")
+    parser.add_argument("--prompts", type=Path, default=prompts.BUILT_IN)
+    parser.add_argument("--prompt-length", type=int, help="one made-up prompt of this many tokens instead")
+    parser.add_argument("--tokens", type=int, default=96)
+    arguments = parser.parse_args()
+
+    threads, context = machine.default_threads(), max(2048, (arguments.prompt_length or 0) + 1024)
+    options = ModelOptions.parse(
+        {"model": arguments.model, "quantize": arguments.quantize, "context": context, "backend": "cpu"}
+    )
+    loader = Loader(options, report_nothing)
+    ours, length = Generator(loader), arguments.prompt_length
+    chats = [prompts.chat_of_length(length, loader.chat_format)] if length else prompts.read_chats(arguments.prompts)
+    shared: dict[str, Any] = {
+        "n_ctx": context,
+        "n_threads": threads,
+        "n_threads_batch": threads,
+        "flash_attn": True,
+        "verbose": False,
+    }
+    plain, small = Llama(arguments.target_gguf, **shared), Llama(arguments.draft_gguf, **shared)
+    lookup = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=GUESSES)
+    guessing = Llama(arguments.target_gguf, draft_model=lookup, logits_all=True, **shared)
+    drafters = {"lookup": lookup, "draft": lambda seen: np.array(greedy(small, seen.tolist(), GUESSES)[0], np.intc)}
+    tokens, seconds = Counter[str](), dict[str, float]()
+
+    def record(name: str, count: int, spent: float) -> None:
+        tokens[name] += count
+        seconds[name] = seconds.get(name, 0) + spent
+
+    for number, chat in enumerate(chats, 1):
+        settings = Settings(temperature=0, max_tokens=arguments.tokens, cache_prompt=False)
+        prompt = ours.encode(chat, settings)
+        plain.reset()
+        reply, reading, writing = greedy(plain, prompt, arguments.tokens)
+        record("llama.cpp prefill", len(prompt), reading)
+        record("llama.cpp plain", len(reply) - 1, writing)
+        for name, mode in (("specgui plain", "off"), ("specgui", "auto")):
+            run = runs.timed(ours, chat, settings.changed(speculation=mode))
+            record("specgui prefill", len(prompt), run.stats[0].time_to_first_token)
+            record(name, run.decoded, run.decode_seconds)
+        greedy(small, prompt, 1)  # in llama.cpp's favour, its draft reads the prompt off the clock
+        for name, drafter in drafters.items():
+            guessing.draft_model = drafter
+            reply, _, writing = greedy(guessing, prompt, arguments.tokens)
+            record(f"llama.cpp {name}", len(reply) - 1, writing)
+        print(f"Prompt {number} of {len(chats)}", flush=True)
+    print(ours.description)
+    for name in sorted(tokens):
+        print(f"{name:<20}{tokens[name] / seconds[name]:8.1f} tokens/s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+#!/usr/bin/env python3
+"""Measures how far the CPU kernels' distributions lie from float32 (transformers), over sampled chat replies.
+
+With --gguf, llama.cpp (llama-cpp-python) is measured on the same tokens.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import specgui
+from specgui.backends.base import Backend, Segment
+from specgui.bench import prompts
+from specgui.loading import Loader
+from specgui.model.catalog import CPU_DEFAULT
+from specgui.progress import report_nothing
+from specgui.settings import ModelOptions
+
+
+def sample_chats(model: str, tokens: int) -> list[tuple[list[int], int]]:
+    """Whole chats as ids, each with the place of its last prompt token."""
+    chats, asked, written = [], prompts.read_chats(prompts.BUILT_IN), 0
+    with specgui.load(model) as generator:
+        while written < tokens:
+            chat = asked[len(chats) % len(asked)]
+            events = generator.chat(chat, specgui.Settings(seed=len(chats), max_tokens=300))
+            reply = [token.id for event in events if isinstance(event, specgui.Text) for token in event.tokens]
+            prompt = generator.encode(chat)
+            chats.append((prompt + reply[:-1], len(prompt) - 1))
+            written += len(reply)
+    return chats
+
+
+def kernel_logits(backend: Backend, ids: list[int]) -> Any:
+    rows = []
+    for start in range(0, len(ids), backend.capacity.chunk):
+        part = ids[start : start + backend.capacity.chunk]
+        result = backend.forward([Segment.chain(range(start), part, range(start, start + len(part)), len(part))])
+        rows += [result.logits(row).copy() for row in range(len(part))]
+    return np.array(rows)
+
+
+def gguf_logits(model: Any, ids: list[int]) -> Any:
+    model.reset()
+    model.eval(ids)
+    return model.scores[: len(ids)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=CPU_DEFAULT)
+    parser.add_argument("--tokens", type=int, default=2000, help="of replies")
+    parser.add_argument("--gguf", action="append", default=[])
+    arguments = parser.parse_args()
+    chats = sample_chats(arguments.model, arguments.tokens)
+    reference: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    with torch.no_grad():
+        exact = torch.cat([reference(torch.tensor([ids])).logits[0, start:] for ids, start in chats]).log_softmax(1)
+    del reference
+
+    def measure(name: str, logits: Callable[[list[int]], Any]) -> None:
+        actual = torch.cat([torch.tensor(logits(ids)[start:]) for ids, start in chats]).log_softmax(1)
+        divergence, same = (
+            (exact.exp() * (exact - actual)).sum(1).mean(),
+            (exact.argmax(1) == actual.argmax(1)).float().mean(),
+        )
+        print(f"{name}: mean KL {divergence:.4f}, same top token {same:.1%}, over {len(exact)} tokens", flush=True)
+
+    for quantize, cache in (("int8", "auto"), ("int8", "8bit"), ("int6", "auto"), ("int4", "auto")):
+        options = {
+            "model": arguments.model,
+            "draft": "none",
+            "backend": "cpu",
+            "quantize": quantize,
+            "cache_dtype": cache,
+        }
+        loader = Loader(ModelOptions.parse(options), report_nothing)
+        measure(
+            f"{quantize}, cache {cache}", partial(kernel_logits, loader.maker.build(loader.models[0], report_nothing))
+        )
+    for path in arguments.gguf:
+        from llama_cpp import Llama
+
+        measure(
+            path,
+            partial(
+                gguf_logits, Llama(path, n_ctx=1024, logits_all=True, n_threads=torch.get_num_threads(), verbose=False)
+            ),
+        )
+
+
+if __name__ == "__main__":
+    main()

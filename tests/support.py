@@ -1,0 +1,162 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from specgui import Finished, Settings, Text
+from specgui.backends.base import Segment
+from specgui.loading import Loader
+from specgui.progress import report_nothing
+from specgui.settings import ModelOptions
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Answer:
+    chunks: list = field(default_factory=list)
+    tokens: list = field(default_factory=list)
+    end: Finished | None = None
+
+    @property
+    def text(self):
+        return "".join(self.chunks)
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def stats(self):
+        return self.end.stats
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def answers(events):
+    gathered = {}
+    for event in events:
+        answer = gathered.setdefault(event.sample, Answer())
+        if isinstance(event, Text):
+            answer.chunks.append(event.text)
+            answer.tokens += event.tokens
+        elif isinstance(event, Finished):
+            answer.end = event
+    return [gathered[sample] for sample in sorted(gathered)]
+
+
+def ask(generator, messages="Hello there", **settings):
+    messages = user(messages) if isinstance(messages, str) else messages
+    return answers(generator.chat(messages, Settings(**{"seed": 1, "max_tokens": 32} | settings)))[0]
+
+
+def engine_of(generator):
+    return generator._runner.engine
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def assert_all_slots_free(generator):
+    engine = engine_of(generator)
+    pools = [engine.pool, *([engine.speculator.model.pool] if engine.draft else [])]
+    eventually(lambda: not engine.replies and all(pool.available == pool.size for pool in pools))
+
+
+def backend_for(model, **options):
+    loader = Loader(ModelOptions(**{"model": str(model), "draft": "none", "device": "cpu"} | options), report_nothing)
+    return loader.maker.build(loader.models[0], report_nothing)
+
+
+def rows_of(backend, segments):
+    result = backend.forward(segments)
+    return np.array([result.logits(row).copy() for row in range(sum(segment.outputs for segment in segments))])
+
+
+def logits_of(backend, ids, chunk=64, slots=None):
+    slots, rows = list(range(len(ids)) if slots is None else slots), []
+    for start in range(0, len(ids), chunk):
+        part = ids[start : start + chunk]
+        rows.append(rows_of(backend, [Segment.chain(slots[:start], part, slots[start : start + len(part)], len(part))]))
+    return np.concatenate(rows)
+
+
+def specgui_command(*words, env=None, **options):
+    command = [sys.executable, "-m", "specgui", *map(str, words)]
+    options = {"stdin": subprocess.DEVNULL} if "input" not in options else options
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | (env or {}), **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def status_of(url, **request):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, **request), timeout=30) as response:
+            return response.status
+    except urllib.error.HTTPError as error:
+        return error.code
+    except OSError:
+        return None
+
+
+class Server:
+    """`python app.py` on a loopback port."""
+
+    def __init__(self, folder, *flags, ready=True):
+        self.folder, self.port, self.flags = folder, free_port(), list(map(str, flags))
+        self.url, self.log = f"http://127.0.0.1:{self.port}", folder / "server.log"
+        self.start(ready)
+
+    def start(self, ready=True):
+        command = [
+            sys.executable,
+            "app.py",
+            "--port",
+            str(self.port),
+            "--data-dir",
+            str(self.folder / "data"),
+            *self.flags,
+        ]
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+        wanted = (200,) if ready else (200, 503)
+        eventually(lambda: self.process.poll() is not None or status_of(f"{self.url}/health") in wanted, 300)
+        assert self.process.poll() is None, self.log.read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+
+def pdf_with(path, text):
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    figure.text(0.1, 0.5, text)
+    figure.savefig(path)
+    return path

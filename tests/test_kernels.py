@@ -1,0 +1,204 @@
+"""Every kernel path that this machine runs, against plain NumPy, and against itself."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import logits_of, rows_of
+
+from specgui.backends.base import Capacity, DraftRequest, Effort, Segment
+from specgui.backends.cpu import build
+from specgui.backends.cpu.backend import CpuBackend, Precision
+from specgui.backends.cpu.native import Kernels, allocate, packed_size
+from specgui.model import transformer
+from specgui.model.config import ModelConfig
+from specgui.sampling import noise
+from specgui.sampling.sampler import Rule
+
+ODD = ModelConfig(77, 70, 555, layers=2, heads=6, kv_heads=2, head_size=22, trained_context=512)
+WIDE_HEADS = ModelConfig(64, 96, 64, layers=1, heads=2, kv_heads=2, head_size=144, trained_context=512, tied_head=True)
+CAPACITY = Capacity(context=300, slots=700, chunk=192)
+IDS = np.random.default_rng(0).integers(0, 64, 200).tolist()
+
+
+class RandomWeights:
+    identity = "random"
+
+    def read(self, weight):
+        values = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape, np.float32)
+        return torch.from_numpy(values * weight.shape[1] ** -0.5 if weight.is_matrix else 1 + 0.2 * values)
+
+
+@pytest.fixture(scope="module", params=build.PATHS)
+def path(request):
+    if request.param not in build.runnable_paths():
+        pytest.skip(f"this CPU cannot run the {request.param} kernels")
+    return request.param
+
+
+def backend_on(path, config=ODD, threads=2, precision=None):
+    source = RandomWeights()
+    source.identity = path  # so that each path quantizes for itself
+    return CpuBackend(config, source, CAPACITY, Kernels(threads, path), precision or Precision())
+
+
+def dequantized(kernels, weight, bits):
+    """Packs a matrix, and reads it back by the layout that types.h describes."""
+    outputs, inputs = weight.shape
+    packed = allocate(packed_size(outputs, inputs, bits))
+    kernels.pack(weight, bits, packed)
+    blocks = packed.reshape(-(-outputs // 32), -(-inputs // 32), -1)
+    scales = blocks[..., :64].copy().view(np.float16).astype(float)
+    words = blocks[..., 64:].reshape(*blocks.shape[:2], bits, 32, 4).astype(int)
+    low, high = words % 2**bits, words >> bits
+    if bits == 6:
+        high = high[:, :, 0::3] + 4 * high[:, :, 1::3] + 16 * high[:, :, 2::3]
+    levels = np.concatenate([low, high], 2)[:, :, :8] - 2 ** (bits - 1)
+    values = (levels * scales[:, :, None, :, None]).transpose(0, 3, 1, 2, 4)
+    return values.reshape(32 * len(blocks), -1)[:outputs, :inputs]
+
+
+def rounded_to_bytes(x, group):
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % group)]).reshape(*x.shape[:-1], -1, group)
+    scale = np.maximum(np.abs(padded).max(-1, keepdims=True), 1e-30) / 127
+    return (np.rint(padded / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+
+
+class Reference:
+    """The operations in float64, rounding where the kernels round."""
+
+    def __init__(self, config, kernels, precision, ids):
+        self.config, self.precision, self.ids, self.weights = config, precision, ids, {}
+        for weight in transformer.weights_of(config):
+            values = RandomWeights().read(weight).numpy()
+            self.weights[weight.name] = dequantized(kernels, values, precision.weights) if weight.is_matrix else values
+
+    def embed(self, weight):
+        return self.weights[weight][self.ids]
+
+    def norm(self, x, weight):
+        return x / np.sqrt((x**2).mean(1, keepdims=True) + self.config.norm_epsilon) * self.weights[weight]
+
+    def linear(self, x, weight, residual=0):
+        return rounded_to_bytes(x, 32) @ self.weights[weight].T + residual
+
+    def rotate(self, qkv):
+        size, turning = self.config.head_size, self.config.heads + self.config.kv_heads
+        heads = qkv.reshape(len(qkv), -1, size).copy()
+        angles = np.arange(len(qkv))[:, None, None] * 1e4 ** (-np.arange(0, size, 2) / size)
+        turned = (heads[:, :turning, : size // 2] + 1j * heads[:, :turning, size // 2 :]) * np.exp(1j * angles)
+        heads[:, :turning] = np.concatenate([turned.real, turned.imag], 2)
+        return heads
+
+    def attend(self, heads, layer):
+        config = self.config
+        queries, stored = heads[:, : config.heads], heads[:, config.heads :]
+        stored = (
+            stored.astype(np.float16).astype(float) if self.precision.cache == 16 else rounded_to_bytes(stored, 256)
+        )
+        keys, values = (part.repeat(config.heads // config.kv_heads, 1) for part in np.split(stored, 2, 1))
+        weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", queries, keys) / config.head_size**0.5))
+        return np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True), values).reshape(len(heads), -1)
+
+    def gate(self, gate_up):
+        gate, up = np.split(gate_up, 2, 1)
+        return gate / (1 + np.exp(-gate)) * up
+
+    def outputs(self, x):
+        return x
+
+
+@pytest.mark.parametrize("precision", [Precision(8, 8, 16), Precision(6, 6, 16), Precision(4, 4, 8)], ids=str)
+@pytest.mark.parametrize("config", [replace(ODD, layers=1), WIDE_HEADS], ids=["odd sizes", "wide heads"])
+def test_a_pass_matches_the_reference(path, config, precision):
+    backend = backend_on(path, config, precision=precision)
+    expected = transformer.forward(Reference(config, backend.kernels, precision, IDS), config)
+    errors = np.abs(logits_of(backend, IDS, 77) - expected).max(1)
+    # Now and then float32 rounds an activation the other way, which moves that row a little.
+    assert np.median(errors) < 1e-4 and errors.max() < 0.1
+
+
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.007), (6, 0.025), (4, 0.085)])
+@pytest.mark.parametrize("shape", [(1, 1), (33, 31), (64, 544), (5, 1000)])
+def test_quantizing_keeps_the_weights(path, shape, bits, most):
+    weight = np.random.default_rng(1).standard_normal(shape, np.float32)
+    weight[1:2] = 0
+    assert np.linalg.norm(dequantized(Kernels(2, path), weight, bits) - weight) / np.linalg.norm(weight) < most
+
+
+@pytest.mark.parametrize("precision", [Precision(8, 8, 16), Precision(4, 6, 8)], ids=str)
+def test_a_row_is_bit_identical_whatever_its_chunk_threads_and_slots(path, precision):
+    expected = logits_of(backend_on(path, threads=1, precision=precision), IDS, 1)
+    for threads, chunk in [(2, 2), (3, 7), (2, 49), (5, 200)]:
+        slots = np.random.default_rng(chunk).permutation(CAPACITY.slots)[: len(IDS)].tolist()
+        assert np.array_equal(
+            logits_of(backend_on(path, threads=threads, precision=precision), IDS, chunk, slots), expected
+        )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
+    random, backend, alone = np.random.default_rng(seed), backend_on(path), backend_on(path, threads=1)
+    logits_of(backend, IDS)
+    spare, segments, expected = iter(random.permutation(np.arange(200, 700)).tolist()), [], []
+    for length in (int(random.integers(200)), 150, 150, 0):
+        tokens = random.integers(0, 77, random.integers(1, 14)).tolist()
+        parents = [int(random.integers(-1, row)) for row in range(len(tokens))]
+        segments.append(Segment(range(length), tokens, [next(spare) for _ in tokens], parents, len(tokens)))
+        paths = {-1: IDS[:length]}
+        for row, parent in enumerate(parents):
+            paths[row] = [*paths[parent], tokens[row]]
+            expected.append(logits_of(alone, paths[row], 192)[-1])
+    assert np.array_equal(rows_of(backend, segments), expected)
+
+
+def test_every_path_gives_the_portable_paths_logits(path):
+    assert np.array_equal(logits_of(backend_on(path), IDS[:40]), logits_of(backend_on("portable"), IDS[:40]))
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        Segment([], [77], [0], [-1], 1),
+        Segment([], [-1], [0], [-1], 1),
+        Segment([], [0], [700], [-1], 1),
+        Segment([-1], [0], [0], [-1], 1),
+        Segment([], [0], [0], [0], 1),
+        Segment([], [0], [0], [-1], 2),
+        Segment(range(300), [0], [301], [-1], 1),
+        Segment.chain([], [0] * 257, range(257), 1),
+    ],
+)
+def test_an_index_out_of_range_never_reaches_a_kernel(path, segment):
+    with pytest.raises(ValueError, match="out of range"):
+        backend_on(path).forward([segment])
+
+
+def test_each_guess_is_what_the_draft_would_say_after_its_parent(path):
+    backend, alone = backend_on(path), backend_on(path)
+    prompts, rule = [IDS[:9], IDS[20:25]], Rule(stream=5, position=3, temperature=0.5)
+    requests = [
+        DraftRequest(Segment.chain([], prompt, range(20 * i, 20 * i + len(prompt)), 1), rule, 4, False, None, prompt)
+        for i, prompt in enumerate(prompts)
+    ]
+    proposal = backend.draft(requests, range(100, 164), Effort(40, 0, 0, 4), 77)
+    assert proposal.steps > 2
+    for prompt, guesses in zip(prompts, proposal.guesses, strict=True):
+        paths, firsts = {-1: prompt}, {}
+        for index, guess in enumerate(guesses):
+            paths[index] = [*paths[guess.parent], guess.token]
+            firsts.setdefault(guess.parent, guess.token)
+        assert len(firsts) > 2
+        for parent, token in firsts.items():
+            gumbel = noise.gumbel(5, 3 + len(paths[parent]) - len(prompt), np.arange(77))
+            logits = logits_of(alone, paths[parent])[-1]
+            shortlist = np.argsort(-logits)[:32]
+            assert token == shortlist[(logits / 0.5 + gumbel)[shortlist].argmax()]
+
+
+def test_c_has_the_same_noise(path):
+    library, stream = Kernels(1, path).library, 2**64 - 12345
+    in_c = [library.sg_gumbel(stream, 9, token) for token in range(500)]
+    assert np.array_equal(in_c, noise.gumbel(stream, 9, np.arange(500)).astype(np.float32))

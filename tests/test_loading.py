@@ -1,0 +1,276 @@
+"""What loading refuses, what it says, and what it keeps."""
+
+import gc
+import http.server
+import json
+import os
+import shutil
+import threading
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import ask, engine_of, specgui_command
+from tiny_models import copy_with, save_llama, save_tokenizer
+
+import specgui
+from specgui import SpecguiError, machine
+from specgui.backends.cpu import weights
+from specgui.backends.cpu.maker import CpuMaker
+from specgui.host import ModelHost
+from specgui.model import catalog
+from specgui.model.config import read_config
+from specgui.settings import ModelOptions
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+DAMAGE = {
+    "cut off or damaged": lambda folder: truncate(folder / "model.safetensors"),
+    "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1\n"
+    ),
+    "model.safetensors is missing": lambda folder: (folder / "model.safetensors").unlink(),
+    "no config.json": lambda folder: (folder / "config.json").unlink(),
+    "not valid JSON": lambda folder: truncate(folder / "config.json"),
+    "no tokenizer.json": lambda folder: (folder / "tokenizer.json").unlink(),
+    "not a tokenizer": lambda folder: truncate(folder / "tokenizer.json"),
+}
+CONFIGS = {
+    "architecture 'gpt2' is not supported": {"model_type": "gpt2"},
+    "quantized with gptq": {"quantization_config": {"quant_method": "gptq"}},
+    "attention_bias": {"attention_bias": True},
+    "type 'yarn'": {"rope_parameters": {"rope_type": "yarn"}},
+    "do not fit its config.json": {"intermediate_size": 96},
+    "layers.2.* is missing": {"num_hidden_layers": 3},
+    "hidden_size is -1": {"hidden_size": -1},
+    "divide among": {"num_key_value_heads": 3},
+    "model's own tokenizer": {"vocab_size": 100},
+    "Too little memory": {"intermediate_size": 2**24, "num_hidden_layers": 1000},
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_damaged_folder(tiny, tmp_path, cause):
+    DAMAGE[cause](copy_with(tiny, tmp_path))
+    with pytest.raises(SpecguiError, match=cause):
+        specgui.load(tmp_path)
+
+
+@pytest.mark.parametrize("cause", CONFIGS)
+def test_a_config_that_cannot_run(tiny, tmp_path, cause):
+    with pytest.raises(SpecguiError, match=cause):
+        specgui.load(copy_with(tiny, tmp_path, **CONFIGS[cause]))
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(save_llama(tmp_path, shard_size="100KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(SpecguiError, match=f"{shard.name} is missing"):
+        specgui.load(tmp_path)
+
+
+def test_a_config_as_people_save_it(tiny, tmp_path):
+    config = json.loads((tiny / "config.json").read_text()) | {"hidden_size": "64"}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert read_config(tmp_path) == read_config(tiny)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"backend": "cpu", "quantize": "none"}, "--quantize none needs the torch back end"),
+        ({"backend": "cpu", "compile": True}, "--compile needs the torch back end"),
+        ({"device": "cuda:63"}, "no cuda:63 device"),
+        ({"device": "tpu"}, "device cannot be 'tpu'"),
+        ({"device": "cpu", "attention": "efficient"}, "no efficient attention kernel"),
+        ({"backend": "torch", "quantize": "int6"}, "only on the CPU kernels"),
+        ({"context": 512, "cache_tokens": 100}, "at least the context"),
+        ({"contxt": 5}, "Did you mean context"),
+        ({"draft": "./nowhere"}, "not a model folder"),
+        ({"profile": "no/such/folder/trace.json"}, "Cannot write a trace"),
+    ],
+    ids=str,
+)
+def test_options_that_cannot_apply(tiny, options, cause):
+    with pytest.raises(SpecguiError, match=cause):
+        specgui.load(tiny, **options)
+
+
+def test_too_little_memory_is_found_before_any_is_taken(tiny, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 10**8)
+    monkeypatch.setattr(CpuMaker, "build", None)
+    with pytest.raises(SpecguiError, match=r"needs about 0.3 GB, and 0.1 GB is free. Lower --context"):
+        specgui.load(tiny, backend="cpu")
+
+
+def test_a_draft_with_another_tokenizer_is_refused_with_the_reason(tiny, tmp_path):
+    save_tokenizer(copy_with(tiny, tmp_path), corpus="quite different words were seen by this one " * 3)
+    with pytest.raises(SpecguiError, match=r"another tokenizer: token \d+ is"):
+        specgui.load(tiny, draft=tmp_path)
+
+
+def test_auto_picks_a_draft_by_vocabulary_and_goes_on_without_one(tiny, tiny_draft, monkeypatch):
+    large = replace(read_config(tiny), vocabulary=49152, width=2048)
+    assert catalog.known_draft(large, {"<|im_end|>": 2}) == catalog.SMOLLM2_DRAFT
+    assert catalog.known_draft(replace(large, width=576), {"<|im_end|>": 2}) is catalog.known_draft(large, {}) is None
+    for draft, expected in [(str(tiny_draft), str(tiny_draft)), ("./gone", None)]:
+        monkeypatch.setattr(catalog, "FAMILIES", [catalog.Family(320, "<|im_end|>", 2, draft, 0)])
+        with specgui.load(tiny, backend="cpu") as generator:
+            assert generator.draft == expected and bool(generator.notices) == (expected is None)
+
+
+def test_a_gpu_gets_the_largest_default_that_fits():
+    chosen = [catalog.gpu_default(int(gigabytes * 1e9), 2) for gigabytes in (80, 16, 4)]
+    assert ["8B" in chosen[0], "3B" in chosen[1], chosen[2]] == [True, True, catalog.CPU_DEFAULT]
+
+
+def test_a_model_with_no_chat_format_points_to_the_notebook(tiny, tmp_path):
+    save_tokenizer(copy_with(tiny, tmp_path), template=None)
+    with specgui.load(tmp_path, backend="cpu") as generator:
+        assert "Notebook" in generator.notices[0] and "Notebook" in ask(generator).end.notices[0]
+
+
+def test_add_bos_token(tiny, tmp_path):
+    import tokenizers
+
+    save_tokenizer(copy_with(tiny, tmp_path), template="<|endoftext|>{{ messages[0].content }}")
+    file = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    file.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
+    file.save(str(tmp_path / "tokenizer.json"))
+    with specgui.load(tmp_path, backend="cpu") as generator:
+        for adds in (True, False):
+            settings = specgui.Settings(add_bos_token=adds, max_tokens=1)
+            assert generator.encode([{"role": "user", "content": "x"}], settings).count(0) == adds
+            assert list(generator.complete("x", settings))[-1].stats.prompt_tokens == 1 + adds
+
+
+def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkeypatch):
+    folder, cache = copy_with(tiny, tmp_path / "model"), Path(os.environ["SPECGUI_CACHE_DIR"], "weights")
+
+    def load():
+        activities = set()
+        with specgui.load(
+            folder, backend="cpu", on_progress=lambda text, _: activities.add(text.split(":")[0])
+        ) as generator:
+            return "Quantizing" in activities, ask(generator).ids
+
+    before = set(cache.glob("*.bin"))
+    quantized, reply = load()
+    (file,) = set(cache.glob("*.bin")) - before
+    assert quantized and load() == (False, reply)
+    for damage in (truncate, lambda path: path.write_bytes(bytes(path.stat().st_size))):
+        damage(file)
+        assert load() == (True, reply)
+    shutil.copy(save_llama(tmp_path / "other", seed=5) / "model.safetensors", folder)
+
+    def full_disk(memory):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(weights, "_checksum", full_disk)
+        assert load()[1] != reply
+    assert set(cache.glob("*.bin")) - before == {file} and not list(cache.glob(".*partial"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_dropped_generator_frees_its_model(tiny, backend):
+    generator = specgui.load(tiny, backend=backend, device="cpu")
+    ask(generator)
+    target = weakref.ref(engine_of(generator).target)
+    del generator
+    gc.collect()
+    assert target() is None
+
+
+def test_a_failed_load_leaves_the_previous_model_serving(tiny, tiny_draft, monkeypatch):
+    host, real = ModelHost(ModelOptions(model=str(tiny), backend="cpu")), CpuMaker.build
+    host.start_loading(host.options).join()
+    first = host.generator()
+    host.start_loading(host.options.changed(model="./nowhere")).join()
+    assert host.generator() is first and "not a model folder" in host.status.error
+
+    def build(self, model, report):
+        if model.folder == tiny_draft:
+            raise MemoryError
+        return real(self, model, report)
+
+    monkeypatch.setattr(CpuMaker, "build", build)
+    host.start_loading(host.options.changed(model=str(tiny_draft))).join()
+    assert host.generator().model == str(tiny) and ask(host.generator()).ids and "Out of memory" in host.status.error
+    host.close()
+
+
+@pytest.fixture
+def mock_hub(tiny):
+    """Serves `us/tiny`, and refuses the rest as the hub does."""
+    commit, files = "a" * 40, {path.name: path.read_bytes() for path in tiny.iterdir()}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path, headers = self.path.partition("?")[0], {"X-Repo-Commit": commit}
+            name = path.rpartition("/")[2]
+            if "us/tiny" not in path:
+                status, body, headers = 401, b"{}", {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
+            elif "/tree/" in path:
+                status, body = (
+                    200,
+                    json.dumps(
+                        [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
+                    ).encode(),
+                )
+            elif path.startswith("/api/"):
+                status, body = (
+                    200,
+                    json.dumps(
+                        {"id": "us/tiny", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+                    ).encode(),
+                )
+            elif name in files:
+                status, body, headers = 200, files[name], headers | {"ETag": f'"{name}"'}
+            else:
+                status, body, headers = 404, b"", headers | {"X-Error-Code": "EntryNotFound"}
+            self.send_response(status)
+            for key, value in (headers | {"Content-Length": str(len(body))}).items():
+                self.send_header(key, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_the_hub_downloads_with_progress_refuses_clearly_and_is_not_needed_twice(mock_hub, tmp_path):
+    env = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{mock_hub.server_port}",
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": "0",
+    }
+
+    def generate(model):
+        run = specgui_command("generate", "--model", model, "--prompt", "Hi", "--max-tokens", 3, env=env)
+        assert "Traceback" not in run.stderr
+        return run
+
+    assert "us/gated is gated. Accept its terms" in generate("us/gated").stderr
+    assert "No model named us/unknown" in generate("us/unknown").stderr
+    first = generate("us/tiny")
+    assert first.returncode == 0 and "Downloading us/tiny" in first.stderr
+    mock_hub.shutdown()
+    mock_hub.server_close()
+    assert generate("us/tiny").returncode == 0
+    assert "Cannot reach Hugging Face" in generate("us/other").stderr

@@ -1,0 +1,509 @@
+"""The page in Chromium, over a real model."""
+
+import json
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import Server, eventually, pdf_with, status_of
+from tiny_models import SMOLLM
+
+from specgui import Settings
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=60_000)
+
+MESSAGE, REPLIES, QUESTIONS = "#message textarea", "#history article.assistant", "#history article.user .text"
+RICH = """<think>Weigh it up.</think>
+It costs $19.95, or $0.75 a day, so $x^2$ grows. <script>window.ran = 1</script> <img src=x onerror="window.ran = 1">
+
+| Tide | Hour |
+|---|---|
+| High | 6 |
+
+![chart](http://other.example/chart.png)
+
+```python
+def f():
+    return "<b>"
+```"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not path:
+        pytest.skip("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = ["--model", SMOLLM, "--draft", "self", "--max-tokens", 24, "--draft-tokens", 3, "--threads", 1]
+    with Server(tmp_path_factory.mktemp("server"), *flags) as running:
+        yield running
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a browser profile. Whatever the test does, nothing may come from elsewhere, or fail."""
+    contexts, faults = [], []
+
+    def visit(server, ready=True, strict=True, **options):
+        options = {
+            "viewport": {"width": 1440, "height": 900},
+            "permissions": ["clipboard-read", "clipboard-write"],
+        } | options
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(60_000)
+        page.on(
+            "request",
+            lambda request: request.url.startswith((server.url, "blob:", "data:")) or faults.append(request.url),
+        )
+        if strict:
+            page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+            page.on("pageerror", lambda error: faults.append(error))
+        page.goto(server.url)
+        page.wait_for_selector(".welcome")
+        if ready:
+            page.wait_for_selector("#status .ready")
+        return page
+
+    yield visit
+    found = list(faults)
+    for context in contexts:
+        context.close()
+    assert not found
+
+
+@pytest.fixture
+def page(visit, server):
+    return visit(server)
+
+
+def send(page, text):
+    page.fill(MESSAGE, text)
+    page.press(MESSAGE, "Enter")
+
+
+def settled(page, replies):
+    expect(page.locator(REPLIES)).to_have_count(replies)
+    expect(page.locator("#send")).to_be_enabled()
+    return page.locator(REPLIES).last
+
+
+def say(page, text):
+    before = page.locator(REPLIES).count()
+    send(page, text)
+    return raw(settled(page, before + 1))
+
+
+def raw(article):
+    return article.get_attribute("data-raw")
+
+
+def press(article, name):
+    article.get_by_role("button", name=name).first.click()
+
+
+def unfold(page, group):
+    button = page.locator(".sidebar button.label-wrap", has_text=group)
+    if "open" not in button.get_attribute("class").split():
+        button.click()
+
+
+def control(page, name):
+    unfold(page, Settings.describe()[name].group.replace("Common", "Sampling"))
+    return page.locator(f"#setting-{name} :is(input:not([type=range]), textarea)")
+
+
+def change(page, **settings):
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            control(page, name).set_checked(value)
+        elif Settings.describe()[name].choices:
+            control(page, name).and_(page.locator(f"[value={value}]")).check()
+        else:
+            control(page, name).fill(str(value))
+            control(page, name).blur()
+
+
+def choose(page, selector, name):
+    page.click(f"{selector} input")
+    page.get_by_role("option", name=name, exact=True).click()
+
+
+def upload(page, selector, *paths):
+    with page.expect_file_chooser() as chooser:
+        page.click(selector)
+    chooser.value.set_files(paths)
+
+
+def bring_in(page, tmp_path, messages):
+    (tmp_path / "chat.json").write_text(json.dumps([{"role": role, "content": text} for role, text in messages]))
+    unfold(page, "Export and import")
+    upload(page, "#import", tmp_path / "chat.json")
+    expect(page.locator(REPLIES).last).to_have_attribute("data-raw", messages[-1][1])
+
+
+def start_endless_reply(page, text="Tell a long story."):
+    change(page, max_tokens=8000, ban_eos_token=True)
+    send(page, text)
+    expect(page.locator("#live .text")).to_contain_text(re.compile(r"(\S+\s+){8}"))
+
+
+def latest_recipe(server):
+    with closing(sqlite3.connect(server.folder / "data/conversations.db")) as db:
+        return json.loads(db.execute("SELECT recipe FROM messages ORDER BY number DESC").fetchone()[0])
+
+
+def test_a_two_turn_chat_then_stop_and_clear(page):
+    change(page, temperature=0)
+    page.fill("#system-prompt textarea", "Answer briefly.")
+    assert "Paris" in say(page, "What is the capital of France?")
+    assert "Rome" in say(page, "And of Italy?")
+    for line in (page.locator(".figures").last, page.locator("#stats")):
+        expect(line).to_contain_text(re.compile(r"First token [\d.]+ s · [\d.]+ tokens/s · \d+% of drafts accepted"))
+    expect(page.locator("#stats")).to_contain_text(re.compile(r"Context \d+ of 4,096"))
+    start_endless_reply(page)
+    page.click("#stop")
+    expect(settled(page, 3)).to_contain_text("Stopped")
+    change(page, max_tokens=4)
+    assert say(page, "Go on.")
+    page.click("#clear")
+    expect(page.locator(".welcome")).to_be_visible()
+    page.locator(".examples button").first.click()
+    assert raw(settled(page, 1))
+
+
+def test_keys_and_the_speculation_switch(page, server):
+    page.uncheck("#speculate input")
+    page.fill(MESSAGE, "<test>")
+    page.press(MESSAGE, "Shift+Enter")
+    page.keyboard.type("  <b>x</b> ${1+1} {{y}}")
+    start_endless_reply(page, page.input_value(MESSAGE))
+    page.keyboard.press("Escape")
+    expect(settled(page, 1)).to_contain_text("Stopped")
+    assert page.locator(QUESTIONS).text_content() == "<test>\n  <b>x</b> ${1+1} {{y}}"
+    assert (
+        latest_recipe(server)["settings"]["speculation"] == "off" and latest_recipe(server)["figures"]["drafted"] == 0
+    )
+
+
+def test_bad_input_keeps_the_chat_and_the_typed_text(page):
+    say(page, "Hello")
+    for text, cause in {" ": "message is empty", "word " * 5000: "too long"}.items():
+        send(page, text)
+        expect(page.locator("#alert")).to_contain_text(cause)
+        expect(page.locator(MESSAGE)).to_have_value(text)
+    change(page, seed="<b>x</b>")
+    send(page, "Again")
+    expect(page.locator("#alert")).to_contain_text("seed cannot be '<b>x</b>'")
+    settled(page, 1)
+
+
+def test_branches(page):
+    change(page, temperature=1.5, ban_eos_token=True)
+    first, reply = say(page, "Name a colour."), page.locator(REPLIES)
+
+    def after(name, place):
+        press(reply, name)
+        expect(reply.locator(".branches")).to_contain_text(place)
+        return raw(settled(page, 1))
+
+    assert after("Regenerate", "2 / 2") != first
+    assert after("Previous version", "1 / 2") == first
+    change(page, temperature=0.3)
+    assert after("Replay", "3 / 3") == first
+    longer = after("Continue", "4 / 4")
+    assert longer.startswith(first) and len(longer) > len(first)
+    press(reply, "Copy")
+    assert page.evaluate("navigator.clipboard.readText()") == longer
+    press(reply, "Edit")
+    page.fill(".editor textarea", "Teal.")
+    assert after("Save", "5 / 5") == "Teal."
+    question = page.locator("#history article.user")
+    press(question, "Edit")
+    page.fill(".editor textarea", "Name a fruit.")
+    press(question, "Save")
+    expect(question).to_contain_text(re.compile("Name a fruit.*2 / 2"))
+    fruit = raw(settled(page, 1))
+    page.click("#undo")
+    expect(page.locator(MESSAGE)).to_have_value("Name a fruit.")
+    expect(reply).to_have_count(0)
+    press(page.locator("#history"), "Redo")
+    assert raw(settled(page, 1)) == fruit
+    press(question, "Previous version")
+    expect(reply).to_have_attribute("data-raw", "Teal.")
+
+
+def test_several_replies_stand_side_by_side_until_one_is_picked(page):
+    change(page, n=3, temperature=1.5)
+    send(page, "Name a colour.")
+    settled(page, 3)
+    cards = page.locator(REPLIES)
+    assert len({card.bounding_box()["y"] for card in cards.all()}) == 1
+    second = cards.nth(1).locator(".text").inner_text()
+    press(cards.nth(1), "Go on with this one")
+    chosen = settled(page, 1)
+    assert chosen.locator(".text").inner_text() == second
+    text = raw(chosen)
+    press(chosen, "Replay")
+    expect(chosen).to_contain_text("4 / 4")
+    assert raw(settled(page, 1)) == text
+
+
+def test_the_list_and_each_conversations_own_settings(page):
+    page.fill("#system-prompt textarea", "Be a pirate.")
+    change(page, top_k=7)
+    say(page, "Tell me about Zanzibar")
+    page.reload()
+    expect(page.locator(QUESTIONS)).to_have_text("Tell me about Zanzibar")
+    expect(page.locator("#system-prompt textarea")).to_have_value("Be a pirate.")
+    page.click("#new-chat")
+    page.wait_for_selector(".welcome")
+    change(page, top_k=9)
+    say(page, "Something else")
+    page.fill("#search input", "zanzibar")
+    row = page.locator("#conversations li")
+    expect(row).to_have_count(1)
+    press(row, "Tell me about")
+    expect(control(page, "top_k")).to_have_value("7")
+    page.on("dialog", lambda dialog: dialog.accept("<i>Spice</i>"))
+    press(row, "Rename")
+    expect(row).to_contain_text("<i>Spice</i>")
+    press(row, "Delete")
+    expect(page.locator("#conversations")).to_have_text("No chat matches.")
+    expect(page.locator(".welcome")).to_be_visible()
+
+
+def test_export_and_import(page, tmp_path):
+    say(page, "#include <iostream>")
+    press(page.locator(REPLIES), "Regenerate")
+    expect(page.locator(".branches")).to_contain_text("2 / 2")
+    text = raw(settled(page, 1))
+    unfold(page, "Export and import")
+    for kind in ("Markdown", "JSON"):
+        with page.expect_download() as download:
+            press(page, f"Export as {kind}")
+        download.value.save_as(tmp_path / kind)
+    assert "## User\n\n#include <iostream>\n" in (tmp_path / "Markdown").read_text()
+    page.click("#new-chat")
+    page.wait_for_selector(".welcome")
+    upload(page, "#import", tmp_path / "JSON")
+    assert raw(settled(page, 1)) == text
+    expect(page.locator(".branches")).to_contain_text("2 / 2")
+    upload(page, "#import", tmp_path / "Markdown")
+    expect(page.get_by_text("Nothing was imported")).to_be_visible()
+
+
+def test_markdown_is_drawn_and_markup_never_runs(page, tmp_path):
+    bring_in(page, tmp_path, [("user", "Show me."), ("assistant", RICH)])
+    reply = page.locator(REPLIES)
+    expect(reply).to_contain_text("It costs $19.95, or $0.75 a day")
+    expect(reply).to_contain_text("<script>window.ran = 1</script>")
+    assert [reply.locator(part).count() for part in ("math msup", "td", "img", "script")] == [1, 2, 0, 0]
+    assert page.evaluate("window.ran") is None
+    colours = reply.locator("pre span").evaluate_all("spans => spans.map((span) => getComputedStyle(span).color)")
+    assert len(set(colours)) >= 3
+    press(reply, "Copy code")
+    assert page.evaluate("navigator.clipboard.readText()") == 'def f():\n    return "<b>"\n'
+    expect(reply.get_by_text("Weigh it up.")).to_be_hidden()
+    reply.locator("summary").click()
+    expect(reply.get_by_text("Weigh it up.")).to_be_visible()
+
+
+def test_attachments_and_the_exact_prompt(page, tmp_path):
+    (tmp_path / "notes.txt").write_text("The gate code is 4417.\n" + "Nothing else matters here.\n" * 400)
+    (tmp_path / "photo.png").write_bytes(b"\x89PNG\0\0")
+    upload(
+        page, "#attach", tmp_path / "notes.txt", tmp_path / "photo.png", pdf_with(tmp_path / "tides.pdf", "Tide tables")
+    )
+    expect(page.locator("#alert")).to_contain_text("photo.png is a binary file")
+    expect(page.locator(".chip")).to_have_text(
+        [re.compile(r"notes.txt · 2,\d+ tokens"), re.compile(r"tides.pdf · \d tokens")]
+    )
+    press(page.locator(".chip").last, "Remove this file")
+    expect(page.locator(".chip")).to_have_count(1)
+    send(page, "What is the code?")
+    expect(page.locator("#live")).to_contain_text(re.compile(r"Reading the prompt +\d+%"))
+    press(settled(page, 1), "Show the exact prompt")
+    expect(page.locator(".prompt")).to_contain_text("The gate code is 4417.")
+    expect(page.locator(".prompt")).not_to_contain_text("Tide tables")
+    page.locator(".prompt .tokens span").first.hover()
+    expect(page.locator(".prompt .tokens span").first).to_have_text("<|im_start|>")
+    expect(page.locator("#tip")).to_have_text("Token 1")
+
+
+def test_the_lens(page):
+    change(page, temperature=1, seed=3, max_tokens=80, ban_eos_token=True, draft_tokens=1)
+    text = say(page, "Write a poem about the sea.")
+    page.check("#lens input")
+    tokens = page.locator(f"{REPLIES} .tokens")
+    expect(tokens).to_be_visible()
+    assert tokens.text_content() == text
+    for origin in ("draft", "lookup", "target"):
+        expect(page.locator(f".legend .{origin}")).to_contain_text(f": {tokens.locator(f'.{origin}').count()}")
+    assert (
+        len(
+            {key.evaluate("key => getComputedStyle(key).backgroundColor") for key in page.locator(".legend span").all()}
+        )
+        == 3
+    )
+    tokens.locator("[data-tip*='Rejected guess']", has_text=re.compile("[a-z]")).first.hover()
+    expect(page.locator("#tip")).to_contain_text(
+        re.compile(r"Written by the model, probability [\d.]+%.*%.*Rejected guess", re.DOTALL)
+    )
+    expect(page.locator(".charts")).to_contain_text(
+        re.compile("Guesses accepted in a pass.*Where the time went.*Guessing")
+    )
+
+
+def test_the_race(page):
+    page.click("#race")
+    expect(page.locator("#alert")).to_contain_text("nothing to race")
+    text = say(page, "Name three rivers.")
+    page.check("#race-draft input")
+    page.click("#race")
+    expect(page.locator(".verdict")).to_be_visible()
+    expect(page.locator(".verdict")).to_contain_text(re.compile(r"ran at [\d.]+× the speed. The texts are identical."))
+    lanes = page.locator(".lane .tokens").all_text_contents()
+    assert len(lanes) == 3 and lanes[0] == lanes[1] == text
+    hidden_at_first = page.evaluate("""() => {
+        document.querySelector('[data-local=replay-race]').click();
+        return document.querySelectorAll('.lane [data-at]:not(.arrived)').length;
+    }""")
+    assert hidden_at_first > 3
+    press(page.locator(".race"), "Close")
+    expect(page.locator(".race")).to_have_count(0)
+
+
+def test_presets_and_cautions(page, tmp_path):
+    choose(page, "#preset", "Creative")
+    expect(control(page, "temperature")).to_have_value("1.1")
+    unfold(page, "Your presets")
+    change(page, top_k=33)
+    page.fill("#preset-name input", "Mine")
+    press(page, "Save these settings")
+    expect(page.locator("#preset input")).to_have_value("Mine")
+    (tmp_path / "theirs.yaml").write_text("temperature: 3\nsmoothing_factor: 0.3\nmax_new_tokens: 3\n")
+    upload(page, "#preset-file", tmp_path / "theirs.yaml")
+    expect(page.get_by_text("left out: smoothing_factor")).to_be_visible()
+    expect(control(page, "temperature")).to_have_value("3")
+    say(page, "Hello")  # past the slider's usual end
+    choose(page, "#preset", "Mine")
+    expect(control(page, "top_k")).to_have_value("33")
+    press(page, "Delete the chosen preset")
+    expect(page.locator("#preset input")).to_have_value("")
+    change(page, acceptance="rejection")
+    expect(page.locator("#settings")).to_contain_text("a seed no longer fixes the reply")
+
+
+def test_the_notebook_continues_plain_text(page):
+    change(page, temperature=0)
+    page.get_by_role("tab", name="Notebook").click()
+    page.fill("#notebook textarea", "0,1,1,2,3,5,8,")
+    page.click("#notebook-go")
+    expect(page.locator("#notebook textarea")).to_have_value(re.compile("^0,1,1,2,3,5,8,13,21"))
+
+
+def test_two_browsers_have_their_own_chat_settings_and_stop(page, visit, server):
+    other = visit(server)
+    start_endless_reply(page)
+    expect(control(other, "max_tokens")).to_have_value("24")
+    start_endless_reply(other, "Tell another.")
+    other.click("#stop")
+    settled(other, 1)
+    expect(other.locator(QUESTIONS)).to_have_text("Tell another.")
+    written = len(page.inner_text("#live"))
+    eventually(lambda: len(page.inner_text("#live")) > written + 40)
+    page.close()
+
+    def outcomes():
+        with closing(sqlite3.connect(server.folder / "data/conversations.db")) as db:
+            return [
+                row[0]
+                for row in db.execute(
+                    "SELECT recipe ->> 'outcome' FROM messages WHERE role = 'assistant' ORDER BY number"
+                )
+            ]
+
+    eventually(lambda: outcomes()[-2:] == ["cancelled"] * 2, 60)
+
+
+def test_a_long_chat_does_not_jump_under_a_reader(page, tmp_path):
+    bring_in(page, tmp_path, [(role, f"{role} {turn}") for turn in range(200) for role in ("user", "assistant")])
+    start_endless_reply(page)
+    page.locator("#chat").hover()
+    page.mouse.wheel(0, -500)
+    page.wait_for_timeout(700)
+    landmark = page.locator(QUESTIONS, has_text="user 196")
+    place, written = landmark.bounding_box()["y"], len(page.inner_text("#live"))
+    eventually(lambda: len(page.inner_text("#live")) > written + 200)
+    page.keyboard.press("Escape")
+    expect(page.locator(REPLIES).last).to_contain_text("Stopped")
+    assert landmark.bounding_box()["y"] == pytest.approx(place, abs=2)
+    press(page.locator("#history"), "earlier messages")
+    expect(page.locator(QUESTIONS, has_text="user 150")).to_have_count(1)
+
+
+def test_a_phone_in_the_dark(visit, server):
+    page = visit(server, viewport={"width": 390, "height": 800}, color_scheme="dark")
+    say(page, "Hello")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    for selector in (MESSAGE, "#send", "#attach"):
+        expect(page.locator(selector)).to_be_in_viewport(ratio=1)
+    page.click("#settings .toggle-button")
+    press(page, "Light or dark")
+    expect(page.locator("body")).not_to_have_class(re.compile("dark"))
+
+
+def test_every_setting_has_a_labelled_control(page):
+    for name in Settings.describe():
+        expect(control(page, name).first).to_be_visible()
+    unnamed = re.findall(
+        r"^ *- (?:button|textbox|checkbox|radio|slider|spinbutton|combobox|listbox)(?! \").*",
+        page.locator("body").aria_snapshot(),
+        re.MULTILINE,
+    )
+    assert not unnamed
+
+
+def test_loading_switching_models_and_surviving_a_kill(visit, tiny, tiny_draft, tmp_path):
+    (tmp_path / "data/presets").mkdir(parents=True)
+    (tmp_path / "data/presets/empty.yaml").touch()
+    with Server(tmp_path, "--model", "./nowhere", "--max-tokens", 8, "--threads", 1, ready=False) as server:
+        page = visit(server, ready=False, strict=False)
+        expect(page.locator("#status")).to_contain_text("not a model folder")
+        expect(page.locator("#warnings")).to_contain_text("empty.yaml is empty")
+        assert status_of(f"{server.url}/health") == 503
+        assert status_of(f"{server.url}/gradio_api/file={tmp_path}/data/conversations.db") == 403
+        choose(page, "#model", SMOLLM)
+        expect(page.locator("#status progress")).to_be_visible()
+        expect(page.locator("#status .ready")).to_contain_text("SmolLM2-135M-Instruct draft: none")
+        say(page, "Hello")
+
+        def enter(selector, name):
+            page.fill(f"{selector} input", str(name))
+            page.press(f"{selector} input", "Enter")
+
+        enter("#draft", tiny)
+        expect(page.locator("#status")).to_contain_text("another tokenizer")
+        start_endless_reply(page)
+        page.wait_for_timeout(2500)
+        begun = page.inner_text("#live").split()[:4]
+        server.kill()
+        server.flags[1] = str(tiny)
+        server.start()
+        page.reload()
+        expect(settled(page, 2)).to_contain_text("Interrupted")
+        assert page.locator(REPLIES).last.inner_text().split()[:4] == begun
+        enter("#draft", tiny_draft)
+        expect(page.locator("#status .ready")).to_contain_text(f"draft: {tiny_draft.name}")
+        press(page.locator(REPLIES).first, "Replay")
+        expect(page.locator("#alert")).to_contain_text(f"written by {SMOLLM}")

@@ -1,0 +1,122 @@
+import pytest
+import yaml
+
+from specgui import Settings, SpecguiError
+from specgui.store.presets import Presets, read_preset
+
+MINE = Settings(temperature=1.25, top_k=40, mirostat=True, speculation="off", stop=["\n\n", "É:"], logit_bias={7: -2})
+
+
+@pytest.fixture
+def presets(tmp_path):
+    return Presets(tmp_path)
+
+
+def read(tmp_path, content):
+    (tmp_path / "mine.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_preset(tmp_path / "mine.yaml")
+
+
+def test_shipped_presets_load_and_differ(presets):
+    loaded = [presets.load(name) for name in presets.names()]
+    assert len({preset.settings.model_dump_json() for preset in loaded}) == len(loaded) >= 5
+    assert not presets.faults() and not any(preset.notices for preset in loaded)
+
+
+def test_save_load_and_delete(presets, tmp_path):
+    presets.save("My own", MINE)
+    assert presets.load("my OWN").settings == MINE
+    stored = yaml.safe_load((tmp_path / "presets/My own.yaml").read_text("utf-8"))
+    assert stored.keys() == {"version", "temperature", "top_k", "mirostat", "speculation", "stop", "logit_bias"}
+    presets.delete("My own")
+    assert "My own" not in presets.names()
+    with pytest.raises(SpecguiError, match="comes with specgui"):
+        presets.delete("Greedy")
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.encode("utf-16"),
+        lambda text: (
+            text.replace("1.25", '"1.25"')
+            .replace("40", "' 40'")
+            .replace("version: 1", 'version: "1"')
+            .replace("true", '"TRUE"')
+        ),
+        lambda text: text.replace("top_k", "Top-K").replace("version", "VERSION").replace("'off'", "'OFF'"),
+        lambda text: "---\n# mine\n" + text.replace("'off'", "off") + "seed:\n\n",
+    ],
+)
+def test_a_saved_preset_survives_an_editor(presets, tmp_path, variant):
+    presets.save("saved", MINE)
+    assert read(tmp_path, variant((tmp_path / "presets/saved.yaml").read_text("utf-8"))).settings == MINE
+
+
+def test_a_text_generation_webui_preset(tmp_path):
+    content = """
+        typical_p: 0.9
+        repetition_penalty_range: 512
+        mirostat_mode: 2
+        dry_sequence_breakers: '"\\n", ":"'
+        temperature: 0.5
+        smoothing_factor: 0.2
+        epsilon_cutoff: 1.49
+    """
+    preset = read(tmp_path, content)
+    assert preset.settings == Settings(
+        typical=0.9,
+        penalty_range=512,
+        repetition_decay=0,
+        mirostat=True,
+        dry_sequence_breakers=["\n", ":"],
+        temperature=0.5,
+        top_p=1,
+    )
+    assert "epsilon_cutoff, smoothing_factor" in preset.notices[0] and "top_p at 1" in preset.notices[1]
+    assert read(tmp_path, "do_sample: false").settings.temperature == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("- 1", "not a list of settings"),
+        ("top_k: [", "not valid YAML at line"),
+        ("temprature: 1", "'temprature' is not a setting. Did you mean temperature"),
+        ("top_p: 7", "top_p cannot be 7: it must be a number from 0 to 1"),
+        ("temperature: 0,7", "temperature cannot be '0,7'"),
+        ("temperature: .nan", "temperature cannot be nan"),
+        ("top_k: 1\nTop_K: 2", "top_k more than once"),
+        ("version: 2", "Upgrade"),
+        ("stop: &a [x]\nn: *a", "alias"),
+        ("n: !!python/name:os.getcwd", "not valid YAML"),
+        (b"stop: \xe9", "not UTF-8"),
+        ("#" * 300_000, "larger than the limit"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_preset_names_the_file_and_the_cause(tmp_path, content, cause):
+    with pytest.raises(SpecguiError, match=f"mine.yaml.*{cause}"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("name", ["", "../up", "a/b", ".hidden", "NUL", "<b>", "x" * 61])
+def test_a_name_cannot_be_a_path(presets, tmp_path, name):
+    with pytest.raises(SpecguiError, match="name"):
+        presets.save(name, MINE)
+    assert not list(tmp_path.rglob("*"))
+
+
+def test_a_failed_save_keeps_the_old_preset(presets, monkeypatch):
+    presets.save("mine", MINE)
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(SpecguiError, match="No space left"):
+        presets.save("mine", Settings())
+    assert presets.load("mine").settings == MINE

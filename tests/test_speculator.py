@@ -1,0 +1,97 @@
+"""Draft sizing, on a simulated clock: passes cost what the test says, so nothing here is timed."""
+
+import random
+import time
+
+import pytest
+from support import ask, engine_of
+from tiny_models import save_llama
+
+import specgui
+from specgui.engine.costs import PassCosts
+from specgui.engine.lookup import Lookup
+
+LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_penalty": 1.5}
+
+
+@pytest.fixture
+def on_machine(monkeypatch, tiny):
+    clock, loaded = [0.0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def charge(backend, name, cost):
+        real = getattr(backend, name)
+
+        def call(*arguments):
+            result = real(*arguments)
+            clock[0] += cost(arguments[0], result)
+            return result
+
+        setattr(backend, name, call)
+
+    def load(draft, free_rows, draft_step):
+        """A pass costs 1 up to `free_rows`, and in proportion past that."""
+        clock[0] += 1
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(PassCosts, "measure", lambda backend: None)
+            generator = specgui.load(tiny, draft=draft, backend="cpu")
+        engine = engine_of(generator)
+        charge(engine.target, "forward", lambda segments, _: max(1, sum(len(s.tokens) for s in segments) / free_rows))
+        charge(engine.draft, "forward", lambda *_: draft_step)
+        charge(engine.draft, "draft", lambda _, proposal: proposal.steps * draft_step)
+        engine.speculator._costs, engine.speculator.model.costs = map(PassCosts.measure, (engine.target, engine.draft))
+        loaded.append(generator)
+        return generator
+
+    yield load
+    for generator in loaded:
+        generator.close()
+
+
+def rows_per_pass(reply):
+    return 1 + reply.stats.drafted / sum(reply.stats.accepted_lengths.values())
+
+
+def test_the_tree_grows_to_the_rows_that_are_free(on_machine, tiny_draft):
+    narrow, wide = (ask(on_machine(tiny_draft, free_rows, 0.02), **LONG) for free_rows in (4, 16))
+    assert narrow.ids == wide.ids
+    assert 3 < rows_per_pass(narrow) < 6 and 10 < rows_per_pass(wide) <= 17
+    assert wide.stats.tokens_per_second > narrow.stats.tokens_per_second > 1.8
+
+
+def test_nothing_is_drafted_where_no_row_is_free(on_machine, tiny_draft):
+    assert ask(on_machine(tiny_draft, 1, 0.05), **LONG).stats.tokens_per_second > 0.95
+
+
+@pytest.mark.parametrize(("kind", "draft_step"), [("useless", 0.1), ("slow", 1.5)])
+def test_a_draft_that_does_not_pay_backs_off_says_so_and_is_tried_again(
+    on_machine, tiny_draft, tmp_path, kind, draft_step
+):
+    generator = on_machine(save_llama(tmp_path, seed=9) if kind == "useless" else tiny_draft, 8, draft_step)
+    first, second = (ask(generator, **LONG) for _ in range(2))
+    assert min(first.stats.tokens_per_second, second.stats.tokens_per_second) > 0.95
+    assert "backed off" in first.end.notices[-1] and second.stats.draft_seconds > 0
+
+
+def test_draft_tokens_fixes_the_size(on_machine, tiny_draft):
+    assert rows_per_pass(ask(on_machine(tiny_draft, 1, 1), draft_tokens=5, **LONG)) == pytest.approx(6, abs=0.1)
+
+
+def test_lookup_finds_what_a_search_finds():
+    chance = random.Random(0)
+    for _ in range(300):
+        text, guessed, lookup = (
+            chance.choices(range(3), k=chance.randint(1, 40)),
+            chance.choices(range(4), k=3),
+            Lookup(),
+        )
+        lookup.extend(text)
+        match, whole = lookup.ending(), list(text)
+        for token in guessed:
+            found = {
+                length: {text[end] for end in range(length, len(text)) if text[end - length : end] == whole[-length:]}
+                for length in range(1, len(whole) + 1)
+            }
+            longest = max((length for length, followers in found.items() if followers), default=0)
+            assert (match.length, set(lookup.followers(match, 9))) == (longest, found.get(longest, set()))
+            match, whole = lookup.after(match, token), [*whole, token]
