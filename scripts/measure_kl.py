@@ -24,7 +24,7 @@ from specgui.settings import ModelOptions
 
 def sample_chats(model: str, tokens: int) -> list[tuple[list[int], int]]:
     """Whole chats as ids, each with the place of its last prompt token."""
-    chats, asked, written = [], prompts.read_chats(prompts.BUILT_IN), 0
+    chats, asked, written = list[tuple[list[int], int]](), prompts.read_chats(prompts.BUILT_IN), 0
     with specgui.load(model) as generator:
         while written < tokens:
             chat = asked[len(chats) % len(asked)]

@@ -36,7 +36,8 @@ def send(page: Page, text: str) -> None:
     page.evaluate(
         """() => new Promise((done) => {
             const history = document.querySelector('#history');
-            const latest = () => [...history.querySelectorAll('article:has(.figures)')].pop()?.dataset.id, before = latest();
+            const latest = () => [...history.querySelectorAll('article:has(.figures)')].pop()?.dataset.id;
+            const before = latest();
             new MutationObserver((_, observer) => {
                 if (latest() && latest() !== before) done(observer.disconnect());
             }).observe(history, {childList: true, subtree: true, attributes: true});

@@ -92,7 +92,7 @@ def read_yaml_mapping(path: Path) -> dict[str, Any]:
         raise SpecguiError(
             f"{path.name} is not valid YAML{place}: {getattr(error, 'problem', error)}. Mend it."
         ) from error
-    if not isinstance(content, dict):
+    if not (node and isinstance(content, dict)):
         fault = "is empty" if content is None else "is not a list of settings"
         raise SpecguiError(f"{path.name} {fault}. It should have lines such as `name: value`.")
 

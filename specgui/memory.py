@@ -5,14 +5,18 @@ import sys
 
 from specgui.errors import SpecguiError
 
-ADVICE = "Lower --context or --chunk-size, use --quantize int4, --cache-dtype 8bit or --draft none, or choose a smaller model."
+ADVICE = (
+    "Lower --context or --chunk-size, use --quantize int4, --cache-dtype 8bit or --draft none, "
+    "or choose a smaller model."
+)
 OUT_OF_MEMORY = f"Out of memory. {ADVICE}"
 
 
 def require_memory(name: str, needed: int, available: int) -> None:
     if needed > available:
         raise SpecguiError(
-            f"Too little memory: {name} needs about {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB is free. {ADVICE}"
+            f"Too little memory: {name} needs about {needed / 1e9:.1f} GB, "
+            f"and {available / 1e9:.1f} GB is free. {ADVICE}"
         )
 
 

@@ -126,8 +126,8 @@ def test_nothing_after_an_end_in_an_accepted_run_is_shown_counted_or_cached(tiny
         before = len(engine_of(generator).pool._published)
         cut = ask(generator, temperature=0, cache_prompt=False, stop_token_ids=[whole.ids[at]], **GUESSING)
         assert (cut.ids, cut.end.reason, cut.stats.completion_tokens) == (whole.ids[: at + 1], "stop", at + 1)
-        assert cut.text == ask(generator, temperature=0, max_tokens=at).text
         assert len(engine_of(generator).pool._published) - before <= cut.stats.prompt_tokens + at + 1
+        assert cut.text == ask(generator, temperature=0, max_tokens=at).text
 
 
 def test_max_tokens_end_tokens_and_stop_strings(either):
@@ -260,7 +260,8 @@ def test_a_200_turn_chat_keeps_its_system_prompt_and_mostly_hits_the_cache(tiny,
             reply = ask(generator, messages, max_tokens=8, ban_eos_token=True)
             shown = generator.decode(generator.encode(messages, Settings(max_tokens=8)))
             assert shown.startswith(
-                f"<|im_start|>system\nBe the quick brown fox.<|im_end|>\n<|im_start|>user\nQuestion {reply.stats.dropped_turns}?"
+                f"<|im_start|>system\nBe the quick brown fox.<|im_end|>\n"
+                f"<|im_start|>user\nQuestion {reply.stats.dropped_turns}?"
             )
             assert len(reply.ids) == 8
             hits += reply.stats.cached_tokens > reply.stats.prompt_tokens / 2

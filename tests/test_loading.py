@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 import weakref
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -232,7 +233,7 @@ def mock_hub(tiny):
                     ).encode(),
                 )
             elif name in files:
-                status, body, headers = 200, files[name], headers | {"ETag": f'"{name}"'}
+                status, body, headers = 200, files[name], headers | {"ETag": f'"{zlib.crc32(files[name])}"'}
             else:
                 status, body, headers = 404, b"", headers | {"X-Error-Code": "EntryNotFound"}
             self.send_response(status)

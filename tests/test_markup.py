@@ -8,7 +8,8 @@ import pytest
 from specgui.ui.markup import MATH_ATTRIBUTES, MATH_TAGS, render_markdown
 
 TAGS = MATH_TAGS | set(
-    "p br em strong s code pre div span button a ul ol li blockquote hr h1 h2 h3 h4 h5 h6 table thead tbody tr th td details summary".split()
+    "p br em strong s code pre div span button a ul ol li blockquote hr h1 h2 h3 h4 h5 h6 "
+    "table thead tbody tr th td details summary".split()
 )
 ATTRIBUTES = MATH_ATTRIBUTES | {"class", "href", "target", "rel", "start", "data-local", "aria-label"}
 FRAGMENTS = [

@@ -85,7 +85,10 @@ def test_llama3_equals_metas_encoder(llama3):
 
 def test_llama3_published_vector(llama3):
     ids = llama3.encode([Message("system", "This is a test sentence."), Message("user", "This is a response.")])
-    expected = "128000 128006 9125 128007 271 2028 374 264 1296 11914 13 128009 128006 882 128007 271 2028 374 264 2077 13 128009 128006 78191 128007 271"
+    expected = (
+        "128000 128006 9125 128007 271 2028 374 264 1296 11914 13 128009 "
+        "128006 882 128007 271 2028 374 264 2077 13 128009 128006 78191 128007 271"
+    )
     assert ids == [int(word) for word in expected.split()]
 
 
@@ -166,7 +169,10 @@ def test_every_named_end_token_counts(tmp_path):
 
 
 def test_a_template_with_no_system_role_gets_the_prompt_in_the_first_message(tmp_path):
-    template = "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "[{{ m.content }}]{% endfor %}"
+    )
     chat_format = templated(tmp_path, template)
     assert spelled(chat_format, chat_format.encode([Message("system", "S"), Message("user", "U")])) == "[S\n\nU]"
 

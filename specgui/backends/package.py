@@ -7,9 +7,9 @@ runs only if this user's `specgui export` built it, or if they say that they tru
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from specgui.errors import SpecguiError
 from specgui.files import cache_folder, read_json_object
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 class Manifest:
     torch_version: str
     device: str
-    dtype: Literal["float32", "bfloat16", "float16"]
+    dtype: Annotated[str, Field(pattern="^(float32|bfloat16|float16)$")]
     quantize: str
     cache_dtype: str
     attention: str

@@ -50,13 +50,14 @@ def _ratio(modes: Result, key: str, top: str, bottom: str) -> str:
 
 def _speculation_verdict(result: Result) -> list[str]:
     lengths = result["modes"][SPECULATIVE]["accepted_lengths"]
+    speed_up = _ratio(result["modes"], "tokens_per_second", SPECULATIVE, TARGET)
     most = max(lengths.values(), default=1)
     same = "The replies were the same." if result["same_replies"] else "The replies DIFFERED."
     return [
         f"Memory reads at {result['bandwidth_limit'] / 1e9:.1f} GB/s here.",
         "Guesses accepted in a pass:",
         *(f"{length:>4} {'#' * round(40 * count / most)} {count}" for length, count in lengths.items()),
-        f"Speculation: {_ratio(result['modes'], 'tokens_per_second', SPECULATIVE, TARGET)} the target's own speed. {same}",
+        f"Speculation: {speed_up} the target's own speed. {same}",
     ]
 
 

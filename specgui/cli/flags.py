@@ -8,7 +8,7 @@ from typing import Any
 from specgui.errors import InputError, SpecguiError
 from specgui.settings import ModelOptions, S, Schema, ServerOptions, Settings
 
-TITLES = {ModelOptions: "model", ServerOptions: "server", Settings: "generation"}
+TITLES: dict[type[Schema], str] = {ModelOptions: "model", ServerOptions: "server", Settings: "generation"}
 
 
 def add_flags(parser: argparse.ArgumentParser, *schemas: type[Schema]) -> None:

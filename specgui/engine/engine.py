@@ -106,7 +106,7 @@ class Engine:
         `here` has several nodes only when guesses that were still on the device turn out to be twins.
         """
         reply, tree, sampler = work.reply, work.tree, work.reply.sampler
-        here, tokens = [ROOT], []
+        here, tokens = [ROOT], list[int]()
         while True:
             output, children = first_output + 1 + here[0], tree.children(here)
             logits = cache(partial(self._logits, work, result, output))

@@ -27,11 +27,11 @@ class Round:
 
     rows: int  # in the pass before any guess
     keys: float
+    started: float
     held: object = None
     draft_seconds: float = 0
     catch_up_seconds: float = 0
     modelled: list[Reply] = field(default_factory=list)
-    started: float = field(default_factory=time.perf_counter)
     won_by_model: int = 0
 
 
@@ -45,7 +45,7 @@ class Speculator:
     def guess(self, works: Sequence[Work], free_slots: int) -> Round:
         """Give each work its tree. A pass that reads a prompt has no cheap rows, and gets none."""
         rows = sum(sum(work.counts) for work in works)
-        round_ = Round(rows, sum(len(work.reply.lanes[0].tokens) for work in works) / len(works))
+        round_ = Round(rows, sum(len(work.reply.lanes[0].tokens) for work in works) / len(works), time.perf_counter())
         room = min(DECODE_ROWS, free_slots) - rows
         wanting = [w for w in works if w.reply.sampler.settings.speculation != "off" and w.reply.guess_depth > 0]
         if room <= 0 or not wanting or not all(work.is_decoding for work in works):

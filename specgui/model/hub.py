@@ -90,10 +90,11 @@ def _is_complete(folder: Path) -> bool:
 def _progress_bar(name: str, report: Report | None) -> Any:
     from tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+            options.update(file=io.StringIO(), disable=False)
+            super().__init__(*args, **options)
 
         def display(self, *args: Any, **options: Any) -> None:
             if report and self.total:

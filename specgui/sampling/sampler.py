@@ -53,7 +53,7 @@ class Distribution:
 
     def heated(self, temperature: float) -> "Distribution":
         if temperature < COLDEST:
-            return self.keeping(self.logits.argmax(keepdims=True))
+            return self.keeping(self.logits.argmax(0, keepdims=True))
         return Distribution(self.tokens, (self.logits - self.logits.max()) / temperature)
 
     def probability(self, token: int) -> float:
@@ -66,7 +66,7 @@ class Sampler:
     ) -> None:
         self.settings = settings
         self.position = 0
-        # What penalties and biases last added to the logits, so that a draft can lean the same way.
+        # About what penalties and biases will add to the logits, so that a draft can lean the same way.
         self.adjustment: Floats | None = None
         self._streams = {purpose: noise.stream_for(seed, sample, purpose) for purpose in Purpose}
         self.history = array("q", prompt)
@@ -104,15 +104,12 @@ class Sampler:
         s = self.settings
         if not (self._adjusts or self._healing):
             return Distribution(self._all_tokens, logits)
-        adjusted = logits.copy()
-        adjusted[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), adjusted.dtype)
-        if self._repeats:
-            penalties.penalize_repeats(adjusted, np.array(self.history), self.position, s)
+        adjusted = self._leaning(logits.copy())
+        if self._adjusts and s.speculation != "off":
+            # The tokens in the running will again have logits near the top one.
+            self.adjustment = self._leaning(np.full_like(logits, logits.max())) - logits.max()
         if s.dry_multiplier:
             penalties.penalize_phrases(adjusted, np.array(self.history), self._breakers, s)
-        if s.ban_eos_token:
-            adjusted[list(self._sets.ends)] = -np.inf
-        self.adjustment = adjusted - logits if self._adjusts else None
         allowed = np.isfinite(adjusted)
         if self._healing:
             allowed &= self._mask(self._sets.openers or frozenset())
@@ -158,6 +155,16 @@ class Sampler:
             self._surprise_limit -= self.settings.mirostat_eta * (surprise - self.settings.mirostat_tau)
         self.history.append(token)
         self.position += 1
+
+    def _leaning(self, logits: Floats) -> Floats:
+        """Apply, in place, the adjustments that change little from one position to the next."""
+        s = self.settings
+        logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), logits.dtype)
+        if self._repeats:
+            penalties.penalize_repeats(logits, np.array(self.history), self.position, s)
+        if s.ban_eos_token:
+            logits[list(self._sets.ends)] = -np.inf
+        return logits
 
     def _mask(self, tokens: frozenset[int]) -> NDArray[np.bool_]:
         mask = np.zeros(len(self._all_tokens), bool)

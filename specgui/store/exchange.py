@@ -93,7 +93,7 @@ def _is_message(entry: Any) -> bool:
 
 
 def _read_one(entry: Any) -> Whole:
-    fields = {"messages": entry} if isinstance(entry, list) else _folded(entry)
+    fields: dict[str, Any] = {"messages": entry} if isinstance(entry, list) else _folded(entry)
     if fields.get("format") == FORMAT:
         return _read_ours(fields)
     turns = fields.get("messages", fields.get("conversations"))

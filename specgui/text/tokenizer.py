@@ -185,6 +185,7 @@ def mismatch(target: Tokenizer, draft: Tokenizer) -> str | None:
     """Why `draft` cannot guess for `target`, or None if it can. Special tokens may differ."""
     for token, (ours, theirs) in enumerate(zip(target.pieces, draft.pieces, strict=False)):
         if ours != theirs and ours and theirs:
-            return f"token {token} is {theirs.decode(errors='replace')!r} there, and {ours.decode(errors='replace')!r} in the model"
+            there, here = theirs.decode(errors="replace"), ours.decode(errors="replace")
+            return f"token {token} is {there!r} there, and {here!r} in the model"
     sizes = len(target.pieces), len(draft.pieces)
     return f"it has {sizes[1]:,} tokens, and the model has {sizes[0]:,}" if min(sizes) < 0.95 * max(sizes) else None

@@ -44,7 +44,7 @@ class Chat:
         conversation = self._store.get(session.conversation)
         files = [file for file, _ in session.attachments]
         asked = Message(
-            role="user", content=clean(text), attachments=files, parent=conversation and conversation.current
+            role="user", content=clean(text), attachments=files, parent=conversation.current if conversation else None
         )
         steps = self._write(session, asked.id, self._recipes(form), asked, form)
         first = next(steps)  # only now is the message known to be good, so only now is the box emptied
@@ -86,7 +86,7 @@ class Chat:
 
     def race(self, session: Session, form: Form, with_draft: bool) -> Iterator[Changes]:
         conversation = self._store.get(session.conversation)
-        path = self._path(session, conversation and conversation.current)
+        path = self._path(session, conversation.current if conversation else None)
         settings, last = form.settings, self._store.messages([m.id for m in path[-1:]], ("marks",))
         if last and last[0].recipe and settings.seed in (None, -1):  # race the reply that is showing
             settings = settings.changed(seed=last[0].recipe.settings.get("seed"))

@@ -34,6 +34,7 @@ def launch(host: ModelHost, options: ServerOptions, initial: Settings) -> gr.Blo
     if not is_local:
         log.warning("There is no login: whoever can reach %s can read your chats and load models.", options.host)
     page = build_page(host, store, presets, initial, warnings)
+    style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
     page.launch(
         server_name=options.host,
         server_port=options.port,
@@ -50,7 +51,7 @@ def launch(host: ModelHost, options: ServerOptions, initial: Settings) -> gr.Blo
         theme=_theme(),
         favicon_path=assets / "logo.svg",
         # In the head, because Gradio rewrites the selectors of `css`.
-        head=f"<style>{(assets / 'page.css').read_text('utf-8')}</style><script>{(assets / 'page.js').read_text('utf-8')}</script>",
+        head=f"<style>{style}</style><script>{script}</script>",
     )
     return page
 

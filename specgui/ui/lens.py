@@ -52,11 +52,13 @@ def render_charts(figures: Figures) -> str:
         "Sampling and other": max(0, decoding - figures.draft_seconds - figures.target_seconds),
     }
     rows = "".join(
-        f'<span>{label}</span><i style="width:{100 * seconds / max(1e-9, *times.values()):.0f}%"></i><span>{seconds:.2f} s</span>'
+        f'<span>{label}</span><i style="width:{100 * seconds / max(1e-9, *times.values()):.0f}%"></i>'
+        f"<span>{seconds:.2f} s</span>"
         for label, seconds in times.items()
     )
     return (
-        f'<div class="charts"><figure><figcaption>Guesses accepted in a pass</figcaption><div class="histogram">{bars}</div></figure>'
+        f'<div class="charts"><figure><figcaption>Guesses accepted in a pass</figcaption>'
+        f'<div class="histogram">{bars}</div></figure>'
         f'<figure><figcaption>Where the time went</figcaption><div class="times">{rows}</div></figure></div>'
     )
 

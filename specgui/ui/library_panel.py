@@ -45,7 +45,8 @@ class LibraryPanel:
     def render(self, session: Session) -> str:
         entries = self._store.listing(session.search, session.listed + 1)
         rows = "".join(
-            f'<li data-id="{escape(key)}"{" aria-current=true" * (key == session.conversation)}>{button(escape(title), "open", key)}'
+            f'<li data-id="{escape(key)}"{" aria-current=true" * (key == session.conversation)}>'
+            f"{button(escape(title), 'open', key)}"
             '<button data-local="rename" aria-label="Rename" title="Rename">✎</button>'
             '<button data-local="delete" aria-label="Delete" title="Delete">×</button></li>'
             for key, title in entries[: session.listed]
@@ -64,7 +65,7 @@ class LibraryPanel:
         )
         gr.on([self._new.click, panel.clear.click], partial(self._open, key=None), state, outputs, **QUIET)
         self.listing.act(self._act, state, outputs, trigger_mode="multiple", **QUIET)
-        self._search.input(self._find, [state, self._search], self.listing, trigger_mode="always_last", **QUIET)
+        self._search.change(self._find, [state, self._search], self.listing, trigger_mode="always_last", **QUIET)
         self._import.upload(self._bring_in, [state, self._import], outputs, **QUIET)
         for suffix, export in self._exports.items():
             made = export.click(partial(self._export, suffix=suffix), state, self._download, **QUIET)
@@ -74,7 +75,7 @@ class LibraryPanel:
         """A new chat keeps the panel as it is; an old one brings its own settings back."""
         with warning_on_error():
             conversation = self._store.get(key)
-            session.open(conversation and conversation.id)
+            session.open(conversation.id if conversation else None)
             updates = self._panel.updates(self._chat.redraw(session)) | {self.listing: self.render(session)}
             if conversation:
                 updates |= self._settings.showing(Settings.parse(conversation.settings))

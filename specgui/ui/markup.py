@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from html import escape, unescape
 from typing import Any
@@ -9,6 +10,7 @@ from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.texmath import texmath_plugin
@@ -18,6 +20,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
 LONGEST_FORMULA, LONGEST_HIGHLIGHT = 4000, 40_000
+BRACKETED = re.compile(rf"\\\[(.{{1,{LONGEST_FORMULA}}}?)\\\]", re.DOTALL)
 MATH_TAGS = frozenset(
     "math mrow mi mn mo ms mtext mspace mfrac msqrt mroot msub msup msubsup munder mover munderover "
     "mtable mtr mtd mstyle mpadded mphantom menclose".split()
@@ -49,10 +52,8 @@ def _formula(latex: str, display: str) -> str:
 def _code_block(code: str, language: str) -> str:
     body = escape(code)
     if language and len(code) <= LONGEST_HIGHLIGHT:
-        try:
+        with suppress(ClassNotFound):
             body = highlight(code, get_lexer_by_name(language, stripnl=False), HtmlFormatter(nowrap=True))
-        except ClassNotFound:
-            pass
     return (
         f'<div class="code"><div class="code-bar"><span>{escape(language)}</span>'
         f'<button data-local="copy-code" aria-label="Copy code">Copy</button></div><pre><code>{body}</code></pre></div>'
@@ -64,7 +65,20 @@ def _render_code(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) ->
 
 
 def _render_formula(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
-    return _formula(tokens[index].content.strip(), "inline" if tokens[index].type == "math_inline" else "block")
+    token = tokens[index]
+    if token.markup == "$" and re.match(r"\d[^\\]* [A-Za-z]{2,} ", token.content):  # prose between two prices
+        return escape(f"${token.content}$")
+    return _formula(token.content.strip(), "inline" if token.type == "math_inline" else "block")
+
+
+def _bracketed_formula(state: StateInline, silent: bool) -> bool:
+    """Models often put \\[ ... \\] inside a paragraph, where the plugin does not look."""
+    if not (found := BRACKETED.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("math_inline_double", "math", 0).content = found[1]
+    state.pos = found.end()
+    return True
 
 
 def _render_image(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
@@ -82,6 +96,7 @@ def _parser() -> MarkdownIt:
     # No space inside the dollars and no digit after them, so that prices stay prices.
     parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, allow_labels=False, double_inline=True)
     parser.use(texmath_plugin, delimiters="brackets")
+    parser.inline.ruler.before("escape", "bracketed_formula", _bracketed_formula)
     for rule in ("math_inline", "math_inline_double", "math_block", "math_block_eqno"):
         parser.add_render_rule(rule, _render_formula)
     for rule, render in {

@@ -70,7 +70,8 @@ def _result(runs: Sequence[Run], notices: Sequence[str]) -> str:
     )
     same = "The texts are identical." if runs[0].text == runs[1].text else "The texts differ."
     lanes = "".join(
-        f'<div class="lane"><h4>{run.label}<small>{run.end.stats.tokens_per_second:.1f} tokens/s</small></h4><div class="tokens">'
+        f'<div class="lane"><h4>{run.label}<small>{run.end.stats.tokens_per_second:.1f} tokens/s</small></h4>'
+        '<div class="tokens">'
         + "".join(f'<span data-at="{moment:.3f}">{escape(text)}</span>' for moment, text in run.chunks)
         + "</div></div>"
         for run in runs
@@ -84,4 +85,5 @@ def _result(runs: Sequence[Run], notices: Sequence[str]) -> str:
 
 
 def _card(content: str) -> str:
-    return f'<section class="card race"><header><b>Race</b><button data-action="dismiss">Close</button></header>{content}</section>'
+    header = '<header><b>Race</b><button data-action="dismiss">Close</button></header>'
+    return f'<section class="card race">{header}{content}</section>'

@@ -18,7 +18,8 @@ OUTCOMES = {"cancelled": "Stopped", "length": "Reached max_tokens", "unfinished"
 
 def button(label: str, action: str, target: str | None = None, title: str = "", enabled: bool = True) -> str:
     described = f' title="{title}" aria-label="{title}"' if title else ""
-    return f'<button data-action="{action}" data-id="{escape(target or "")}"{described}{"" if enabled else " disabled"}>{label}</button>'
+    state = "" if enabled else " disabled"
+    return f'<button data-action="{action}" data-id="{escape(target or "")}"{described}{state}>{label}</button>'
 
 
 def render_alert(text: str) -> str:
@@ -49,7 +50,8 @@ def render_stats(figures: Figures | None) -> str:
         return ""
     used = min(figures.context, figures.prompt_tokens + figures.completion_tokens)
     return (
-        f'<p class="summary"><span class="latest">{describe_figures(figures)}</span><label>Context {used:,} of {figures.context:,} '
+        f'<p class="summary"><span class="latest">{describe_figures(figures)}</span>'
+        f"<label>Context {used:,} of {figures.context:,} "
         f'<meter value="{used}" max="{figures.context}"></meter></label></p>'
     )
 
@@ -76,7 +78,8 @@ def render_message(message: Message, outline: Outline, with_lens: bool) -> str:
     ]
     if message.role == "user":
         files = "".join(
-            f'<details class="file"><summary>{escape(file.name)}</summary><pre>{escape(file.text[:20_000])}</pre></details>'
+            f'<details class="file"><summary>{escape(file.name)}</summary>'
+            f"<pre>{escape(file.text[:20_000])}</pre></details>"
             for file in message.attachments
         )
         body = f'<div class="bubble">{files}<div class="text">{escape(message.content)}</div></div>'
@@ -114,7 +117,7 @@ def _branches(message: str, outline: Outline) -> str:
 def _footnotes(reply: Message, with_lens: bool) -> str:
     if not (recipe := reply.recipe):
         return ""
-    parts = [OUTCOMES.get(recipe.outcome), recipe.figures and describe_figures(recipe.figures)]
+    parts = [OUTCOMES.get(recipe.outcome), describe_figures(recipe.figures) if recipe.figures else None]
     made = f"{recipe.model}\nDraft: {recipe.draft or 'none'}\n{recipe.backend}\nSeed {recipe.settings.get('seed')}"
     return (
         (lens.render_charts(recipe.figures) if with_lens and recipe.figures else "")

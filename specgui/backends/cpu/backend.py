@@ -20,9 +20,9 @@ from specgui.progress import Report, report_nothing
 
 # Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
 # whatever else the conversation has used.
-COMMON_TOKENS = 24576
+COMMON_TOKENS = 32768
 LEAVES_PER_STEP = 4
-SOFTNESS = 0.7
+SOFTNESS = 0.85  # see Growth in kernels/draft.h
 
 
 @dataclass(frozen=True)

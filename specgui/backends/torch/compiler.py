@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -39,7 +40,7 @@ def compiled(network: Pass, cache: list[Tensor]) -> Pass:
     for layer in cache:
         torch._dynamo.mark_static_address(layer, guard=False)
     # Coordinate descent turns one-row products into reductions that run near the memory's speed.
-    options = {"triton.cudagraphs": True, "coordinate_descent_tuning": True} if cache[0].is_cuda else {}
+    options: dict[str, Any] = {"triton.cudagraphs": True, "coordinate_descent_tuning": True} if cache[0].is_cuda else {}
     decode = torch.compile(network, fullgraph=True, dynamic=False, options=options)
     prefill = torch.compile(network, fullgraph=True, dynamic=False) if options else decode
 

@@ -133,7 +133,9 @@ class TorchMaker(Maker):
 
     def _check_package(self, model: Model) -> None:
         manifest, options = package.read_manifest(model.folder), self.options
-        asked = {"--draft-quantize" if model.is_draft else "--quantize": (model.quantize, manifest.quantize)}
+        asked: dict[str, tuple[str, str]] = {
+            "--draft-quantize" if model.is_draft else "--quantize": (model.quantize, manifest.quantize)
+        }
         if not model.is_draft:  # with an exported draft, the rest are for the target
             asked |= {
                 "--dtype": (options.dtype, manifest.dtype),
