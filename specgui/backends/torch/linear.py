@@ -33,7 +33,7 @@ class Int8(nn.Module):
         super().__init__()
         self.outputs, self.padding = weight.shape[0], -weight.shape[1] % 32
         weight = functional.pad(weight.float(), (0, self.padding, 0, -self.outputs % 32))
-        scales = (weight.abs().amax(1) / 127).clamp_min(1e-7).to(dtype)
+        scales = (weight.abs().amax(1) / 127).clamp_min(1e-7).to(torch.bfloat16 if weight.is_cpu else dtype)
         self.register_buffer("weight", (weight / scales[:, None]).round_().clamp_(-127, 127).to(torch.int8))
         self.register_buffer("scales", scales)
 
@@ -42,7 +42,7 @@ class Int8(nn.Module):
         if x.device.type == "cuda":  # Inductor fuses the widening into the product
             y = functional.linear(x, self.weight.to(x.dtype)) * self.scales
         elif x.device.type == "cpu":  # only the bfloat16 kernel is vectorized
-            y = torch._weight_int8pack_mm(x.bfloat16(), self.weight, self.scales.bfloat16()).to(x.dtype)
+            y = torch._weight_int8pack_mm(x.bfloat16(), self.weight, self.scales).to(x.dtype)
         else:
             y = torch._weight_int8pack_mm(x, self.weight, self.scales)
         return y[:, : self.outputs]
