@@ -202,3 +202,12 @@ def test_requirements_list_the_projects_dependencies():
     ]
     listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
     assert set(re.findall('"(.*)"', declared)) ^ set(listed) == {"torch>=2.8", "torch==2.13.0"}
+
+
+def test_the_docs_list_every_setting_as_the_schema_has_it():
+    page = (ROOT / "docs/settings.md").read_text("utf-8")
+    for schema in (Settings, ModelOptions):
+        for field in schema.describe().values():
+            assert re.search(
+                rf"^\| `{field.name}` \|.*{re.escape(f'| {field.allowed} | {field.help} |')}$", page, re.MULTILINE
+            )

@@ -34,7 +34,7 @@ def print_result(result: Result) -> None:
                 **m,
                 gigabytes=m["peak_memory"] / 1e9,
                 rate=m["bytes_per_second"] / 1e9,
-                share=m["bytes_per_second"] / result["bandwidth_limit"],
+                share=m["bytes_per_second"] / (result["bandwidth_limit"] or 1),
             )
             for m in modes.values()
         )

@@ -4,7 +4,7 @@ import statistics
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +50,7 @@ def compare_speculation(
     settings: Settings,
     burn_in: int,
     report: Report,
+    after_target: Callable[[], None],
 ) -> dict[str, list[Run]]:
     """The modes take turns on each chat, so that a change in the machine's load hits all alike."""
     plain = settings.changed(speculation="off", cache_prompt=False)
@@ -60,6 +61,8 @@ def compare_speculation(
         report("Benchmarking", index / (burn_in + len(chats)))
         for mode, (model, its_settings) in modes.items():
             runs[mode].append(timed(model, chat, its_settings))
+            if mode == TARGET and index >= burn_in:
+                after_target()
     return {mode: done[burn_in:] for mode, done in runs.items()}
 
 

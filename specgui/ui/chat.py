@@ -21,7 +21,8 @@ from specgui.ui.writing import Writing
 
 Changes = dict[str, Any]
 
-REDRAW_SECONDS = 0.15  # the browser and the model may share two cores
+# Each redraw costs Gradio tens of milliseconds, and the browser may share two cores with the model.
+REDRAW_SECONDS = 0.25
 SAVE_SECONDS = 1.0
 LENS_ALTERNATIVES = 3
 SHAPING_OPTIONS = (

@@ -18,7 +18,7 @@ from specgui.progress import Report
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 1  # part of the cache key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 2  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
 
 

@@ -15,15 +15,17 @@ INLINE vi level(vf weight, vf inverse, int bits) {
     return nearest(clamp(weight * inverse, MAX(-127, -ZERO_POINT(bits)), ZERO_POINT(bits) - 1));
 }
 
-/* With few levels, it pays to try the peak on several of them and keep the best fit. */
+/* With few levels, it pays to try the peak on several of them and keep the best fit.
+ * Large weights count for more: a plain least-squares fit clips them, and the model does worse. */
 static vf fit_scale(const vf weights[GROUP], vf peak, int bits) {
     vf best_scale = {0}, best_fit = {0};
     for (int trial = 0; trial < 16; trial++) {
         vf inverse = inverse_of(peak) * -(ZERO_POINT(bits) - (bits == 4 ? 1.2f : 2) + 0.17f * trial), cross = {0}, energy = {0};
         for (int i = 0; i < GROUP; i++) {
             vf rounded = to_float(level(weights[i], inverse, bits));
-            cross = fused(rounded, weights[i], cross);
-            energy = fused(rounded, rounded, energy);
+            vf weighted = rounded * magnitude(weights[i]);
+            cross = fused(weighted, weights[i], cross);
+            energy = fused(weighted, rounded, energy);
         }
         vf scale = cross * inverse_of(energy);
         vi better = scale * cross > best_fit;
