@@ -77,7 +77,7 @@ def measure_speed(page: Page, host: ModelHost, store: Conversations) -> None:
         assert recipe and recipe.figures
         shown.append((recipe.figures.completion_tokens - 1) / recipe.figures.tokens_per_second)
         show(page, None)
-    print(f"Through the page: {sum(alone) / sum(shown):.2f}x the generator's speed", flush=True)
+    print(f"Through the page: {sum(alone) / sum(shown):.3f}x the generator's speed", flush=True)
 
 
 def measure_long_chat(page: Page, host: ModelHost, store: Conversations) -> None:
@@ -95,7 +95,7 @@ def measure_long_chat(page: Page, host: ModelHost, store: Conversations) -> None
     store.create([made_up("Long", 200, "".join(getattr(event, "text", "") for event in recorded))])
     page.reload()
     costs: dict[str | None, list[tuple[float, float]]] = {None: [], "Long": []}
-    for title in [None, "Long"] * 5:
+    for title in [None, "Long"] * 3:
         show(page, title)
         started, busy = time.perf_counter(), busy_seconds()
         send(page, "Again, please.")

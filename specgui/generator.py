@@ -32,6 +32,7 @@ Events = abc.Generator[Event, None, None]
 NO_FORMAT = (
     "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
 )
+NO_DRAFT = "No draft model is loaded, so nothing was guessed. Choose one, or set speculation to auto."
 
 
 def load(model: str | Path | None = None, *, on_progress: Report = report_nothing, **options: Any) -> "Generator":
@@ -134,6 +135,8 @@ class Generator:
             raise InputError(f"There is no token {highest}. This model's ids go up to {self._vocabulary - 1}.")
         if not prompt.ids:
             raise InputError("The prompt is empty. Type something to continue.")
+        if settings.speculation == "draft" and not self.draft:
+            prompt = replace(prompt, notices=(*prompt.notices, NO_DRAFT))
         prompt, known, openers = self._heal(prompt, settings)
         sets = TokenSets(
             self._ends,

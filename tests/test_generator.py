@@ -112,6 +112,7 @@ def test_a_long_prompt_reports_progress_and_the_draft_waits_for_the_first_token(
 def test_chunks_of_one_read_a_prompt_token_by_token(tiny, generator):
     with specgui.load(tiny, backend="cpu", chunk_size=1) as sequential:
         reply = ask(sequential, max_tokens=1)
+        assert "No draft model" in ask(sequential, speculation="draft").end.notices[0]
     assert reply.stats.target_passes == reply.stats.prompt_tokens and reply.ids == ask(generator, max_tokens=1).ids
 
 

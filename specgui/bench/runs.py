@@ -50,7 +50,7 @@ def compare_speculation(
     settings: Settings,
     burn_in: int,
     report: Report,
-    after_target: Callable[[], None],
+    between: Callable[[], None],
 ) -> dict[str, list[Run]]:
     """The modes take turns on each chat, so that a change in the machine's load hits all alike."""
     plain = settings.changed(speculation="off", cache_prompt=False)
@@ -61,8 +61,8 @@ def compare_speculation(
         report("Benchmarking", index / (burn_in + len(chats)))
         for mode, (model, its_settings) in modes.items():
             runs[mode].append(timed(model, chat, its_settings))
-            if mode == TARGET and index >= burn_in:
-                after_target()
+        if index >= burn_in:
+            between()
     return {mode: done[burn_in:] for mode, done in runs.items()}
 
 
@@ -125,5 +125,6 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
         "tokens_per_pass": sum(run.decoded for run in runs) / max(1, lengths.total()),
         "accepted_lengths": dict(sorted(lengths.items())),
         "peak_slots": max(stats.peak_slots for stats in every),
-        "peak_memory": max(stats.peak_memory for stats in every),
+        # Of the first run: later ones would count the buffer that bandwidth is measured on.
+        "peak_memory": runs[0].stats[-1].peak_memory,
     }

@@ -152,7 +152,7 @@ class Speculator:
     def _lanes_to_draft(self, model: DraftModel, replies: list[Reply], round_: Round) -> dict[Reply, Lane]:
         lanes: dict[Reply, Lane] = {}
         resting, model.account.rest = model.account.rest > 0, max(0, model.account.rest - 1)
-        plain = self._seconds(round_.rows, round_) / round_.rows
+        saving = _likely_saving(self._seconds(round_.rows, round_), model.costs.seconds(1, 0)) / round_.rows
         for reply in replies:
             settings = reply.sampler.settings
             optional = settings.speculation == "auto" and not settings.draft_tokens
@@ -163,7 +163,8 @@ class Speculator:
                 continue
             lane = model.follow(reply)
             reading = model.costs.seconds(lane.pending, len(lane.tokens) / 2) - model.costs.seconds(1, 0)
-            if optional and reading > plain * min(LIKELY_REPLY, settings.max_tokens - reply.written) / 3:
+            if optional and reading > saving * min(LIKELY_REPLY, settings.max_tokens - reply.written):
+                reply.tally.draft_rests += 1
                 continue
             if lane.pending + sum(other.pending for other in lanes.values()) < model.pool.available:
                 lanes[reply] = lane
@@ -186,3 +187,9 @@ class Speculator:
         if fixed := [reply.sampler.settings.draft_tokens for reply in lanes if reply.sampler.settings.draft_tokens]:
             return Effort(min(room, sum(fixed)), 0, 0, max(fixed))
         return Effort(budget, step_cost, row_cost, depth)
+
+
+def _likely_saving(pass_seconds: float, draft_seconds: float) -> float:
+    """A cautious guess at the seconds that a draft model saves on each token. Never 0, so that it gets a try."""
+    chains = ((pass_seconds + n * draft_seconds) / sum(FIRST_CHOICE**i for i in range(n + 1)) for n in (1, 2, 4))
+    return max(0.02 * pass_seconds, 0.6 * (pass_seconds - min(chains)))

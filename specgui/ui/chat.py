@@ -22,7 +22,7 @@ from specgui.ui.writing import Writing
 Changes = dict[str, Any]
 
 # Each redraw costs Gradio tens of milliseconds, and the browser may share two cores with the model.
-REDRAW_SECONDS = 0.25
+REDRAW_SECONDS = 0.3
 SAVE_SECONDS = 1.0
 LENS_ALTERNATIVES = 3
 SHAPING_OPTIONS = (
@@ -146,13 +146,13 @@ class Chat:
         outline = self._store.outline(conversation.id)
         path, unread = outline.path_to(conversation.current), () if session.lens else ("marks",)
         # While replies stream they are drawn apart, so that a redraw never touches the history.
-        settled = path[:-1] if session.is_busy or conversation.candidates else path
+        settled = path[:-1] if session.is_writing or conversation.candidates else path
         # The window's start moves in steps, so that the text seldom shifts under a reader.
         start = max(0, len(path) - session.shown) // PAGE * PAGE
         messages = self._store.messages(settled[start:], unread)
         parts = [f'<p class="more">{transcript.button(f"Show {start} earlier messages", "earlier")}</p>' * bool(start)]
         parts += [transcript.render_message(message, outline, session.lens) for message in messages]
-        if conversation.candidates and not session.is_busy:
+        if conversation.candidates and not session.is_writing:
             messages = self._store.messages(conversation.candidates, unread)
             parts.append(transcript.render_candidates(messages, session.lens))
         elif outline.children(conversation.current):
@@ -174,7 +174,7 @@ class Chat:
         path = [*self._path(session, asked.parent), asked] if asked else self._path(session, parent)
         messages = self._for_model(path, recipe.system_prompt, recipe.begun)
         writing = Writing([Message(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes])
-        cancel = session.begin()
+        cancel = session.begin(writes=True)
         try:
             events = generator.chat(messages, _for_page(recipes, session, generator), cancel=cancel)
             self._keep(session, asked, writing.replies, form)

@@ -19,15 +19,20 @@ class Session:
     search: str = ""
     listed: int = 50
     _cancel: threading.Event | None = None
+    _writes: bool = False  # whether that job is writing replies into the conversation
 
     @property
     def is_busy(self) -> bool:
         return self._cancel is not None and not self._cancel.is_set()
 
-    def begin(self) -> threading.Event:
+    @property
+    def is_writing(self) -> bool:
+        return self.is_busy and self._writes
+
+    def begin(self, writes: bool = False) -> threading.Event:
         """Start the tab's one running job. Setting the result stops it, and marks it as over."""
         self.require_idle()
-        self._cancel = threading.Event()
+        self._cancel, self._writes = threading.Event(), writes
         return self._cancel
 
     def require_idle(self) -> None:

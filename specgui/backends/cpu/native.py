@@ -55,7 +55,7 @@ class Kernels:
             raise ValueError("the weights do not fit the buffer")
         self.library.sg_pack(self.pool, weights.ctypes.data, outputs, inputs, bits, into.ctypes.data)
 
-    def read_bandwidth(self, megabytes: int = 512) -> float:
+    def read_bandwidth(self, megabytes: int = 1024) -> float:
         """Bytes a second: the best of several ways to read far more than the caches hold."""
         memory = allocate(megabytes << 20)
         memory.fill(1)

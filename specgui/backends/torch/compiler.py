@@ -1,6 +1,8 @@
 """Compiles passes with Inductor: at load, or ahead of time into a package."""
 
 import os
+import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +32,14 @@ def warming_up() -> Iterator[None]:
         yield
 
 
+def _allow_graphs_on_this_thread() -> None:
+    """Each loaded model has a new thread. Older torch releases prepare only the thread that imports this."""
+    from torch._inductor.cudagraph_trees import local
+
+    if not hasattr(local, "tree_manager_containers"):
+        local.tree_manager_containers, local.tree_manager_locks = {}, defaultdict(threading.Lock)
+
+
 def compiled(network: Pass, cache: list[Tensor]) -> Pass:
     """Sizes are symbolic, so Inductor runs only for one row and for several.
 
@@ -41,6 +51,8 @@ def compiled(network: Pass, cache: list[Tensor]) -> Pass:
         torch._dynamo.mark_static_address(layer, guard=False)
     # Coordinate descent turns one-row products into reductions that run near the memory's speed.
     options: dict[str, Any] = {"triton.cudagraphs": True, "coordinate_descent_tuning": True} if cache[0].is_cuda else {}
+    if options:
+        _allow_graphs_on_this_thread()
     decode = torch.compile(network, fullgraph=True, dynamic=False, options=options)
     prefill = torch.compile(network, fullgraph=True, dynamic=False) if options else decode
 
