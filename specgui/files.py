@@ -6,6 +6,7 @@ Libraries are imported where they are used, so that the engine runs with nothing
 import codecs
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,7 +81,7 @@ def read_yaml_mapping(path: Path) -> dict[str, Any]:
     """A preset or config file. Keys are folded, so that `Top-P` and `top p` both mean `top_p`."""
     import yaml
 
-    text = read_text(path, 256 << 10)
+    text = re.sub(r"(?m)^([\w -]+:)\xa0", r"\1 ", read_text(path, 256 << 10))  # as pasted from a web page
     try:
         # An alias can stand for a structure far larger than the file.
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):

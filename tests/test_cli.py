@@ -36,6 +36,13 @@ def test_generate_prints_only_the_reply(tiny, generator, source):
     assert re.search(r"tokens/s.* GB/s, peak memory", done.stderr) and re.search(r"Loaded .* in \d", done.stderr)
 
 
+def test_a_terminal_that_cannot_show_the_reply_gets_question_marks(tiny):
+    done = specgui_command(
+        "generate", "--model", tiny, "--prompt", "Hi", "--seed", 1, env={"PYTHONIOENCODING": "ascii"}
+    )
+    assert done.returncode == 0 and "?" in done.stdout
+
+
 def test_profile_and_verbose(run, tiny, tiny_draft, tmp_path):
     shown = run(
         "generate",

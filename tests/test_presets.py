@@ -40,6 +40,7 @@ def test_save_load_and_delete(presets, tmp_path):
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("top_k: ", "top_k:\xa0"),
         lambda text: (
             text.replace("1.25", '"1.25"')
             .replace("40", "' 40'")

@@ -59,6 +59,13 @@ def test_the_tree_grows_to_the_rows_that_are_free(on_machine, tiny_draft):
     assert wide.stats.tokens_per_second > narrow.stats.tokens_per_second > 1.8
 
 
+def test_sizes_follow_a_machine_that_changes_after_loading(on_machine, tiny_draft):
+    generator, narrow = on_machine(tiny_draft, 12, 0.02), on_machine(tiny_draft, 3, 0.02)
+    engine_of(generator).speculator._costs = engine_of(narrow).speculator._costs
+    ask(generator, **LONG)
+    assert rows_per_pass(ask(generator, **LONG)) > 9
+
+
 def test_nothing_is_drafted_where_no_row_is_free(on_machine, tiny_draft):
     assert ask(on_machine(tiny_draft, 1, 0.05), **LONG).stats.tokens_per_second > 0.95
 

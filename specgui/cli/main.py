@@ -1,6 +1,7 @@
 """The `specgui` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -73,6 +74,8 @@ def main(words: Sequence[str] | None = None) -> None:
     from specgui.cli.terminal import start_logging
 
     start_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply can hold characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")
     try:
         import_module(f"specgui.cli.{arguments.command}").run(arguments)
     except SpecguiError as error:

@@ -109,6 +109,7 @@ class Speculator:
                 grower.grow()
                 rows, room = rows + cost, room - cost
         rate, value, order = self._rate(round_), 0.0, list[Grower]()
+        sizes = [rows]
         best_count, best_profit = 0, -rate * self._seconds(rows, round_)
         while sized:
             reply, grower = max(sized.items(), key=lambda item: item[1].next_value)
@@ -118,11 +119,16 @@ class Speculator:
             value, rows, room = value + grower.next_value - LEAST_VALUE, rows + cost, room - cost
             grower.grow()
             order.append(grower)
+            sizes.append(rows)
             profit = value - rate * self._seconds(rows, round_)
             if profit > best_profit:
                 best_count, best_profit = len(order), profit
-            elif profit < best_profit - 1:
+            elif profit < best_profit - 1 and len(order) > 2 * best_count:
                 break
+        # A size that is never tried would keep a stale price for ever.
+        bolder = min(len(order), 2 * best_count + 1)
+        if self._costs.is_in_doubt(sizes[best_count], sizes[bolder]):
+            best_count = bolder
         for grower in order[best_count:]:
             grower.tree.nodes.pop()
 
