@@ -66,8 +66,8 @@ class ModelPanel:
             escape((name or "none").rstrip("/").rpartition("/")[2]) for name in (generator.model, generator.draft)
         )
         return (
-            f'<p class="state ready" role="status" data-tip="{escape(generator.description)}">'
-            f"<b>{model}</b> <span>draft: {draft}</span></p>"
+            f'<p class="state ready" role="status">'
+            f'<b data-tip="{escape(generator.description)}">{model}</b> <span>draft: {draft}</span></p>'
             + render_alert(status.error or "")
             + "".join(f'<p class="note">{escape(notice)}</p>' for notice in generator.notices)
         )

@@ -32,7 +32,7 @@ def render_welcome() -> str:
     )
     return (
         '<div class="welcome"><h2>What shall we talk about?</h2>'
-        "<p>A small model guesses ahead, and the large one checks. The reply comes sooner, and is the same.</p>"
+        "<p>A small model guesses ahead, and the large one checks: the same reply, sooner.</p>"
         f'<div class="examples">{examples}</div></div>'
     )
 

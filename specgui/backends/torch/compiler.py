@@ -2,6 +2,7 @@
 
 import os
 import threading
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,12 +18,25 @@ from specgui.backends.torch.network import Inputs, Network, Pass, empty_cache
 from specgui.files import cache_folder
 
 
-def keep_cache_between_starts() -> None:
+def _keep_cache_between_starts() -> None:
     """torch's default is a temporary folder, which it writes into the environment once it is used."""
     if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_"):
         with suppress(OSError):
             (cache_folder() / "inductor").mkdir(parents=True, exist_ok=True)
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+
+
+def _allow_spaces_in_torchs_path() -> None:
+    """Inductor does not quote torch's folder for the linker, so give it a link by a plainer name."""
+    from torch.utils import cpp_extension
+
+    folder = cpp_extension.TORCH_LIB_PATH
+    if " " in folder:
+        link = cache_folder() / f"torch-{zlib.crc32(folder.encode()):x}"
+        with suppress(OSError):
+            if not link.exists():
+                link.symlink_to(folder)
+            cpp_extension.TORCH_LIB_PATH = str(link)
 
 
 @contextmanager
@@ -46,7 +60,8 @@ def compiled(network: Pass, cache: list[Tensor]) -> Pass:
     On CUDA, each bucket of decoding rows then gets its own graph, which copies the inputs into
     static buffers and works on the cache where it lies.
     """
-    keep_cache_between_starts()
+    _keep_cache_between_starts()
+    _allow_spaces_in_torchs_path()
     for layer in cache:
         torch._dynamo.mark_static_address(layer, guard=False)
     # Coordinate descent turns one-row products into reductions that run near the memory's speed.
@@ -73,7 +88,8 @@ def compiled(network: Pass, cache: list[Tensor]) -> Pass:
 @torch.no_grad()
 def export(network: Network, device: torch.device, cache_dtype: torch.dtype, path: Path) -> None:
     """The cache and RoPE's angles are inputs, so a package serves any context."""
-    keep_cache_between_starts()
+    _keep_cache_between_starts()
+    _allow_spaces_in_torchs_path()
     config, (rows, keys, outputs, slots) = network.config, (5, 300, 3, 1000)
 
     def indices(count: int) -> Tensor:
