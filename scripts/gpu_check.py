@@ -29,15 +29,16 @@ os.environ.setdefault("SPECGUI_CACHE_DIR", CACHE.name)
 from specgui.backends.base import Capacity, Segment  # noqa: E402
 from specgui.backends.torch import devices  # noqa: E402
 from specgui.backends.torch.backend import TorchBackend  # noqa: E402
-from specgui.backends.torch.network import FP8, Network  # noqa: E402
+from specgui.backends.torch.network import FP8, Network, empty_cache  # noqa: E402
 from specgui.engine.engine import Engine  # noqa: E402
 from specgui.engine.reply import Decision, Reply, Tally  # noqa: E402
-from specgui.model.config import Llama3Scaling, ModelConfig, Rope  # noqa: E402
-from specgui.model.transformer import Weight  # noqa: E402
+from specgui.model.config import ModelConfig  # noqa: E402
+from specgui.model.rope import Llama3Scaling, Rope  # noqa: E402
+from specgui.model.weights import Weight, WeightSource  # noqa: E402
 from specgui.progress import report_nothing  # noqa: E402
 from specgui.sampling.sampler import Sampler, TokenSets  # noqa: E402
 
-ROPE = Rope(500000, llama3=Llama3Scaling(8, 1, 4, 8192))
+ROPE = Rope(500000, scaling=Llama3Scaling(8, 1, 4, 8192))
 SMALL = ModelConfig(512, 128, 256, layers=2, heads=4, kv_heads=2, head_size=32, trained_context=8192, rope=ROPE)
 LLAMA_8B = ModelConfig(
     128256, 4096, 14336, layers=32, heads=32, kv_heads=8, head_size=128, trained_context=8192, rope=ROPE
@@ -48,9 +49,7 @@ TARGET_SHARE = 0.75  # of the copy bandwidth, for compiled bfloat16 decoding on 
 LAST_START = 6 * 60  # seconds after which the draft is timed without compiling, to end within eight minutes
 
 
-class RandomWeights:
-    identity = "random"
-
+class RandomWeights(WeightSource):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -78,7 +77,7 @@ class Recorder:
         self.tokens: list[int] = []
         self.moments: list[float] = []
 
-    def on_prompt(self, computed: int, total: int) -> None:
+    def on_prompt(self, computed: int, total: int, place: int = 0) -> None:
         pass
 
     def on_token(self, decision: Decision) -> bool:
@@ -95,7 +94,8 @@ def build(
     config: ModelConfig, device: torch.device, dtype: torch.dtype, quantize: str = "none", fp8: bool = False
 ) -> TorchBackend:
     network = Network(config, RandomWeights(device), device, dtype, quantize)
-    backend = TorchBackend(config, network, CAPACITY, device, FP8 if fp8 else dtype, network.weight_bytes, quantize)
+    cache = empty_cache(config, CAPACITY.slots, FP8 if fp8 else dtype, network.layer_devices)
+    backend = TorchBackend(config, network, CAPACITY, cache, network.weight_bytes, quantize)
     backend.draws_on_device = True
     return backend
 

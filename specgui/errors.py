@@ -11,3 +11,19 @@ class InputError(SpecguiError):
 
 class NotReadyError(SpecguiError):
     """No model can take the request just now."""
+
+
+class BusyError(NotReadyError):
+    """The queue is full, or the caller has had their share. Trying later will do."""
+
+
+class OverLimitError(InputError):
+    """The request is sound, but asks for more than this caller may have."""
+
+
+class TooLargeError(InputError):
+    """A request's body or an upload is past its limit."""
+
+
+class ForbiddenError(InputError):
+    """Only the owner may do this."""

@@ -28,11 +28,12 @@ class Token:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """A long prompt is being read."""
+    """A long prompt is being read, or the reply is waiting its turn."""
 
     sample: int
     computed: int
     total: int
+    place: int = 0  # in the queue, from 1; 0 once it is being read
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,40 +6,61 @@ import secrets
 import threading
 import time
 import weakref
-from collections import abc
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from specgui.backends.base import Backend
 from specgui.engine.reply import Reply
 from specgui.errors import InputError, SpecguiError
-from specgui.events import Event, Finished, Text
 from specgui.loading import Loader
+from specgui.model.lora import Adapters
 from specgui.narrator import Narrator
+from specgui.pacing import EventQueue, Events, paced
 from specgui.progress import Report, report_nothing
 from specgui.runner import Runner
 from specgui.sampling.sampler import Sampler, TokenSets
 from specgui.settings import ModelOptions, Settings
-from specgui.text import prompts
+from specgui.text import formats, prompts
 from specgui.text.prompts import Prompt
 from specgui.text.stream import TextStream
 
 log = logging.getLogger(__name__)
 
-Events = abc.Generator[Event, None, None]
 NO_FORMAT = (
     "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
 )
 NO_DRAFT = "No draft model is loaded, so nothing was guessed. Choose one, or set speculation to auto."
 
 
+@dataclass(frozen=True)
+class Job:
+    """A request that has been checked and encoded."""
+
+    prompt: Prompt
+    settings: Settings
+    known: bytes  # text that the reply will repeat
+    sets: TokenSets
+    ends: frozenset[int]
+    negative: list[int] | None
+    started: float
+
+
 def load(model: str | Path | None = None, *, on_progress: Report = report_nothing, **options: Any) -> "Generator":
-    """Load a model from a folder or a Hugging Face id. `options` are the model flags, such as `draft`."""
-    named = {
-        key: str(value) if isinstance(value, Path) else value for key, value in (options | {"model": model}).items()
-    }
+    """Load a model from a folder, a GGUF file or a Hugging Face id. `options` are the model flags, such as `draft`."""
+
+    def spelled(value: Any) -> Any:
+        return (
+            [*map(spelled, value)]
+            if isinstance(value, (list, tuple))
+            else str(value)
+            if isinstance(value, Path)
+            else value
+        )
+
+    named = {key: spelled(value) for key, value in (options | {"model": model}).items()}
     return Generator(Loader(ModelOptions.parse(named), on_progress))
 
 
@@ -47,23 +68,22 @@ class Generator:
     """A loaded model, made by `load`. Any number of threads may use it at once."""
 
     def __init__(self, loader: Loader) -> None:
-        trace = Path(loader.options.profile) if loader.options.profile else None
-        if trace and (trace.is_dir() or not trace.parent.is_dir()):
-            raise SpecguiError(f"Cannot write a trace to {trace}. Name a file in a folder that exists.")
-        self._runner = Runner(loader.build_engine, trace)
-        # Also at exit: a thread that is killed inside torch aborts the process.
-        weakref.finalize(self, self._runner.close)
-        self._verbose = loader.options.verbose
-        self._format, self._tokenizer = loader.chat_format, loader.target.tokenizer
-        self._vocabulary = loader.target.config.vocabulary
-        self._ends = self._in_vocabulary(loader.end_tokens)
+        target = self._build(loader)
+        self._verbose, self._target = loader.options.verbose, loader.target
+        self._tokenizer, self._vocabulary = loader.target.tokenizer, loader.target.config.vocabulary
         self._containing = lru_cache(8)(self._tokenizer.containing)
+        self._load_notices = tuple(loader.notices)
+        self._use_format(loader.chat_format)
         self.model: str = loader.target.name
         self.draft: str | None = loader.draft_name
+        self.adapters: tuple[str, ...] = loader.options.lora
         self.context: int = loader.context
-        self.device: str = self._runner.engine.target.device_type
-        self.description: str = self._runner.engine.target.description
-        self.notices: tuple[str, ...] = (*loader.notices, *[NO_FORMAT] * self._format.is_guess)
+        self.device: str = target.device_type
+        self.description: str = target.description
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return (*self._load_notices, *[NO_FORMAT] * self._format.is_guess)
 
     def chat(
         self,
@@ -80,22 +100,44 @@ class Generator:
         started, settings = time.perf_counter(), settings or Settings()
         return self._start(self._chat_prompt(messages, settings), settings, cancel, started)
 
-    def complete(self, text: str, settings: Settings | None = None, *, cancel: threading.Event | None = None) -> Events:
-        """Continue plain text, with no chat format. Otherwise like `chat`."""
+    def complete(
+        self, text: str | Sequence[int], settings: Settings | None = None, *, cancel: threading.Event | None = None
+    ) -> Events:
+        """Continue plain text or token ids, with no chat format. Otherwise like `chat`."""
         started, settings = time.perf_counter(), settings or Settings()
         prompt = prompts.raw_prompt(text, self._tokenizer, self._context_for(settings))
+        self._require_known(prompt.ids)
         return self._start(self._with_bos_rule(prompt, settings), settings, cancel, started)
 
-    def encode(self, given: str | Iterable[Mapping[str, Any]], settings: Settings | None = None) -> list[int]:
-        """The ids of plain text, or of the prompt that `chat` would make of messages."""
-        if isinstance(given, str):
-            return self._tokenizer.encode(prompts.clean(given))
-        return self._chat_prompt(given, settings or Settings()).ids
+    def encode(
+        self,
+        given: str | Iterable[Mapping[str, Any]],
+        settings: Settings | None = None,
+        *,
+        bos: bool = False,
+        special_tokens: bool = False,
+    ) -> list[int]:
+        """The ids of plain text, or of the prompt that `chat` would make of messages.
 
-    def decode(self, tokens: Iterable[int]) -> str:
-        """Special tokens are spelled out."""
-        names = self._tokenizer.special_names
+        In plain text, `special_tokens` makes a special token's spelling stand for that token.
+        """
+        if not isinstance(given, str):
+            return self._chat_prompt(given, settings or Settings()).ids
+        tokenizer = self._tokenizer
+        ids = (tokenizer.encode_spelled if special_tokens else tokenizer.encode)(prompts.clean(given))
+        return [tokenizer.bos, *ids] if bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos] else ids
+
+    def decode(self, tokens: Iterable[int], *, special_tokens: bool = True) -> str:
+        """Special tokens are spelled out, or else left out."""
+        names = self._tokenizer.special_names if special_tokens else {}
         return b"".join(names.get(token) or self._tokenizer.piece(token) for token in tokens).decode(errors="replace")
+
+    def use_adapters(self, *adapters: str | Path, on_progress: Report = report_nothing) -> None:
+        """Replace the LoRA adapters, each given as NAME or NAME:SCALE. Replies in progress end."""
+        entries = ModelOptions.parse({"lora": list(map(str, adapters))}).lora
+        opened = Adapters(entries, self._target.config, on_progress) if entries else None
+        self._runner.change(lambda engine: engine.target.adapt(opened, on_progress))
+        self.adapters = entries
 
     def close(self) -> None:
         """End the replies in progress, and free the models."""
@@ -106,6 +148,25 @@ class Generator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _build(self, loader: Loader) -> Backend:
+        trace = Path(loader.options.profile) if loader.options.profile else None
+        if trace and (trace.is_dir() or not trace.parent.is_dir()):
+            raise SpecguiError(f"Cannot write a trace to {trace}. Name a file in a folder that exists.")
+        self._runner = Runner(loader.build_engine, trace)
+        # Also at exit: a thread that is killed inside torch aborts the process.
+        weakref.finalize(self, self._runner.close)
+        return self._runner.engine.target
+
+    def _use_format(self, chat_format: formats.ChatFormat) -> None:
+        self._format, self._ends = chat_format, self._in_vocabulary(formats.end_tokens(self._target.facts, chat_format))
+
+    def _require_known(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < self._vocabulary:
+                raise InputError(
+                    f"There is no token {str(token)[:20]}. This model's ids go up to {self._vocabulary - 1}."
+                )
 
     def _chat_prompt(self, messages: Iterable[Mapping[str, Any]], settings: Settings) -> Prompt:
         context = self._context_for(settings)
@@ -128,11 +189,9 @@ class Generator:
     def _start(self, prompt: Prompt, settings: Settings, cancel: threading.Event | None, started: float) -> Events:
         if settings.seed in (None, -1):
             settings = settings.model_copy(update={"seed": secrets.randbelow(2**31)})
-        assert settings.seed is not None
         if self._verbose:
-            log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt"}))
-        if (highest := max([0, *settings.logit_bias, *settings.stop_token_ids])) >= self._vocabulary:
-            raise InputError(f"There is no token {highest}. This model's ids go up to {self._vocabulary - 1}.")
+            log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt", "stop"}))
+        self._require_known([*settings.logit_bias, *settings.stop_token_ids])
         if not prompt.ids:
             raise InputError("The prompt is empty. Type something to continue.")
         if settings.speculation == "draft" and not self.draft:
@@ -145,27 +204,33 @@ class Generator:
             openers,
         )
         ends, negative = self._ends | frozenset(settings.stop_token_ids), self._negative_prompt(prompt, settings)
-        events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
-        replies, namespace = [], None if settings.cache_prompt else object()
+        return self._run(Job(prompt, settings, known, sets, ends, negative, started), cancel)
+
+    def _run(self, job: Job, cancel: threading.Event | None) -> Events:
+        prompt, settings = job.prompt, job.settings
+        assert settings.seed is not None
+        self._runner.require_room(settings.n)
+        events: EventQueue = queue.SimpleQueue()
+        replies, namespace, closed = [], None if settings.cache_prompt else object(), threading.Event()
         for sample in range(settings.n):
             narrator = Narrator(
                 sample=sample,
                 prompt=prompt,
                 settings=settings,
                 tokenizer=self._tokenizer,
-                stream=TextStream(settings.stop, known),
-                end_tokens=ends,
+                stream=TextStream(settings.stop + prompt.stops, job.known),
+                end_tokens=job.ends,
                 context=self.context,
                 peak_memory=self._runner.engine.target.peak_memory,
                 events=events,
-                started=started,
+                started=job.started,
             )
-            sampler = Sampler(settings, settings.seed, sample, prompt.ids, self._vocabulary, sets)
+            sampler = Sampler(settings, settings.seed, sample, prompt.ids, self._vocabulary, job.sets)
             replies.append(
-                Reply(prompt.ids, sampler, narrator, narrator.tally, ends, negative, prompt.pinned, namespace)
+                Reply(prompt.ids, sampler, narrator, narrator.tally, job.ends, job.negative, prompt.pinned, namespace)
             )
-            replies[-1].cancel_signals += [cancel] if cancel else []
-        return self._stream(replies, events, settings.stream_interval)
+            replies[-1].cancel_signals += [closed, cancel] if cancel else [closed]
+        return paced(lambda: self._runner.submit(replies), events, settings, closed)
 
     def _heal(self, prompt: Prompt, settings: Settings) -> tuple[Prompt, bytes, frozenset[int] | None]:
         """The prompt to compute, text that the reply will repeat, and the tokens that it may start with."""
@@ -185,44 +250,3 @@ class Generator:
             raise InputError("negative_prompt is longer than half the context. Shorten it.") from error
         # A model that starts raw text with nothing still needs one token to go on.
         return ids or [prompt.ids[0] if self._format.bos is None else self._format.bos]
-
-    def _stream(self, replies: list[Reply], events: "queue.SimpleQueue[Event | Exception]", interval: float) -> Events:
-        closed = threading.Event()
-        for reply in replies:
-            reply.cancel_signals.append(closed)
-        self._runner.submit(replies)
-        unfinished, due = len(replies), 0.0
-        try:
-            while unfinished:
-                batch = [events.get()]
-                while isinstance(batch[-1], Text) or not events.empty():
-                    try:
-                        batch.append(events.get(timeout=max(0, due - time.perf_counter())))
-                    except queue.Empty:
-                        break
-                for event in _joined(batch):
-                    if isinstance(event, Exception):
-                        raise event
-                    unfinished -= isinstance(event, Finished)
-                    if isinstance(event, Text):
-                        due = time.perf_counter() + interval
-                    yield event
-        finally:
-            closed.set()  # must not block: a web server may close us on its event loop
-
-
-def _joined(events: list[Event | Exception]) -> list[Event | Exception]:
-    """One `Text` for each sample, in the place of its first."""
-    joined: list[Event | Exception] = []
-    texts: dict[int, list[Text]] = {}
-    for event in events:
-        if isinstance(event, Text):
-            texts.setdefault(event.sample, []).append(event)
-        if not isinstance(event, Text) or len(texts[event.sample]) == 1:
-            joined.append(event)
-    for index, event in enumerate(joined):
-        if isinstance(event, Text):
-            parts = texts[event.sample]
-            tokens = tuple(token for part in parts for token in part.tokens)
-            joined[index] = replace(event, text="".join(part.text for part in parts), tokens=tokens)
-    return joined

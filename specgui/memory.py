@@ -1,5 +1,6 @@
 """Running out of memory: foreseeing it, recognising it, and recovering."""
 
+import ctypes
 import gc
 import sys
 
@@ -28,6 +29,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def return_memory() -> None:
     gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)  # glibc would keep what a tokenizer or a quantizer has freed
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
         if torch.backends.mps.is_available():

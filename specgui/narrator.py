@@ -1,11 +1,11 @@
 """Turns one reply's token ids into events."""
 
-import queue
 import time
 from collections.abc import Callable
 
 from specgui.engine.reply import Decision, Tally
-from specgui.events import Alternative, Event, Finished, FinishReason, Progress, Stats, Text, Token
+from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
+from specgui.pacing import EventQueue
 from specgui.sampling import filters
 from specgui.settings import Settings
 from specgui.text.prompts import Prompt
@@ -32,7 +32,7 @@ class Narrator:
         end_tokens: frozenset[int],
         context: int,
         peak_memory: Callable[[], int],
-        events: "queue.SimpleQueue[Event | Exception]",
+        events: EventQueue,
         started: float,
     ) -> None:
         self.tally = Tally()
@@ -42,8 +42,8 @@ class Narrator:
         self._started = self._first = self._last = started
         self._count = 0
 
-    def on_prompt(self, computed: int, total: int) -> None:
-        self._events.put(Progress(sample=self._sample, computed=computed, total=total))
+    def on_prompt(self, computed: int, total: int, place: int = 0) -> None:
+        self._events.put(Progress(sample=self._sample, computed=computed, total=total, place=place))
 
     def on_token(self, decision: Decision) -> bool:
         self._last = time.perf_counter()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from specgui.engine.engine import Engine
 from specgui.engine.reply import Reply
-from specgui.errors import NotReadyError, SpecguiError
+from specgui.errors import BusyError, NotReadyError, SpecguiError
 from specgui.memory import OUT_OF_MEMORY, is_out_of_memory, return_memory
 from specgui.tracing import chrome_trace
 
@@ -26,9 +26,10 @@ class Runner:
 
     def __init__(self, build: Callable[[], Engine], trace: Path | None = None) -> None:
         """Returns once `build` has run on the new thread, or raises what it raised."""
-        self._inbox: queue.SimpleQueue[Sequence[Reply] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Sequence[Reply] | Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._closed = False
+        self._unadmitted = 0
         self._trace = trace
         built: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(build, built), name="specgui-engine", daemon=True)
@@ -37,11 +38,32 @@ class Runner:
 
     def submit(self, replies: Sequence[Reply]) -> None:
         with self._lock:
-            if self._closed:
-                raise NotReadyError("The model has been unloaded. Load one, then try again.")
-            if len(self.engine.replies) + self._inbox.qsize() + len(replies) > MOST_REPLIES:
-                raise NotReadyError("Too many replies are waiting. Try again in a moment.")
+            self.require_room(len(replies))
+            self._unadmitted += len(replies)
             self._inbox.put(replies)
+
+    def require_room(self, replies: int) -> None:
+        if self._closed:
+            raise NotReadyError("The model has been unloaded. Load one, then try again.")
+        if len(self.engine.replies) + self._unadmitted + replies > MOST_REPLIES:
+            raise BusyError("Too many replies are waiting. Try again in a moment.")
+
+    def change(self, action: Callable[[Engine], None]) -> None:
+        """End the replies in progress, forget the cache, and run `action` on the engine's thread."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            self.engine.abort("cancelled")
+            try:
+                action(self.engine)
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error)
+
+        with self._lock:
+            self.require_room(-MOST_REPLIES)
+            self._inbox.put(run)
+        done.result()
 
     def close(self) -> None:
         """End the replies in progress, and free the models."""
@@ -82,11 +104,16 @@ class Runner:
         while not (self.engine.replies and self._inbox.empty()):
             if (replies := self._inbox.get()) is None:
                 return False
+            if callable(replies):
+                replies()
+                continue
             for reply in replies:
                 try:
                     self.engine.add(reply)
                 except ValueError as error:
                     reply.listener.on_end(error)
+            with self._lock:
+                self._unadmitted -= len(replies)
         return True
 
     def _step(self) -> None:
@@ -96,6 +123,8 @@ class Runner:
         except Exception as error:
             if is_out_of_memory(error):
                 message = OUT_OF_MEMORY
+            elif isinstance(error, SpecguiError):
+                log.error("%s", message := str(error))
             else:
                 log.exception("A step failed")
                 message = f"Generation failed ({type(error).__name__}: {error}). The log has the details; try again."

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from specgui.errors import InputError
 
@@ -183,13 +183,17 @@ Quantization = Literal["auto", "none", "int8", "int6", "int4"]
 class ModelOptions(Schema):
     """What is loaded, and how it runs."""
 
-    model: str | None = option(None, "A folder or a Hugging Face id. The default suits the device.")
+    model: str | None = option(None, "A folder, a GGUF file, or a Hugging Face id as owner/model[@revision][:quant]. The default suits the device.")
     draft: str = option("auto", "A smaller model with the same tokenizer, or auto, self or none.")
-    quantize: Quantization = option("auto", "The model's weights. auto is int8 on the CPU kernels, else none.")
+    quantize: Quantization = option("auto", "The model's weights. auto keeps a quantized file as it is; otherwise it is int8 on the CPU kernels, else none.")
     draft_quantize: Quantization = option("auto", "The draft's weights. auto is int6 on the CPU kernels, else none; for self it is int4.")
     context: int | None = option(None, "Tokens of prompt and reply. The default is 4096, or less if the model was trained on less.", 16, 2**20)
+    chat_format: str = option("auto", "auto, llama2, llama3, chatml, or a .jinja file.")
+    lora: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=16)] = option((), "A PEFT adapter's folder or Hugging Face id, as NAME or NAME:SCALE.")
+    tokenizer: str | None = option(None, "A tokenizer kept elsewhere: its file, its folder or a Hugging Face id.")
+    experts_per_token: int | None = option(None, "How many experts each token uses, in place of the model's own number.", 1, 256)
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
-    backend: Literal["auto", "cpu", "torch"] = option("auto", "cpu is the C kernels; auto takes them on a CPU.")
+    backend: Literal["auto", "cpu", "torch", "transformers"] = option("auto", "cpu is the C kernels; auto takes them on a CPU. transformers runs other architectures.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the torch back end. auto is bfloat16 where the device has it, else float16 (float32 on a CPU).")
     compile: bool | None = option(None, "Compile decoding on the torch back end. The default on CUDA.")
     compile_prefill: bool = option(False, "Compile the reading of prompts too.")
@@ -199,6 +203,8 @@ class ModelOptions(Schema):
     cache_tokens: int | None = option(None, "Tokens that the KV cache holds for all chats together. The default is one context.", 16, 2**24)
     threads: int | None = option(None, "CPU threads. The default is the physical cores that we may use.", 1, 256)
     kernels: Literal["auto", "avx512", "avx2", "neon", "portable"] = option("auto", "Force a path of the CPU kernels.")
+    tensor_parallel: int = option(1, "Shard the model over this many processes, one for each GPU. torchrun sets it for you.", 1, 256)
+    gpu_split: Annotated[str, Field(pattern=r"^(auto|\d{1,6}(\.\d+)?(, ?\d{1,6}(\.\d+)?)*)$")] | None = option(None, "Spread layers over the GPUs: auto, or each one's gigabytes, such as 20,24.")
     rope_scale: float = option(1.0, "Divide positions by this, to stretch the context.", 1, 1024)
     rope_alpha: float | None = option(None, "Stretch the context by raising RoPE's base. Worked out when context exceeds the trained length.", 1, 10**6)
     draft_rope_scale: float = option(1.0, "rope_scale for the draft.", 1, 1024)
@@ -207,6 +213,13 @@ class ModelOptions(Schema):
     trust_export: bool = option(False, "Run an exported package that was built elsewhere. It holds native code.")
     profile: str | None = option(None, "Write a Chrome trace of the first reply to this file.")
     verbose: bool = option(False, "Log each request's settings.")
+
+    @field_validator("lora", "gpu_split", mode="before")
+    @classmethod
+    def _as_yaml_reads_them(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "lora":
+            return [value] if isinstance(value, str) else value
+        return ",".join(map(str, value)) if isinstance(value, list) else value and str(value).lower()
 
 
 class ServerOptions(Schema):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from specgui import machine
 from specgui.model.config import ModelConfig
+from specgui.model.lora import Adapters
+from specgui.progress import Report
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import Rule
 
@@ -111,6 +113,10 @@ class Backend(ABC):
         self, requests: Sequence[DraftRequest], spare_slots: Sequence[int], effort: Effort, vocabulary: int
     ) -> Proposal:
         """Guess how each request goes on, in ids under `vocabulary`. `spare_slots` are scratch space."""
+
+    @abstractmethod
+    def adapt(self, adapters: Adapters | None, report: Report) -> None:
+        """Replace the LoRA adapters. What the cache holds is stale afterwards."""
 
     def padded_rows(self, rows: int) -> int:
         """The number of rows that a pass of `rows` pays for."""

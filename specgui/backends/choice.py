@@ -8,12 +8,17 @@ from pathlib import Path
 from specgui.backends.cpu.build import KernelsUnavailableError
 from specgui.backends.cpu.maker import CpuMaker
 from specgui.backends.maker import Maker
-from specgui.backends.package import is_package
 from specgui.errors import SpecguiError
+from specgui.model.hub import local_path
+from specgui.model.stored import EXPORT_MANIFEST
 from specgui.settings import ModelOptions
 
 
 def choose(options: ModelOptions) -> Maker:
+    if options.backend == "transformers":
+        from specgui.backends.torch.foreign import ForeignMaker
+
+        return ForeignMaker(options)
     reason = _why_torch(options)
     if options.backend == "cpu" and reason:
         raise SpecguiError(f"{reason} needs the torch back end. Leave out that, or --backend cpu.")
@@ -41,7 +46,9 @@ def _why_torch(options: ModelOptions) -> str | None:
         "--compile": options.compile,
         "--compile-prefill": options.compile_prefill,
         "--attention": options.attention != "auto",
-        "An exported model": any(is_package(Path(name).expanduser()) for name in (options.model or "", options.draft)),
+        "--tensor-parallel": options.tensor_parallel > 1,
+        "--gpu-split": options.gpu_split,
+        "An exported model": any(local_path(f"{name}/{EXPORT_MANIFEST}") for name in (options.model, options.draft)),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 

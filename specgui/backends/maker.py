@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 from specgui import machine, memory
 from specgui.backends.base import Backend, Capacity
 from specgui.model import catalog, hub
 from specgui.model.checkpoint import Checkpoint
 from specgui.model.config import ModelConfig
+from specgui.model.stored import SINGLE, Stored
+from specgui.model.weights import weights_of
 from specgui.progress import Report
 from specgui.settings import ModelOptions, Quantization
 
@@ -19,11 +21,25 @@ WORKING_MEMORY = 300_000_000
 @dataclass(frozen=True)
 class Model:
     name: str
-    folder: Path
+    stored: Stored
     config: ModelConfig
     capacity: Capacity
     quantize: Quantization
     is_draft: bool
+
+    @cached_property
+    def source(self) -> Checkpoint:
+        return self.stored.open(self.config)
+
+    @property
+    def known_source(self) -> Checkpoint | None:
+        """Formats that can hold quantized weights are on disk by now. The others may be yet to be fetched."""
+        return None if self.stored.format in (*SINGLE, "export") else self.source
+
+    @property
+    def is_packed(self) -> bool:
+        source, matrices = self.known_source, (weight for weight in weights_of(self.config) if weight.is_matrix)
+        return source is not None and any(source.packing(part) for weight in matrices for part in weight.parts)
 
 
 class Maker(ABC):
@@ -36,6 +52,9 @@ class Maker(ABC):
     def default_model(self) -> str:
         return catalog.CPU_DEFAULT
 
+    def read_config(self, stored: Stored) -> ModelConfig:
+        return stored.read_config()
+
     def available_memory(self) -> int:
         return machine.available_memory()
 
@@ -45,8 +64,12 @@ class Maker(ABC):
 
     def fetch(self, model: Model, report: Report) -> None:
         """Get the weights, and check that they are whole."""
-        hub.fetch_weights(model.name, model.folder, report)
-        Checkpoint(model.folder, model.config)
+        hub.fetch_weights(model.name, model.stored, report)
+        self.notices += model.source.notices
+
+    def quantization(self, model: Model) -> Quantization:
+        """What `auto` comes to. It stays `auto` for weights that keep the packing of their file."""
+        return "none" if model.quantize == "auto" and not model.is_packed else model.quantize
 
     @abstractmethod
     def measure_bandwidth(self) -> float:

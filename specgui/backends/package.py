@@ -13,8 +13,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from specgui.errors import SpecguiError
 from specgui.files import cache_folder, read_json_object
+from specgui.model.stored import EXPORT_LIBRARY as LIBRARY
+from specgui.model.stored import EXPORT_MANIFEST as MANIFEST
 
-MANIFEST, LIBRARY = "specgui-export.json", "model.pt2"
 FORMAT_VERSION = 1
 
 
@@ -28,13 +29,6 @@ class Manifest:
     attention: str
     weight_bytes: int
     version: int = FORMAT_VERSION
-
-
-def is_package(folder: Path) -> bool:
-    try:
-        return (folder / MANIFEST).is_file()
-    except OSError:
-        return False
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -15,7 +15,6 @@ from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
 from specgui.generator import Generator
-from specgui.host import draft_alone
 from specgui.loading import DEFAULT_CONTEXT, Loader
 from specgui.settings import ModelOptions, Settings
 
@@ -62,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
         if settings.n > 1:
             done = runs.compare_sharing(generator, chats, settings, arguments.burn_in, progress)
         else:
-            draft = loaded.enter_context(draft_alone(options, generator, progress)) if generator.draft else None
+            draft = loaded.enter_context(Generator(Loader(loader.draft_alone(), progress))) if generator.draft else None
             done = runs.compare_speculation(generator, draft, chats, settings, arguments.burn_in, progress, measure)
     progress.clear()
     texts = {mode: [run.texts for run in its_runs] for mode, its_runs in done.items()}

@@ -5,6 +5,7 @@ import logging
 import time
 from pathlib import Path
 
+from specgui.backends.torch import exporting
 from specgui.backends.torch.maker import TorchMaker
 from specgui.cli.flags import read_flags
 from specgui.cli.terminal import ProgressLine
@@ -25,8 +26,12 @@ def run(arguments: argparse.Namespace) -> None:
     progress, started = ProgressLine(), time.perf_counter()
     loader = Loader(options.changed(backend="torch", draft="none"), progress)
     assert isinstance(loader.maker, TorchMaker)
+    model, destination = loader.models[0], Path(arguments.output).expanduser()
     try:
-        loader.maker.export(loader.models[0], Path(arguments.output).expanduser(), progress)
+        exporting.require_exportable(model, destination)
+        network = loader.maker.network(model, progress)
+        progress("Compiling", None)
+        exporting.export(model, network, loader.maker.quantization(model), options, destination)
     except OSError as error:
         raise SpecguiError(f"Cannot write {arguments.output}: {error.strerror}. Choose another folder.") from error
     log.info("Exported in %.0f s. Use it with --model or --draft: %s", time.perf_counter() - started, arguments.output)

@@ -40,6 +40,7 @@ class Engine:
         for reply in [reply for reply in self.replies if reply.cancelled]:
             self._finish(reply, "cancelled")
         works = scheduler.plan(self.replies, self.pool, self.target.capacity.chunk)
+        self._tell_places(works)
         if not works:
             return
         round_ = self.speculator.guess(works, self.pool.available)
@@ -60,6 +61,15 @@ class Engine:
             model.pool = SlotPool(model.pool.size)
         for reply in replies:
             reply.listener.on_end(reason)
+
+    def _tell_places(self, works: Sequence[Work]) -> None:
+        moving = {work.reply for work in works}
+        waiting = (reply for reply in self.replies if reply not in moving and not reply.written)
+        for place, reply in enumerate(waiting, 1):
+            # Samples that wait for a twin to read their prompt are not in a queue.
+            if place != reply.place and not any(reply.prompt is other.prompt for other in moving):
+                reply.place = place
+                reply.listener.on_prompt(len(reply.lanes[0].slots), len(reply.prompt), place)
 
     def _segments(self, work: Work) -> list[Segment]:
         """Each lane's pending tokens, then the tree, hung from the last of them."""

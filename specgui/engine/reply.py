@@ -24,7 +24,8 @@ class Decision:
 class Listener(Protocol):
     """Called on the engine's thread, so it must not block."""
 
-    def on_prompt(self, computed: int, total: int) -> None: ...
+    def on_prompt(self, computed: int, total: int, place: int = 0) -> None:
+        """`place` is in the queue, from 1."""
 
     def on_token(self, decision: Decision) -> bool:
         """Return True to end the reply here."""
@@ -61,6 +62,7 @@ class Reply:
     namespace: Hashable = None
 
     cancel_signals: list[threading.Event] = field(default_factory=list)
+    place: int = 0  # in the queue, as last told to the listener
     lanes: list[Lane] = field(default_factory=list)
     draft_lane: Lane | None = None
     lookup: Lookup = field(default_factory=Lookup)

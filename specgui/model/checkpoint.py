@@ -1,87 +1,150 @@
-"""Reads weights from safetensors files, one tensor at a time."""
+"""Weights on disk, read one tensor at a time. This has what all formats share, and Hugging Face's own."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+import zipfile
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specgui.errors import SpecguiError
-from specgui.files import read_json_object
 from specgui.model.config import ModelConfig
-from specgui.model.transformer import Weight, weights_of
+from specgui.model.families import unreadable
+from specgui.model.weights import Shapes, Weight, WeightSource, weights_of
 
 if TYPE_CHECKING:
     import torch
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+FLOATS = ("F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16")
+# Tensors that give a format away, when its config does not.
+TELLTALES = {".q_invperm": "EXL2", ".trellis": "EXL3", ".g_idx": "GPTQ", ".qweight": "GPTQ or AWQ", ".biases": "MLX"}
 
 
-class WeightSource(Protocol):
-    @property
-    def identity(self) -> str:
-        """Changes whenever the weights do."""
-
-    def read(self, weight: Weight) -> torch.Tensor: ...
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights."""
-    shards = read_json_object(folder / INDEX).get("weight_map")
-    if (folder / SINGLE).is_file() or not isinstance(shards, dict):
-        return [SINGLE]
-    # An index is the model's word, so it may not lead out of the folder.
-    return sorted({Path(str(name)).name for name in shards.values()})
-
-
-class Checkpoint:
+class Checkpoint(WeightSource):
     """Every file and shape is checked on opening, before any memory is spent on weights."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        paths = [folder / name for name in weight_files(folder)]
-        self._homes: dict[str, Path] = {}
-        found = {}
-        for path in paths:
-            with _opened(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    self._homes[name] = path
-                    found[name] = (tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype())
+    def __init__(self, paths: Sequence[Path], config: ModelConfig, shapes: Shapes) -> None:
+        self.config = config
+        self.notices: list[str] = []
         for name, shape in (part for weight in weights_of(config) for part in weight.parts.items()):
-            if name not in found or found[name][0] != shape:
-                fault = f"has the shape {found[name][0]}, not {shape}" if name in found else "is missing"
+            if shapes.get(name) != shape:
+                fault = f"has the shape {shapes[name]}, not {shape}" if name in shapes else "is missing"
                 raise SpecguiError(
-                    f"The weights in {folder} do not fit its config.json: {name} {fault}. Download the model again."
+                    f"The weights in {paths[0].parent} do not fit their config: {name} {fault}. "
+                    "Check that the config is this model's, or download it again."
                 )
-            if found[name][1] not in ("F64", "F32", "F16", "BF16"):
-                raise SpecguiError(f"{name} is stored as {found[name][1]}. Use the model's unquantized weights.")
         self.identity = repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
 
     def read(self, weight: Weight) -> torch.Tensor:
         import torch
 
-        parts = []
-        for name in weight.parts:
-            # Opened anew each time: one lasting map would keep the whole file resident.
-            with _opened(self._homes[name], "pt") as file:
-                parts.append(file.get_tensor(name))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        parts = [self._tensor(name) for name in weight.parts]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return whole.float() + self.config.norm_offset if weight.kind == "norm" else whole
+
+    @abstractmethod
+    def _tensor(self, name: str) -> torch.Tensor: ...
+
+    def _row_order(self, name: str, rows: int) -> NDArray[np.int64] | slice:
+        """Meta's files and Llama GGUFs rotate adjacent rows of each query and key head; we rotate its halves."""
+        if ".q_proj." not in name and ".k_proj." not in name:
+            return slice(None)
+        return np.arange(rows).reshape(-1, self.config.head_size // 2, 2).swapaxes(1, 2).ravel()
+
+
+class HuggingFaceCheckpoint(Checkpoint):
+    def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
+        self._homes: dict[str, tuple[TensorFile, str]] = {}
+        for file in map(TensorFile, paths):
+            for stored in file.shapes:
+                if kind := TELLTALES.get(stored[stored.rfind(".") :]):
+                    raise unreadable(kind)
+                # Gemma 3 keeps its text half under one of two prefixes.
+                self._homes[re.sub(r"^(model\.)?language_model\.", r"\1", stored)] = file, stored
+        super().__init__(paths, config, {name: file.shapes[stored] for name, (file, stored) in self._homes.items()})
+        for name in (part for weight in weights_of(config) for part in weight.parts):
+            file, stored = self._homes[name]
+            if file.types[stored] not in FLOATS:
+                raise SpecguiError(f"{name} is stored as {file.types[stored]}. Use the model's unquantized weights.")
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        file, stored = self._homes[name]
+        return file.read(stored)
+
+
+class TensorFile:
+    """safetensors, or torch's pickle with nothing but weights allowed in it.
+
+    It is opened anew for each tensor: one lasting map would keep the whole file resident.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unmappable: dict[str, torch.Tensor] = {}
+        if path.suffix.lower() == ".safetensors":
+            with self._opened("numpy") as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+                found = {name: (tensor.get_shape(), tensor.get_dtype()) for name, tensor in slices.items()}
+        else:
+            found = {name: (tensor.shape, tensor.dtype) for name, tensor in self._unpickled().items()}
+        self.shapes: Shapes = {name: tuple(shape) for name, (shape, _) in found.items()}
+        self.types = {name: str(kind) for name, (_, kind) in found.items()}
+
+    def read(self, name: str) -> torch.Tensor:
+        if self._path.suffix.lower() != ".safetensors":
+            return self._unpickled()[name].detach()
+        with self._opened("pt") as file:
+            return file.get_tensor(name)
+
+    @contextmanager
+    def _opened(self, framework: str) -> Iterator[Any]:
+        from safetensors import SafetensorError, safe_open
+
+        with reading(self._path, SafetensorError), safe_open(self._path, framework) as file:
+            yield file
+
+    def _unpickled(self) -> dict[str, torch.Tensor]:
+        import torch
+
+        if self._unmappable:
+            return self._unmappable
+        with reading(self._path, Exception):  # a damaged pickle can raise anything
+            maps = zipfile.is_zipfile(self._path)  # the format from before torch 1.6 must be read whole
+            try:
+                content = torch.load(self._path, "cpu", weights_only=True, mmap=maps)
+            except Exception as error:
+                if "Unsupported global" not in str(error):
+                    raise ValueError(type(error).__name__) from error
+                raise SpecguiError(
+                    f"{self._path} holds code as well as weights, and will not be run. Use a safetensors copy."
+                ) from error
+            content = content.get("model", content)
+            tensors = {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
+        self._unmappable = {} if maps else tensors
+        return tensors
 
 
 @contextmanager
-def _opened(path: Path, framework: str) -> Iterator[Any]:
-    from safetensors import SafetensorError, safe_open
-
+def reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
+    """Gives each way in which a weight file can be bad its own message."""
     if not path.is_file():
-        raise SpecguiError(f"{path} is missing. Only safetensors weights can be read; download them again.")
+        raise SpecguiError(f"{path} is missing. Download the model again.")
     try:
-        with safe_open(path, framework) as file:
-            yield file
-    except OSError as error:
-        raise SpecguiError(f"Cannot read {path}: {error}. Check its permissions.") from error
-    except SafetensorError as error:
         with path.open("rb") as raw:
             if raw.read(23) == b"version https://git-lfs":
-                raise SpecguiError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
-        raise SpecguiError(f"{path} is cut off or damaged ({error}). Delete it and download it again.") from error
+                raise SpecguiError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        yield
+    except (SpecguiError, MemoryError):
+        raise
+    except OSError as error:
+        raise SpecguiError(f"Cannot read {path}: {error}. Check its permissions.") from error
+    except damage as error:
+        raise SpecguiError(
+            f"{path} is cut off or damaged ({str(error)[:200]}). Delete it and download it again."
+        ) from error

@@ -1,90 +1,129 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or by download."""
 
 import io
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from specgui.errors import SpecguiError
-from specgui.model.checkpoint import INDEX, SINGLE, weight_files
+from specgui.model import stored
+from specgui.model.stored import Stored
 from specgui.progress import Report
 
-DESCRIPTION_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
+DESCRIPTION_FILES = ("config.json", "generation_config.json", "params.json", *TOKENIZER_FILES)
 
 
-def find_description(name: str, report: Report) -> Path:
-    """The model's folder, with its config and tokenizer. Weights wait until these have been checked."""
-    path = Path(name).expanduser()
-    if _is_folder(name):
-        return path
-    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name) or path.is_file():
-        raise SpecguiError(f"{name[:200]!r} is not a model folder or a Hugging Face id such as owner/model.")
-    if (cached := _cached_folder(name)) and _is_complete(cached):
-        return cached
-    from huggingface_hub import snapshot_download
+class HubName(NamedTuple):
+    """owner/model@revision:quant"""
 
-    report(f"Looking up {name}", None)
-    with _explained(name):
-        patterns = [*DESCRIPTION_FILES, INDEX]
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_progress_bar(name, None)))
+    repo: str
+    revision: str | None
+    quant: str | None
+
+    @classmethod
+    def parse(cls, name: str, wanted: str = "a model folder, a GGUF file") -> "HubName":
+        plain = re.sub(r"^(https://)?(huggingface|hf)\.co/", "", name).rstrip("/")
+        match = re.fullmatch(
+            r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./-]{0,99}))?(?::(\w[\w./-]{0,199}))?", plain
+        )
+        if not match or ".." in name or match[1].lower().endswith((".gguf", ".pth", ".safetensors")):
+            raise SpecguiError(f"{name[:200]!r} is not {wanted} or a Hugging Face id such as owner/model.")
+        return cls(*match.groups())
+
+    def cached(self) -> Path | None:
+        home = cache_home() / f"models--{self.repo.replace('/', '--')}"
+        commit = self.revision or "main"
+        with suppress(OSError):
+            commit = (home / "refs" / commit).read_text().strip()
+        return folder if commit and (folder := home / "snapshots" / commit).is_dir() else None
+
+    def download(self, patterns: Sequence[str], report: Report) -> Path:
+        from huggingface_hub import snapshot_download
+
+        report(f"Looking up {self.repo}", None)
+        with _explained(self.repo):
+            bar = _progress_bar(self.repo, None)
+            return Path(
+                snapshot_download(self.repo, revision=self.revision, allow_patterns=[*patterns], tqdm_class=bar)
+            )
 
 
-def fetch_weights(name: str, folder: Path, report: Report) -> None:
-    if _is_folder(name):
+def cache_home() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def local_path(name: str) -> Path | None:
+    with suppress(OSError, ValueError, RuntimeError):  # a name too long for a path, or an unknown ~user
+        if name and (path := Path(name).expanduser()).exists():
+            return path
+    return None
+
+
+def find_local(name: str) -> Stored | None:
+    """The model, if it is on this machine."""
+    if path := local_path(name):
+        return stored.recognise(path)
+    if (path := local_path(name.rpartition(":")[0])) and path.is_dir():
+        return stored.recognise(path, name.rpartition(":")[2])
+    hub_name = HubName.parse(name)
+    if folder := hub_name.cached():
+        with suppress(SpecguiError):  # the hub may have what the cache lacks
+            found = stored.among(folder, names_in(folder), hub_name.quant)
+            if found.is_whole and (found.format == "GGUF" or _has_tokenizer(folder)):
+                return found
+    return None
+
+
+def find_model(name: str, report: Report) -> Stored:
+    """With its config and tokenizer. Where those have files of their own, weights wait until they are checked."""
+    if found := find_local(name):
+        return found
+    from huggingface_hub import HfApi
+
+    hub_name = HubName.parse(name)
+    folder = hub_name.download([*DESCRIPTION_FILES, *stored.INDEXES], report)
+    with _explained(hub_name.repo):
+        names = HfApi().list_repo_files(hub_name.repo, revision=hub_name.revision)
+    found = stored.among(folder, names, hub_name.quant)
+    if found.format not in stored.SINGLE:
+        fetch_weights(name, found, report)
+    return found
+
+
+def fetch_weights(name: str, found: Stored, report: Report) -> None:
+    if found.is_whole or not found.folder.is_relative_to(cache_home()) or local_path(name):
         return
     from huggingface_hub import hf_hub_download
 
-    for file in weight_files(folder):
-        if not (folder / file).is_file():
-            with _explained(name):
-                bar = _progress_bar(name if file == SINGLE else f"{name}/{file}", report)
-                hf_hub_download(name, file, revision=folder.name, tqdm_class=bar)
+    repo = HubName.parse(name).repo
+    for file, path in zip(found.names, found.paths, strict=True):
+        if not path.is_file():
+            with _explained(repo):
+                bar = _progress_bar(name if len(found.names) == 1 else f"{repo}/{file}", report)
+                hf_hub_download(repo, file, revision=found.folder.name, tqdm_class=bar)
 
 
-def cached_models() -> list[str]:
-    """Ids of the complete Llama models in the Hugging Face cache."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    from specgui.model.config import read_config
-
-    names = []
-    for entry in sorted(Path(HF_HUB_CACHE).glob("models--*")):
-        name = entry.name.removeprefix("models--").replace("--", "/")
-        try:
-            if (folder := _cached_folder(name)) and _is_complete(folder) and read_config(folder):
-                names.append(name)
-        except SpecguiError:
-            continue
-    return names
+def find_extra(name: str, wanted: str, files: Sequence[str], needed: Sequence[str], report: Report) -> Path:
+    """A tokenizer or an adapter: a local path, or a repository's `files`. A cached one needs one of `needed`."""
+    if path := local_path(name):
+        return path
+    hub_name = HubName.parse(name, wanted)
+    folder = hub_name.cached()
+    return folder if folder and any((folder / file).is_file() for file in needed) else hub_name.download(files, report)
 
 
-def _is_folder(name: str) -> bool:
-    try:
-        return bool(name) and Path(name).expanduser().is_dir()
-    except OSError:  # a name too long for a path
-        return False
+def names_in(folder: Path) -> list[str]:
+    return [Path(above, name).relative_to(folder).as_posix() for above, _, names in os.walk(folder) for name in names]
 
 
-def _cached_folder(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    with _explained(name):
-        config = try_to_load_from_cache(name, "config.json")
-    return Path(config).parent if isinstance(config, str) else None
-
-
-def _is_complete(folder: Path) -> bool:
-    has_tokenizer = (folder / "tokenizer.json").is_file() or (folder / "tokenizer.model").is_file()
-    return has_tokenizer and all((folder / file).is_file() for file in weight_files(folder))
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TOKENIZER_FILES[:2])
 
 
 def _progress_bar(name: str, report: Report | None) -> Any:
@@ -117,8 +156,10 @@ def _explained(name: str) -> Iterator[None]:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(cause, errors.GatedRepoError):
             message = f"{name} is gated. Accept its terms at huggingface.co/{name}, then set HF_TOKEN."
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            message = f"{name} has no such revision. Check what follows the @."
         elif isinstance(cause, errors.EntryNotFoundError) and status == 404:
-            message = f"{name} has no safetensors weights. Choose a repository that has them."
+            message = f"{name} has no weights that can be read. Choose a repository with safetensors or GGUF files."
         elif isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
             message = f"No model named {name} was found. Check the spelling; if it is private, set HF_TOKEN."
         elif isinstance(cause, OSError) and cause.filename or getattr(cause, "errno", None) == 28:

@@ -4,10 +4,12 @@ The torch back end carries the operations out. The CPU back end records them, an
 record in C.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Protocol, TypeVar
 
 from specgui.model.config import ModelConfig
+from specgui.model.weights import Part, head_name
 
 Rows = TypeVar("Rows")
 
@@ -15,79 +17,82 @@ Rows = TypeVar("Rows")
 class Operations(Protocol[Rows]):
     """Each acts on the rows of one flat batch. Weights are named as in `weights_of`."""
 
-    def embed(self, weight: str) -> Rows: ...
+    def embed(self, weight: str, scale: float) -> Rows: ...
 
     def norm(self, x: Rows, weight: str) -> Rows:
         """RMSNorm."""
 
-    def linear(self, x: Rows, weight: str, residual: Rows | None = None) -> Rows: ...
+    def norm_heads(self, qkv: Rows, weight: str) -> Rows:
+        """RMSNorm on each query and key head."""
 
-    def rotate(self, qkv: Rows) -> Rows:
-        """Apply RoPE to the query and key heads."""
+    def linear(self, x: Rows, weight: str) -> Rows: ...
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
+    def bias(self, x: Rows, weight: str) -> Rows: ...
+
+    def add(self, x: Rows, y: Rows) -> Rows: ...
+
+    def rotate(self, qkv: Rows, rope: int) -> Rows:
+        """Apply one of the config's `ropes` to the query and key heads."""
+
+    def attend(self, qkv: Rows, layer: int, window: int) -> Rows:
         """Store each row's keys and values in its slot, then attend to the slots that it may see."""
 
     def gate(self, gate_up: Rows) -> Rows:
-        """SwiGLU: SiLU of the first half, times the second."""
+        """The activation of the first half, times the second."""
+
+    def mix(self, x: Rows, scores: Rows, experts: Sequence[Callable[[Rows], Rows]]) -> Rows:
+        """For each row, the sum of its best-scoring experts, weighted by a softmax over them."""
+
+    def sum_ranks(self, x: Rows) -> Rows:
+        """Add up the shares of all tensor-parallel ranks."""
 
     def outputs(self, x: Rows) -> Rows:
         """Keep the rows that need logits."""
 
-
-def forward(ops: Operations[Rows], config: ModelConfig) -> Rows:
-    x = ops.embed("embedding")
-    for layer in range(config.layers):
-        qkv = ops.linear(ops.norm(x, f"attention_norm_{layer}"), f"qkv_{layer}")
-        x = ops.linear(ops.attend(ops.rotate(qkv), layer), f"attention_out_{layer}", residual=x)
-        gate_up = ops.linear(ops.norm(x, f"mlp_norm_{layer}"), f"gate_up_{layer}")
-        x = ops.linear(ops.gate(gate_up), f"down_{layer}", residual=x)
-    return ops.linear(ops.norm(ops.outputs(x), "norm"), head_name(config))
+    def cap(self, x: Rows, limit: float) -> Rows:
+        """Squeeze to within the limit, by tanh."""
 
 
-def head_name(config: ModelConfig) -> str:
-    return "embedding" if config.tied_head else "head"
+def forward(
+    ops: Operations[Rows],
+    config: ModelConfig,
+    adapted: Container[str] = (),
+    part: Part | None = None,
+    x: Rows | None = None,
+) -> Rows:
+    """`adapted` names the matrices that have LoRA weights. A `part` that starts late is given its input, `x`."""
 
+    def project(x: Rows, kind: str, place: str) -> Rows:
+        y = ops.linear(x, name := kind + place)
+        if name in adapted:
+            y = ops.add(y, ops.linear(ops.linear(x, f"{name}_lora_a"), f"{name}_lora_b"))
+        return ops.bias(y, f"{name}_bias") if kind in config.biased else y
 
-@dataclass(frozen=True)
-class Weight:
-    """A vector, or a matrix of one or more checkpoint tensors stacked by rows."""
+    def attention(x: Rows, layer: int) -> Rows:
+        qkv, is_windowed = project(x, "qkv", f"_{layer}"), layer in config.windowed
+        if config.head_norms:
+            qkv = ops.norm_heads(qkv, f"head_norm_{layer}")
+        qkv = ops.rotate(qkv, int(is_windowed and config.window_rope is not None))
+        return project(ops.attend(qkv, layer, config.window * is_windowed), "attention_out", f"_{layer}")
 
-    name: str
-    parts: dict[str, tuple[int, ...]]
+    def mlp(place: str, x: Rows) -> Rows:
+        return project(ops.gate(project(x, "gate_up", place)), "down", place)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shapes = list(self.parts.values())
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    def feed_forward(x: Rows, layer: int) -> Rows:
+        if not config.experts:
+            return mlp(f"_{layer}", x)
+        experts = [partial(mlp, f"_{layer}_{expert}") for expert in range(config.experts)]
+        return ops.mix(x, project(x, "router", f"_{layer}"), experts)
 
-    @property
-    def is_matrix(self) -> bool:
-        return len(self.shape) == 2
-
-
-def weights_of(config: ModelConfig) -> list[Weight]:
-    """Every weight, in the order of use."""
-    width, mlp = config.width, config.mlp_width
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    each_layer: dict[str, dict[str, tuple[int, ...]]] = {
-        "attention_norm": {"input_layernorm": (width,)},
-        "qkv": {
-            "self_attn.q_proj": (queries, width),
-            "self_attn.k_proj": (keys, width),
-            "self_attn.v_proj": (keys, width),
-        },
-        "attention_out": {"self_attn.o_proj": (width, queries)},
-        "mlp_norm": {"post_attention_layernorm": (width,)},
-        "gate_up": {"mlp.gate_proj": (mlp, width), "mlp.up_proj": (mlp, width)},
-        "down": {"mlp.down_proj": (width, mlp)},
-    }
-    weights = [Weight("embedding", {"model.embed_tokens.weight": (config.vocabulary, width)})]
-    for layer in range(config.layers):
-        for name, parts in each_layer.items():
-            stored = {f"model.layers.{layer}.{part}.weight": shape for part, shape in parts.items()}
-            weights.append(Weight(f"{name}_{layer}", stored))
-    weights.append(Weight("norm", {"model.norm.weight": (width,)}))
-    if not config.tied_head:
-        weights.append(Weight("head", {"lm_head.weight": (config.vocabulary, width)}))
-    return weights
+    part = part or Part.whole(config)
+    if x is None:
+        x = ops.embed("embedding", config.embedding_scale)
+    for layer in part.layers:
+        for name, block in (("attention", attention), ("mlp", feed_forward)):
+            y = block(ops.norm(x, f"{name}_norm_{layer}"), layer)
+            y = ops.sum_ranks(y) if config.shards > 1 else y
+            x = ops.add(x, ops.norm(y, f"after_{name}_norm_{layer}") if config.sandwich_norms else y)
+    if not part.has_head:
+        return x
+    logits = project(ops.norm(ops.outputs(x), "norm"), head_name(config), "")
+    return ops.cap(logits, config.logit_cap) if config.logit_cap else logits

@@ -13,6 +13,25 @@ from specgui.errors import InputError, SpecguiError
 from specgui.files import read_json_object, read_text
 from specgui.text.tokenizer import Tokenizer
 
+LARGEST_TEMPLATE = 1 << 20
+NEEDED_TOKENS = {  # in the order of guessing
+    "llama3": ("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+    "llama2": ("<s>", "</s>"),
+}
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class ChatFacts(NamedTuple):
+    """What a model's files say about chatting."""
+
+    template: str
+    names: dict[str, str]  # of bos_token, eos_token and their like
+    end_ids: frozenset[int]
+
 
 class Message(NamedTuple):
     role: str
@@ -22,6 +41,7 @@ class Message(NamedTuple):
 class ChatFormat(ABC):
     name: str
     end_names: tuple[str, ...] = ()
+    stops: tuple[str, ...] = ()  # text that ends a turn, where no token does
     bos: int | None = None  # as the configs name it, whether or not prompts start with it
     is_guess = False  # whether the model's files left the format open
 
@@ -90,7 +110,7 @@ class PlainFormat(ChatFormat):
 
 
 class TemplateFormat(ChatFormat):
-    """The model's own Jinja template, in a sandbox."""
+    """A Jinja template, in a sandbox."""
 
     name = "the model's template"
     # Put inside a special token's spelling in a message, so that it is not taken for the template's.
@@ -111,9 +131,9 @@ class TemplateFormat(ChatFormat):
             functions = {"raise_exception": _refuse, "strftime_now": lambda layout: datetime.now().strftime(layout)}
             self._template = environment.from_string(source, variables | functions)
         except (TemplateError, RecursionError) as error:
-            raise SpecguiError(f"The model's chat template is broken ({error}). Download the model again.") from error
-        spellings = "|".join(map(re.escape, sorted(tokenizer.specials, key=len, reverse=True))) or "(?!)"
-        self._special, self._special_start = re.compile(f"({spellings})"), re.compile(f"(?={spellings})(.)", re.DOTALL)
+            raise SpecguiError(f"The chat template is broken ({error}). Mend it, or name a --chat-format.") from error
+        self._special = tokenizer.special_pattern
+        self._special_start = re.compile(f"(?={self._special.pattern})(?P<first>.)", re.DOTALL)
         self._has_system = "probe" in self._try([Message("system", "probe"), Message("user", "x")])
         # Whatever the template puts after an answer ends a turn, whether or not the configs say so.
         after = self._try([Message("user", "x"), Message("assistant", "probe")], False).partition("probe")[2]
@@ -131,7 +151,7 @@ class TemplateFormat(ChatFormat):
         )
 
     def _disarm(self, text: str) -> str:
-        return self._special_start.sub(rf"\1{self.BREAK}", text)
+        return self._special_start.sub(rf"\g<first>{self.BREAK}", text)
 
     def _render(self, messages: Sequence[Message], open_reply: bool = True) -> str:
         try:
@@ -150,47 +170,65 @@ def _refuse(reason: str) -> NoReturn:
     raise ValueError(reason)
 
 
-def special_names(folder: Path) -> dict[str, str]:
-    """`bos_token`, `eos_token` and their like, from tokenizer_config.json."""
+def read_facts(folder: Path) -> ChatFacts:
     config = read_json_object(folder / "tokenizer_config.json")
-    values: dict[str, Any] = {key: value for key, value in config.items() if key.endswith("_token")}
-    names = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
-    return {key: name for key, name in names.items() if isinstance(name, str)}
-
-
-def load_format(folder: Path, tokenizer: Tokenizer) -> ChatFormat:
-    template = read_json_object(folder / "tokenizer_config.json").get("chat_template")
+    template = config.get("chat_template") or read_json_object(folder / "chat_template.json").get("chat_template")
     if (folder / "chat_template.jinja").is_file():
-        template = read_text(folder / "chat_template.jinja", 1 << 20)
+        template = read_text(folder / "chat_template.jinja", LARGEST_TEMPLATE)
     if isinstance(template, list):
         template = next(
             (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
         )
-    source = template if isinstance(template, str) else ""
-    llama3 = {
-        "<|begin_of_text|>",
-        "<|start_header_id|>",
-        "<|end_header_id|>",
-        "<|eot_id|>",
-    } <= tokenizer.specials.keys()
-    llama2 = {"<s>", "</s>"} <= tokenizer.specials.keys()
+    values: dict[str, Any] = {key: value for key, value in config.items() if key.endswith("_token")}
+    names = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
+    ends: list[Any] = []
+    for file in ("config.json", "generation_config.json"):
+        value = read_json_object(folder / file).get("eos_token_id")
+        ends += value if isinstance(value, list) else [value]
+    return ChatFacts(
+        template if isinstance(template, str) else "",
+        {key: name for key, name in names.items() if isinstance(name, str)},
+        frozenset(int(token) for token in ends if str(token).isdecimal()),
+    )
+
+
+def load_format(facts: ChatFacts, tokenizer: Tokenizer, wanted: str = "auto") -> ChatFormat:
+    """`wanted` is auto, a name in NEEDED_TOKENS, or a template's file."""
+    fitting = [name for name, tokens in NEEDED_TOKENS.items() if set(tokens) <= tokenizer.specials.keys()]
+    source, name = facts.template, wanted.strip().lower()
+    if name == "auto":
+        marks = {"llama3": "<|start_header_id|>", "llama2": "<<SYS>>"}
+        name = next((n for n in fitting if not source or marks.get(n, "\0") in source), "")
+    elif name not in NEEDED_TOKENS:
+        name, source = "", _read_template(wanted)
+    elif name not in fitting and name != "chatml":  # ChatML's marks also serve as plain text
+        lacking = next(token for token in NEEDED_TOKENS[name] if token not in tokenizer.specials)
+        raise SpecguiError(f"The {name} format needs the token {lacking}, which this model lacks. Use auto.")
     chosen: ChatFormat
-    if llama3 and (not source or "<|start_header_id|>" in source):
-        chosen = Llama3Format(tokenizer)
-    elif llama2 and (not source or "<<SYS>>" in source):
-        chosen = Llama2Format(tokenizer)
+    if name in ("llama2", "llama3"):
+        chosen = (Llama2Format if name == "llama2" else Llama3Format)(tokenizer)
+    elif name or source:
+        chosen = TemplateFormat(tokenizer, CHATML if name else source, facts.names)
+        chosen.stops = ("<|im_end|>",) * (name == "chatml" and name not in fitting)
     else:
-        chosen = TemplateFormat(tokenizer, source, special_names(folder)) if source else PlainFormat(tokenizer)
-    chosen.is_guess = not source
-    chosen.bos = tokenizer.specials.get(special_names(folder).get("bos_token", ""), tokenizer.bos)
+        chosen = PlainFormat(tokenizer)
+    chosen.is_guess = not source and wanted.strip().lower() == "auto"
+    chosen.bos = tokenizer.specials.get(facts.names.get("bos_token", ""), tokenizer.bos)
     return chosen
 
 
-def end_tokens(folder: Path, chat_format: ChatFormat) -> frozenset[int]:
+def _read_template(name: str) -> str:
+    if not name.lower().endswith((".jinja", ".jinja2", ".j2")):
+        raise SpecguiError(
+            f"{name[:100]!r} is not a chat format. Use auto, {', '.join(NEEDED_TOKENS)} or a .jinja file."
+        )
+    if "messages" not in (source := read_text(Path(name).expanduser(), LARGEST_TEMPLATE)):
+        raise SpecguiError(f"{name} never uses `messages`, so it is not a chat template. Choose another file.")
+    return source
+
+
+def end_tokens(facts: ChatFacts, chat_format: ChatFormat) -> frozenset[int]:
     """Every token that any config, the tokenizer or the format names as an end."""
     tokenizer = chat_format.tokenizer
-    named: list[Any] = [tokenizer.specials.get(special_names(folder).get("eos_token", ""))]
-    for file in ("config.json", "generation_config.json"):
-        value = read_json_object(folder / file).get("eos_token_id")
-        named += value if isinstance(value, list) else [value]
-    return frozenset(int(token) for token in named if str(token).isdecimal()) | tokenizer.ends | chat_format.ends
+    named = {token for name, token in tokenizer.specials.items() if name == facts.names.get("eos_token")}
+    return facts.end_ids | named | tokenizer.ends | chat_format.ends

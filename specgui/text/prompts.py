@@ -20,6 +20,7 @@ class Prompt:
     dropped_turns: int = 0
     opens_turn: bool = False  # whether the reply starts a message, rather than going on with one
     notices: tuple[str, ...] = ()
+    stops: tuple[str, ...] = ()
 
 
 def clean(text: str) -> str:
@@ -37,6 +38,10 @@ def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
             content = "\n".join(part["text"] for part in content)
         if not isinstance(content, str):
             raise InputError(f"The content of message {number} must be text, or a list of text parts.")
+        if unusable := [key for key in ("tool_calls", "function_call", "audio") if message.get(key)]:
+            raise InputError(f"Message {number} has {unusable[0]}, which is not supported. Leave it out.")
+        if message.get("name") and content.strip():  # no chat format has a place of its own for it
+            content = f"{message['name']}: {content}"
         if content.strip() or ROLES[message["role"]] != "system":
             read.append(Message(ROLES[message["role"]], clean(content)))
     asked = [message for message in read if message.role == "user"]
@@ -58,10 +63,15 @@ def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: i
     _refuse_if_long(len(ids), context)
     probes = (chat_format.encode([*system, Message("user", text)]) for text in "ab")
     pinned = len(os.path.commonprefix([ids, *probes]))
-    return Prompt(ids, pinned, dropped, opens_turn=messages[-1].role != "assistant" or not messages[-1].content)
+    opens_turn = messages[-1].role != "assistant" or not messages[-1].content
+    return Prompt(ids, pinned, dropped, opens_turn, stops=chat_format.stops)
 
 
-def raw_prompt(text: str, tokenizer: Tokenizer, context: int) -> Prompt:
+def raw_prompt(text: str | Sequence[int], tokenizer: Tokenizer, context: int) -> Prompt:
+    """Ids are taken as they are."""
+    if not isinstance(text, str):
+        _refuse_if_long(len(text), context)
+        return Prompt(list(text))
     _refuse_if_huge(len(text), tokenizer, context)
     opening = [] if tokenizer.bos is None else [tokenizer.bos]
     ids = opening + tokenizer.encode(clean(text))

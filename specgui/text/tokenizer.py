@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from specgui.errors import SpecguiError
 from specgui.files import read_text
@@ -43,6 +44,15 @@ class Tokenizer(ABC):
         """Text, with special tokens between."""
         return [token for part in parts for token in ([part] if isinstance(part, int) else self.encode(part))]
 
+    def encode_spelled(self, text: str) -> list[int]:
+        """Here, and only here, a special token's spelling stands for the token."""
+        parts = enumerate(self.special_pattern.split(text))
+        return self.encode_parts(self.specials[part] if index % 2 else part for index, part in parts)
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, sorted(self.specials, key=len, reverse=True))) or '(?!)'})")
+
     def piece(self, token: int) -> bytes:
         """A model's vocabulary may be padded past the tokenizer's."""
         return self.pieces[token] if 0 <= token < len(self.pieces) else b""
@@ -67,10 +77,10 @@ def _sentencepiece_bytes(piece: str) -> bytes:
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, serialized: bytes) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        model = self._model = SentencePieceProcessor(model_proto=path.read_bytes())
+        model = self._model = SentencePieceProcessor(model_proto=serialized)
         names = [model.id_to_piece(token) for token in range(model.vocab_size())]
         self.specials = {name: i for i, name in enumerate(names) if model.is_control(i) or model.is_unknown(i)}
         self.pieces = [b"" if name in self.specials else _sentencepiece_bytes(name) for name in names]
@@ -110,10 +120,11 @@ class TiktokenTokenizer(Tokenizer):
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, model: Any) -> None:
+        """`model` is a `tokenizers.Tokenizer`."""
         import tokenizers
 
-        model = self._model = tokenizers.Tokenizer.from_str(read_text(path, 256 << 20))
+        self._model = model
         model.no_truncation()
         model.no_padding()
         added = model.get_added_tokens_decoder()
@@ -163,29 +174,33 @@ class _ByteLevel:
         return name.translate(self._table).encode("latin-1", errors="replace")
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        path = folder / "tokenizer.model"
-    if not path.is_file():
-        raise SpecguiError(f"{folder} has no tokenizer.json or tokenizer.model. Copy the model's tokenizer there.")
+def load_tokenizer(place: Path) -> Tokenizer:
+    """From its file, or from the folder that has it."""
+    files = [place / "tokenizer.json", place / "tokenizer.model"] if place.is_dir() else [place]
+    if not (path := next((file for file in files if file.is_file()), None)):
+        raise SpecguiError(f"{place} has no tokenizer.json or tokenizer.model. Name the model's with --tokenizer.")
     try:
-        if path.suffix == ".json":
-            return JsonTokenizer(path)
+        if path.suffix.lower() == ".json":
+            import tokenizers
+
+            return JsonTokenizer(tokenizers.Tokenizer.from_str(read_text(path, 256 << 20)))
         with path.open("rb") as file:
             is_ranks = re.match(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ 0\r?\n", file.read(64))
-        return TiktokenTokenizer(path) if is_ranks else SentencePieceTokenizer(path)
+        return TiktokenTokenizer(path) if is_ranks else SentencePieceTokenizer(path.read_bytes())
     except SpecguiError:
         raise
     except Exception as error:  # tokenizers raises plain Exceptions
         raise SpecguiError(f"{path} is damaged or not a tokenizer ({str(error)[:200]}). Download it again.") from error
 
 
-def mismatch(target: Tokenizer, draft: Tokenizer) -> str | None:
-    """Why `draft` cannot guess for `target`, or None if it can. Special tokens may differ."""
-    for token, (ours, theirs) in enumerate(zip(target.pieces, draft.pieces, strict=False)):
+def mismatch(target: Sequence[bytes], draft: Sequence[bytes], stride: int = 1) -> str | None:
+    """Why a draft with these pieces cannot guess for the target, or None if it can. Special tokens may differ.
+
+    With a `stride`, the pieces are samples at that interval.
+    """
+    for index, (ours, theirs) in enumerate(zip(target, draft, strict=False)):
         if ours != theirs and ours and theirs:
             there, here = theirs.decode(errors="replace"), ours.decode(errors="replace")
-            return f"token {token} is {there!r} there, and {here!r} in the model"
-    sizes = len(target.pieces), len(draft.pieces)
+            return f"token {index * stride} is {there!r} there, and {here!r} in the model"
+    sizes = len(target) * stride, len(draft) * stride
     return f"it has {sizes[1]:,} tokens, and the model has {sizes[0]:,}" if min(sizes) < 0.95 * max(sizes) else None

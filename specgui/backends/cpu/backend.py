@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from ctypes import addressof, byref
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, Effort, Guess, Proposal, Result, Segment
 from specgui.backends.cpu import structs
-from specgui.backends.cpu.native import Kernels
+from specgui.backends.cpu.native import Kernels, allocate
 from specgui.backends.cpu.recorder import Recording, cache_entry_bytes
 from specgui.backends.cpu.structs import PANEL, round_up
-from specgui.backends.cpu.weights import lay_out, load_weights, total_size
+from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places, total_size
 from specgui.errors import SpecguiError
-from specgui.model.checkpoint import WeightSource
 from specgui.model.config import ModelConfig
+from specgui.model.lora import Adapters
+from specgui.model.weights import WeightSource, bits_of, weights_of
 from specgui.progress import Report, report_nothing
 
 # Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
@@ -25,15 +26,8 @@ LEAVES_PER_STEP = 4
 SOFTNESS = 0.85  # see Growth in kernels/draft.h
 
 
-@dataclass(frozen=True)
-class Precision:
-    weights: int = 8
-    head: int = 8  # also the embedding; it suffers most from rounding
-    cache: int = 16
-
-
-def memory_needed(config: ModelConfig, capacity: Capacity, precision: Precision) -> int:
-    weights = total_size(lay_out(config, precision.weights, precision.head))
+def memory_needed(config: ModelConfig, capacity: Capacity, precision: Precision, source: WeightSource | None) -> int:
+    weights = total_size(lay_out(weights_of(config), precision, source))
     return weights + capacity.slots * _slot_bytes(config, precision)
 
 
@@ -56,14 +50,27 @@ class CpuBackend(Backend):
         self.config = config
         self.capacity = replace(capacity, chunk=min(capacity.chunk, structs.MAX_ROWS - DECODE_ROWS))
         self.kernels = kernels
-        self.description = f"int{precision.weights}, {kernels.path} kernels, {kernels.threads} threads"
-        layout = lay_out(config, precision.weights, precision.head)
-        self.weight_bytes = total_size(layout) - (0 if config.tied_head else layout["embedding"].size)
-        self.slot_bytes = _slot_bytes(config, precision)
-        weights = load_weights(layout, source, kernels, report)
-        self._recording = Recording(config, self.capacity, layout, weights, precision.cache, kernels.threads)
+        layout = lay_out(weights_of(config), precision, source)
+        copied = sorted({bits_of(placed.packing) for placed in places(layout) if placed.is_copied})
+        weights = f"{' and '.join(map(str, copied))}-bit as stored" if copied else f"int{precision.weights}"
+        self.description = f"{weights}, {kernels.path} kernels, {kernels.threads} threads"
+        self.weight_bytes = int(sum(placed.size * placed.weight.use for placed in places(layout)))
+        self.slot_bytes, self._cache_bits = _slot_bytes(config, precision), precision.cache
+        self._weights = layout, load_weights(layout, source, kernels, report)
+        self._cache = allocate(capacity.slots * self.slot_bytes)
+        self._cache.fill(0)  # claim the pages now, not in the middle of a reply
+        self.adapt(None, report)
         self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)
         self._shortlists = np.zeros(structs.MAX_NODES, structs.SHORTLIST)
+
+    def adapt(self, adapters: Adapters | None, report: Report) -> None:
+        weights, adapted = [self._weights], adapters.adapted if adapters else ()
+        if adapters:
+            layout = lay_out(adapters.weights_for(weights_of(self.config)), Precision())
+            weights.append((layout, load_weights(layout, adapters, self.kernels, report)))
+        self._recording = Recording(
+            self.config, self.capacity, weights, adapted, self._cache, self._cache_bits, self.kernels.threads
+        )
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         batch = _FlatBatch(segments)
@@ -91,7 +98,7 @@ class CpuBackend(Backend):
         return Proposal(self._read_guesses(requests, growth.node_count), growth.steps)
 
     def close(self) -> None:
-        del self._recording, self.kernels
+        del self._recording, self._weights, self._cache, self.kernels
 
     def _head_panels(self, requests: Sequence[DraftRequest]) -> NDArray[np.int32]:
         wanted = np.zeros(round_up(self.config.vocabulary, PANEL) // PANEL, bool)

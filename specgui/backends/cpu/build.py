@@ -31,7 +31,7 @@ PATHS = {  # best first
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sg_pool_open": (c_void_p, [c_int]),
     "sg_pool_close": (None, [c_void_p]),
-    "sg_pack": (None, [c_void_p, c_void_p, c_int, c_int, c_int, c_void_p]),
+    "sg_pack": (None, [c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p]),
     "sg_forward": (c_int, [c_void_p] * 3),
     "sg_draft": (c_int, [c_void_p] * 4),
     "sg_read": (None, [c_void_p, c_void_p, c_int, c_int]),

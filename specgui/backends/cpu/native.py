@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from specgui.backends.cpu.build import choose_library
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
+from specgui.model.weights import HALVED, SHIFTED, Packed, bits_of
 
 Bytes = NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
+PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 6 | HALVED)  # as EACH_FORMAT in kernels/types.h
 
 
 def allocate(size: int) -> Bytes:
@@ -31,9 +33,13 @@ def allocate(size: int) -> Bytes:
     return memory[start : start + size]
 
 
-def packed_size(outputs: int, inputs: int, bits: int) -> int:
+def packed_size(outputs: int, inputs: int, packing: int) -> int:
     blocks = round_up(outputs, PANEL) // PANEL * round_up(inputs, GROUP) // GROUP
-    return blocks * (PANEL * 2 + PANEL * GROUP * bits // 8)
+    return blocks * (PANEL * 2 * _scales_per_group(packing) + PANEL * GROUP * bits_of(packing) // 8)
+
+
+def _scales_per_group(packing: int) -> int:
+    return 1 + (packing != bits_of(packing))
 
 
 class Kernels:
@@ -53,7 +59,18 @@ class Kernels:
         outputs, inputs = weights.shape
         if bits not in (4, 6, 8) or len(into) < packed_size(outputs, inputs, bits):
             raise ValueError("the weights do not fit the buffer")
-        self.library.sg_pack(self.pool, weights.ctypes.data, outputs, inputs, bits, into.ctypes.data)
+        self.library.sg_pack(self.pool, weights.ctypes.data, None, outputs, inputs, bits, into.ctypes.data)
+
+    def place(self, packed: Packed, packing: int, into: Bytes) -> None:
+        """Like `pack`, for weights that are quantized already."""
+        levels, scales = np.ascontiguousarray(packed.levels, np.int8), np.ascontiguousarray(packed.scales, np.float32)
+        outputs, inputs = levels.shape
+        fits = scales.shape == (outputs, inputs / GROUP, _scales_per_group(packing))
+        if packing not in PACKINGS or not fits or len(into) < packed_size(outputs, inputs, packing):
+            raise ValueError("the weights do not fit the buffer")
+        self.library.sg_pack(
+            self.pool, scales.ctypes.data, levels.ctypes.data, *levels.shape, packing, into.ctypes.data
+        )
 
     def read_bandwidth(self, megabytes: int = 1024) -> float:
         """Bytes a second: the best of several ways to read far more than the caches hold."""

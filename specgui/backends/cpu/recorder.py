@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,10 @@ from specgui.backends.base import Capacity
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.native import Bytes, allocate
 from specgui.backends.cpu.structs import GROUP, Kind, round_up
-from specgui.backends.cpu.weights import Placed
+from specgui.backends.cpu.weights import Layout, Placed
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
+from specgui.model.weights import head_name
 
 
 def cache_entry_bytes(config: ModelConfig, bits: int) -> int:
@@ -34,35 +36,38 @@ class Value:
 
 @dataclass
 class Step:
+    """An `Op`, before its values have memory. With no `out`, it works in place."""
+
     kind: Kind
     source: Value | None
-    out: Value | None
+    out: Value | None = None
     table: int | None = None
-    bits: int = 0
+    other: Value | None = None
+    format: int = 0
+    first: int = 0
+    count: int = 0
     constant: float = 0
-    residual: Value | None = None
+    cap: float = 0
 
 
 class Recording:
-    """Implements `transformer.Operations`, and owns the memory that the program points into."""
+    """Implements `transformer.Operations`, and keeps alive the memory that the program points into."""
 
     def __init__(
         self,
         config: ModelConfig,
         capacity: Capacity,
-        layout: dict[str, Placed],
-        weights: Bytes,
+        weights: Sequence[tuple[Layout, Bytes]],
+        adapted: Container[str],
+        cache: Bytes,
         cache_bits: int,
         threads: int,
     ) -> None:
-        self._config, self._layout, self._weights, self._cache_bits = config, layout, weights, cache_bits
-        self._layer_bytes = 2 * config.kv_heads * capacity.slots * cache_entry_bytes(config, cache_bits)
-        self._cache = allocate(config.layers * self._layer_bytes)
-        self._cache.fill(0)  # claim the pages now, not in the middle of a reply
-        self._angles = config.rope.table(capacity.context, config.head_size)
+        self._config, self._cache, self._cache_bits = config, cache, cache_bits
+        self._weights = {name: (runs, memory) for layout, memory in weights for name, runs in layout.items()}
+        self._angles = [rope.table(capacity.context, config.rotated) for rope in config.ropes]
         self._steps: list[Step] = []
-        logits = transformer.forward(self, config)
-        self._steps[-1].kind = Kind.HEAD
+        logits = transformer.forward(self, config, adapted)
 
         self._buffers = _assign_buffers(self._steps, capacity.rows)
         self._ops = (structs.Op * len(self._steps))(*map(self._encode, self._steps))
@@ -77,63 +82,92 @@ class Recording:
             *(self._seen.ctypes.data, self._scores.ctypes.data, rows.ctypes.data),
         )
 
-    def embed(self, weight: str) -> Value:
-        return self._record(Kind.EMBED, None, self._config.width, self._address(weight), self._layout[weight].bits)
+    def embed(self, weight: str, scale: float) -> Value:
+        out, packing = Value.floats(self._config.width), self._weights[weight][0][0].packing
+        return self._record(Step(Kind.EMBED, None, out, self._address(weight), format=packing, constant=scale))
 
     def norm(self, x: Value, weight: str) -> Value:
-        return self._record(Kind.NORM, x, x.width, self._address(weight), constant=self._config.norm_epsilon)
+        out = Value.floats(x.width)
+        return self._record(Step(Kind.NORM, x, out, self._address(weight), constant=self._config.norm_epsilon))
 
-    def linear(self, x: Value, weight: str, residual: Value | None = None) -> Value:
-        placed = self._layout[weight]
-        packets = Value(x.width, round_up(x.width, GROUP * structs.STRIP) // GROUP * structs.PACKET_BYTES)
-        out = Value.floats(placed.weight.shape[0])
-        self._steps.append(Step(Kind.QUANTIZE, x, packets, bits=placed.bits))
-        self._steps.append(Step(Kind.LINEAR, packets, out, self._address(weight), placed.bits, residual=residual))
+    def norm_heads(self, qkv: Value, weight: str) -> Value:
+        return self._record(Step(Kind.HEAD_NORM, qkv, None, self._address(weight), constant=self._config.norm_epsilon))
+
+    def linear(self, x: Value, weight: str) -> Value:
+        runs, kind = self._weights[weight][0], Kind.HEAD if weight == head_name(self._config) else Kind.LINEAR
+        out = Value.floats(sum(run.weight.shape[0] for run in runs))
+        for run in runs:
+            packets = Value(x.width, round_up(x.width, GROUP * structs.STRIP) // GROUP * structs.PACKET_BYTES)
+            self._record(Step(Kind.QUANTIZE, x, packets, format=run.packing))
+            table, rows = self._address(weight, run), run.weight.shape[0]
+            self._record(Step(kind, packets, out, table, format=run.packing, first=run.first_row, count=rows))
         return out
 
-    def rotate(self, qkv: Value) -> Value:
-        self._steps.append(Step(Kind.ROTATE, qkv, None, self._angles.ctypes.data))
-        return qkv
+    def bias(self, x: Value, weight: str) -> Value:
+        return self._record(Step(Kind.ADD, x, x, self._address(weight)))
 
-    def attend(self, qkv: Value, layer: int) -> Value:
-        cache, size = self._cache.ctypes.data + layer * self._layer_bytes, self._config.head_size
-        self._steps.append(Step(Kind.STORE, qkv, None, cache, self._cache_bits))
-        return self._record(Kind.ATTEND, qkv, self._config.heads * size, cache, self._cache_bits, size**-0.5)
+    def add(self, x: Value, y: Value) -> Value:
+        return self._record(Step(Kind.ADD, x, Value.floats(x.width), other=y))
+
+    def rotate(self, qkv: Value, rope: int) -> Value:
+        return self._record(Step(Kind.ROTATE, qkv, None, self._angles[rope].ctypes.data, count=self._config.rotated))
+
+    def attend(self, qkv: Value, layer: int, window: int) -> Value:
+        config, bits = self._config, self._cache_bits
+        cache = self._cache.ctypes.data + layer * (len(self._cache) // config.layers)
+        self._record(Step(Kind.STORE, qkv, None, cache, format=bits))
+        out, scale, cap = Value.floats(config.heads * config.head_size), config.score_scale, config.score_cap
+        return self._record(Step(Kind.ATTEND, qkv, out, cache, format=bits, count=window, constant=scale, cap=cap))
 
     def gate(self, gate_up: Value) -> Value:
-        return self._record(Kind.GATE, gate_up, gate_up.width // 2)
+        return self._record(Step(Kind.GATE, gate_up, Value.floats(gate_up.width // 2), count=self._config.gelu))
+
+    def mix(self, x: Value, scores: Value, experts: Sequence[Callable[[Value], Value]]) -> Value:
+        total = self._record(Step(Kind.ROUTE, scores, Value.floats(x.width), count=self._config.experts_per_token))
+        for index, expert in enumerate(experts):
+            rows = Value.floats(x.width)
+            self._record(Step(Kind.GATHER, x, rows, other=scores, first=index, count=len(experts)))
+            self._record(Step(Kind.SCATTER, expert(rows), total, other=scores, first=index, count=len(experts)))
+        return total
+
+    def sum_ranks(self, x: Value) -> Value:
+        raise NotImplementedError("tensor parallelism runs on the torch back end")
 
     def outputs(self, x: Value) -> Value:
-        return self._record(Kind.SELECT, x, x.width)
+        return self._record(Step(Kind.SELECT, x, Value.floats(x.width)))
 
-    def _record(
-        self, kind: Kind, x: Value | None, width: int, table: int | None = None, bits: int = 0, constant: float = 0
-    ) -> Value:
-        out = Value.floats(width)
-        self._steps.append(Step(kind, x, out, table, bits, constant))
-        return out
+    def cap(self, x: Value, limit: float) -> Value:
+        return self._record(Step(Kind.CAP, x, cap=limit))
 
-    def _address(self, weight: str) -> int:
-        return self._weights.ctypes.data + self._layout[weight].start
+    def _record(self, step: Step) -> Value:
+        self._steps.append(step)
+        result = step.out or step.source
+        assert result
+        return result
+
+    def _address(self, weight: str, run: Placed | None = None) -> int:
+        runs, memory = self._weights[weight]
+        return memory.ctypes.data + (run or runs[0]).start
 
     def _encode(self, step: Step) -> structs.Op:
-        values = (step.source, step.out, step.residual)
-        source, out, residual = (self._buffers[value].ctypes.data if value else None for value in values)
+        values = (step.source, step.out, step.other)
+        source, out, other = (self._buffers[value].ctypes.data if value else None for value in values)
         inputs, width, _ = (value.width if value else 0 for value in values)
-        return structs.Op(step.kind, step.bits, inputs, width, step.constant, source, out, step.table, residual)
+        numbers = step.kind, step.format, inputs, width, step.first, step.count, step.constant, step.cap
+        return structs.Op(*numbers, source, out, step.table, other)
 
 
 def _assign_buffers(steps: list[Step], rows: int) -> dict[Value, Bytes]:
     """Reuse a buffer once its value has been read for the last time, so that all layers share a few."""
-    last_read = {value: index for index, step in enumerate(steps) for value in (step.source, step.residual) if value}
+    last_read = {value: index for index, step in enumerate(steps) for value in (step.source, step.other) if value}
     buffers: dict[Value, Bytes] = {}
     free: defaultdict[int, list[Bytes]] = defaultdict(list)
     for index, step in enumerate(steps):
-        if step.out:
+        if step.out and step.out not in buffers:
             spare = free[step.out.row_bytes]
             # One more group, because the gate reads whole vectors past an odd width.
             buffers[step.out] = spare.pop() if spare else allocate(rows * step.out.row_bytes + 4 * GROUP)
-        for value in (step.source, step.residual):
+        for value in (step.source, step.other):
             if value and last_read[value] == index:
                 free[value.row_bytes].append(buffers[value])
     return buffers

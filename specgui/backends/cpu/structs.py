@@ -10,11 +10,15 @@ GROUP = PANEL = 32
 STRIP = 16
 MAX_ROWS = MAX_HEAD = 256
 MAX_QUERIES = 64
-PACKET_BYTES = 40
+PACKET_BYTES = 48
 CANDIDATES = 32
 MAX_NODES = 1024
 
-Kind = IntEnum("Kind", "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT", start=0)
+Kind = IntEnum(
+    "Kind",
+    "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT HEAD_NORM ADD CAP ROUTE GATHER SCATTER",
+    start=0,
+)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -27,9 +31,9 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class Op(Structure):
     _fields_ = (
-        *_fields(c_int32, "kind bits inputs width"),
-        ("constant", c_float),
-        *_fields(c_void_p, "source out table residual"),
+        *_fields(c_int32, "kind format inputs width first count"),
+        *_fields(c_float, "constant cap"),
+        *_fields(c_void_p, "source out table other"),
     )
 
 

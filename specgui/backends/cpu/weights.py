@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,60 +13,96 @@ import numpy as np
 from specgui.backends.cpu.native import Bytes, Kernels, allocate, packed_size
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
 from specgui.files import cache_folder, replacing
-from specgui.model.checkpoint import WeightSource
-from specgui.model.config import ModelConfig
-from specgui.model.transformer import Weight, head_name, weights_of
+from specgui.model.weights import Weight, WeightSource
 from specgui.progress import Report
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 2  # part of the cache key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 3  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
+class Precision:
+    weights: int = 8
+    head: int = 8  # also the embedding; it suffers most from rounding
+    cache: int = 16
+    as_stored: bool = True  # whether weights that come quantized keep their own packing
+
+
+@dataclass(frozen=True)
 class Placed:
+    """Rows of a weight that share a packing. A GGUF file may give q, k and v different ones."""
+
     weight: Weight
-    bits: int  # 32 for a vector of floats
+    first_row: int
+    packing: int
+    is_copied: bool
     start: int
     size: int
 
 
-def lay_out(config: ModelConfig, bits: int, head_bits: int) -> dict[str, Placed]:
-    layout, start = {}, 0
-    for weight in weights_of(config):
-        if weight.is_matrix:
-            its_bits = head_bits if weight.name in ("embedding", head_name(config)) else bits
-            size = packed_size(weight.shape[0], weight.shape[1], its_bits)
-        else:
-            its_bits, size = 32, 4 * round_up(weight.shape[0], GROUP)
-        layout[weight.name] = Placed(weight, its_bits, start, size)
-        start += size
+Layout = dict[str, list[Placed]]
+
+
+def lay_out(weights: Sequence[Weight], precision: Precision, source: WeightSource | None = None) -> Layout:
+    """Without the source, it is taken to hold floats."""
+    layout: Layout = {weight.name: [] for weight in weights}
+    start = 0
+    for weight in weights:
+        first_row = 0
+        for run, packing, is_copied in _runs(weight, precision, source):
+            size = packed_size(run.shape[0], run.shape[1], packing) if run.is_matrix else 4 * round_up(run.size, GROUP)
+            layout[weight.name].append(Placed(run, first_row, packing, is_copied, start, size))
+            first_row, start = first_row + run.shape[0], start + size
     return layout
 
 
-def total_size(layout: dict[str, Placed]) -> int:
-    return sum(placed.size for placed in layout.values())
+def _runs(weight: Weight, precision: Precision, source: WeightSource | None) -> Iterator[tuple[Weight, int, bool]]:
+    packings = {part: source and source.packing(part) for part in weight.parts} if weight.is_matrix else {}
+    bits = precision.head if weight.kind in ("embedding", "head", "router") else precision.weights
+    if not (precision.as_stored and any(packings.values())):
+        yield weight, bits if weight.is_matrix else 0, False
+    elif any(shape[0] % PANEL for shape in list(weight.parts.values())[:-1]):
+        yield weight, 8, False  # a panel cannot hold rows of two parts
+    else:
+        for packing, parts in groupby(weight.parts, packings.get):
+            run = Weight(weight.name, {part: weight.parts[part] for part in parts}, weight.kind, weight.use)
+            yield run, packing or 8, bool(packing)
 
 
-def load_weights(layout: dict[str, Placed], source: WeightSource, kernels: Kernels, report: Report) -> Bytes:
+def places(layout: Layout) -> list[Placed]:
+    return [placed for runs in layout.values() for placed in runs]
+
+
+def total_size(layout: Layout) -> int:
+    return sum(placed.size for placed in places(layout))
+
+
+def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report: Report) -> Bytes:
+    """A source with no identity is not cached."""
     memory = allocate(total_size(layout))
     key = hashlib.sha256(repr((LAYOUT_VERSION, source.identity, layout)).encode()).hexdigest()[:32]
     file = cache_folder() / "weights" / f"{key}.bin"
     report("Reading weights", None)
-    if _read_cached(file, memory):
+    if source.identity and _read_cached(file, memory):
         return memory
-    for placed in layout.values():
+    for placed in places(layout):
         report("Quantizing", placed.start / len(memory))
-        _quantize(placed, source, kernels, memory[placed.start : placed.start + placed.size])
-    report("Saving the quantized weights", None)
+        (_copy if placed.is_copied else _quantize)(placed, source, kernels, memory[placed.start :][: placed.size])
+    if source.identity:
+        report("Saving the quantized weights", None)
+        _save(file, memory)
+    return memory
+
+
+def _save(file: Path, memory: Bytes) -> None:
     try:
         with replacing(file) as partial, partial.open("wb") as out:
             out.write(memory.data)
             out.write(_checksum(memory))
     except OSError as error:
         log.warning("The quantized weights were not cached (%s), so the next start will be slow too.", error)
-    return memory
 
 
 def _checksum(memory: Bytes) -> bytes:
@@ -88,4 +126,11 @@ def _quantize(placed: Placed, source: WeightSource, kernels: Kernels, into: Byte
     step = round_up(max(1, CHUNK_VALUES // inputs), PANEL)
     for first in range(0, outputs, step):
         rows = tensor[first : first + step].float().numpy()
-        kernels.pack(rows, placed.bits, into[packed_size(first, inputs, placed.bits) :])
+        kernels.pack(rows, placed.packing, into[packed_size(first, inputs, placed.packing) :])
+
+
+def _copy(placed: Placed, source: WeightSource, kernels: Kernels, into: Bytes) -> None:
+    for part in placed.weight.parts:
+        for packed in source.read_packed(part):
+            kernels.place(packed, placed.packing, into)
+            into = into[packed_size(*packed.levels.shape, placed.packing) :]

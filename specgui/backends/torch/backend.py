@@ -28,9 +28,12 @@ from specgui.backends.base import (
 )
 from specgui.backends.torch import sampling
 from specgui.backends.torch.batch import Buckets, HostBatch, Shape, upload
-from specgui.backends.torch.network import Pass, empty_cache
+from specgui.backends.torch.network import Pass
+from specgui.errors import SpecguiError
 from specgui.memory import is_out_of_memory
 from specgui.model.config import ModelConfig
+from specgui.model.lora import Adapters
+from specgui.model.weights import weights_of
 from specgui.progress import Report
 from specgui.sampling.sampler import Rule
 
@@ -50,20 +53,18 @@ class TorchBackend(Backend):
         config: ModelConfig,
         network: Pass,
         capacity: Capacity,
-        device: torch.device,
-        cache_dtype: torch.dtype,
+        cache: list[Tensor],
         weight_bytes: int,
         description: str,
         attention: str = "auto",
     ) -> None:
         self.config, self.capacity, self.weight_bytes, self.description = config, capacity, weight_bytes, description
-        self.slot_bytes = config.cache_values(1) * cache_dtype.itemsize
+        self.slot_bytes, device = sum(layer[0].nbytes for layer in cache), cache[0].device
         # On a CPU the host's samplers are quicker, since they skip the rows that were rejected.
         self.asynchronous = self.draws_on_device = device.type != "cpu"
         self.device_type = device.type
-        self._network, self._device, self._attention = network, device, attention
-        self._cache = empty_cache(config, capacity.slots + 1, cache_dtype, device)  # the last is for padding
-        self._angles = config.rope.table(capacity.context, config.head_size)
+        self._network, self._cache, self._device, self._attention = network, cache, device, attention
+        self._angles = np.hstack([rope.table(capacity.context, config.rotated) for rope in config.ropes])
         self._buckets: Buckets | None = None
         self._compiled: Pass = network
 
@@ -87,10 +88,17 @@ class TorchBackend(Backend):
             log.debug("Compiling failed", exc_info=True)
             cause = str(error).strip().partition("\n")[0][:300]
             return f"Compiling failed, so decoding is eager and slower ({type(error).__name__}: {cause})."
-        self._buckets = buckets
-        self.description += ", compiled"
+        self._buckets, self.description = buckets, self.description.removesuffix(", compiled") + ", compiled"
         log.info("Compiled in %.1f s", time.perf_counter() - started)
         return None
+
+    def adapt(self, adapters: Adapters | None, report: Report) -> None:
+        if not hasattr(self._network, "adapt"):
+            raise SpecguiError(
+                "LoRA needs a built-in family that is not exported. Merge the adapter with peft instead."
+            )
+        self._network.adapt(adapters.weights_for(weights_of(self.config)) if adapters else [], adapters)
+        self._compile_again(report)
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         assert held is None or isinstance(held, Tensor)
@@ -150,6 +158,11 @@ class TorchBackend(Backend):
     def close(self) -> None:
         del self._network, self._compiled, self._cache
 
+    def _compile_again(self, report: Report) -> None:
+        buckets, self._buckets = self._buckets, None
+        if buckets and (failure := self.compile(buckets.rows[-1] > DECODE_ROWS, report)):
+            log.warning("%s", failure)
+
     def _run(self, batch: HostBatch, held: Tensor | None) -> Tensor:
         shape = self._buckets and self._buckets.around(batch.shape)
         # An exported model cannot take an empty dimension.
@@ -160,19 +173,23 @@ class TorchBackend(Backend):
 
     @torch.no_grad()
     def _call(self, network: Pass, batch: HostBatch, shape: Shape, held: Tensor | None) -> Tensor:
-        tokens, *rest = (upload(part, self._device) for part in batch.padded(shape, self._angles, self.capacity.slots))
+        arrays = batch.padded(shape, self._angles, self.capacity.slots, self.config.window)
+        tokens, *rest = (upload(array, self._device) for array in arrays)
         if held is not None and batch.tokens.min() < 0:
             tokens = torch.where(tokens < 0, held[(-1 - tokens).clamp_min(0)], tokens)
+        return self._invoke(network, (tokens, *rest))
+
+    def _invoke(self, network: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
         attention = self._attention
         if (
             attention == "auto"
             and self._device.type == "cuda"
             and network is not self._network
-            and shape.rows <= DECODE_ROWS
+            and len(inputs[0]) <= DECODE_ROWS
         ):
             attention = "math"  # with so few rows, the fused kernels leave most of the GPU idle
         with attention_kernel(attention):
-            return network((tokens, *rest), self._cache)
+            return network(inputs, self._cache)
 
     def _biases(self, requests: Sequence[DraftRequest], vocabulary: int) -> Tensor | None:
         if all(request.bias is None for request in requests):

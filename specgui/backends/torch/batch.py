@@ -66,20 +66,29 @@ class HostBatch:
                 self.mask[row, len(known) + row] = True
                 self.positions.append(len(context) if parent < 0 else self.positions[first + parent] + 1)
             self.outputs += range(len(self.positions) - segment.outputs, len(self.positions))
+        self._contexts = contexts
         self.shape = Shape(len(self.slots), len(self.visible), len(self.outputs))
 
-    def padded(self, shape: Shape, angles: NDArray[np.float32], spare_slot: int) -> list[NDArray[Any]]:
+    def padded(self, shape: Shape, angles: NDArray[np.float32], spare_slot: int, window: int) -> list[NDArray[Any]]:
         """The arrays of `network.Inputs`. Padding rows write to the spare slot, and see one key."""
-        mask = np.zeros(shape[:2], bool)
-        mask[: self.shape.rows, : self.shape.keys] = self.mask
-        mask[self.shape.rows :, 0] = True
+        masks = np.zeros((1 + bool(window), *shape[:2]), bool)
+        masks[:, : self.shape.rows, : self.shape.keys] = self.mask
+        masks[:, self.shape.rows :, 0] = True
+        if window:
+            positions = np.empty(spare_slot, np.int64)  # of the token in each slot
+            for context in self._contexts:
+                positions[context] = np.arange(len(context))
+            positions[self.slots] = self.positions
+            distances = positions[self.slots, None] - positions[self.visible]
+            masks[1, : self.shape.rows, : self.shape.keys] &= distances < window
         return [
             _extended(self.tokens, shape.rows, 0),
             angles[_extended(self.positions, shape.rows, 0)],
             _extended(self.slots, shape.rows, spare_slot),
             _extended(self.visible, shape.keys, spare_slot),
-            mask,
+            masks[0],
             _extended(self.outputs, shape.outputs, 0),
+            *masks[1:],
         ]
 
 

@@ -74,9 +74,11 @@ def compiled(network: Pass, cache: list[Tensor]) -> Pass:
     def run(inputs: tuple[Tensor, ...], cache: list[Tensor]) -> Tensor:
         named = Inputs(*inputs)
         torch._dynamo.maybe_mark_dynamic(named.visible, 0)
-        torch._dynamo.maybe_mark_dynamic(named.mask, 1)
+        masks = [named.mask] if named.near is None else [named.mask, named.near]
+        for mask in masks:
+            torch._dynamo.maybe_mark_dynamic(mask, 1)
         if len(named.tokens) > 1:
-            for tensor in (named.tokens, named.angles, named.slots, named.mask, named.outputs):
+            for tensor in (named.tokens, named.angles, named.slots, named.outputs, *masks):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         if options:
             torch.compiler.cudagraph_mark_step_begin()
@@ -86,28 +88,30 @@ def compiled(network: Pass, cache: list[Tensor]) -> Pass:
 
 
 @torch.no_grad()
-def export(network: Network, device: torch.device, cache_dtype: torch.dtype, path: Path) -> None:
+def export(network: Network, cache_dtype: torch.dtype, path: Path) -> None:
     """The cache and RoPE's angles are inputs, so a package serves any context."""
     _keep_cache_between_starts()
     _allow_spaces_in_torchs_path()
-    config, (rows, keys, outputs, slots) = network.config, (5, 300, 3, 1000)
+    config, device, (rows, keys, outputs, slots) = network.config, network.device, (5, 300, 3, 1000)
 
     def indices(count: int) -> Tensor:
         return torch.arange(count, device=device)
 
     example = Inputs(
         tokens=indices(rows) % config.vocabulary,
-        angles=torch.ones(rows, config.head_size, device=device),
+        angles=torch.ones(rows, len(config.ropes) * config.rotated, device=device),
         slots=indices(rows),
         visible=indices(keys),
         mask=torch.ones(rows, keys, dtype=torch.bool, device=device),
         outputs=indices(outputs),
-    )
+        near=torch.ones(rows, keys, dtype=torch.bool, device=device),
+    )[: 6 + bool(config.window)]
     free = torch.export.Dim.DYNAMIC
-    shapes = ({0: free}, {0: free}, {0: free}, {0: free}, {0: free, 1: free}, {0: free}), [{0: free}] * config.layers
-    program = torch.export.export(
-        network, (tuple(example), empty_cache(config, slots, cache_dtype, device)), dynamic_shapes=shapes
+    shapes = tuple(
+        {0: free, 1: free} if part.dtype == torch.bool else {0: free} for part in example if part is not None
     )
+    cache = empty_cache(config, slots, cache_dtype, network.layer_devices)
+    program = torch.export.export(network, (example, cache), dynamic_shapes=(shapes, [{0: free}] * config.layers))
     torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 
 

@@ -3,13 +3,17 @@
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional
 
 from specgui import machine
 from specgui.backends.torch.backend import attention_kernel
+from specgui.backends.torch.network import FP8
 from specgui.errors import SpecguiError
+
+Reduction = Callable[[torch.Tensor], torch.Tensor]
 
 
 def present_devices() -> list[str]:
@@ -69,3 +73,16 @@ def has_attention_kernel(name: str, device: torch.device, dtype: torch.dtype, he
     except RuntimeError:
         return False
     return True
+
+
+def cache_dtype(option: str, dtype: torch.dtype) -> torch.dtype:
+    return FP8 if option == "8bit" else dtype
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def gpu_rooms() -> list[tuple[torch.device, int]]:
+    """Each GPU, with its free bytes."""
+    return [(gpu, free_memory(gpu)) for gpu in map(torch.device, present_devices()[:-1])]

@@ -1,9 +1,13 @@
 """Weight matrices in torch: plain, or quantized for torch's weight-only kernels."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
+
+from specgui.model.weights import Packed, Weight, WeightSource, bits_of
 
 INT4_GROUP = 32
 
@@ -54,21 +58,35 @@ class Int4(nn.Module):
     weight: Tensor
     scales_and_zeros: Tensor
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, levels: Tensor, scales: Tensor, zeros: Tensor) -> None:
+        """A weight is (level - 8) * scale + zero. `scales` and `zeros` are [outputs, groups, 1]."""
         super().__init__()
-        self.outputs, self.padding = weight.shape[0], -weight.shape[1] % 128
-        weight = functional.pad(weight.float(), (0, self.padding, 0, -self.outputs % 16))
-        groups = weight.view(len(weight), -1, INT4_GROUP)
-        low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-        scales = ((high - low) / 15).clamp_min(1e-7).bfloat16()
-        zeros = (low + 8 * scales).bfloat16()  # the kernels compute (level - 8) * scale + zero
-        levels = ((groups - zeros) / scales + 8).round_().clamp_(0, 15).to(torch.int32).view_as(weight)
-        if weight.device.type == "cpu":
+        self.outputs, self.padding = levels.shape[0], -levels.shape[1] % 128
+        levels = functional.pad(levels.to(torch.int32), (0, self.padding, 0, -self.outputs % 16))
+        pairs = torch.cat([scales, zeros], 2).bfloat16()
+        pairs = functional.pad(pairs, (0, 0, 0, self.padding // INT4_GROUP, 0, -self.outputs % 16))
+        if levels.device.type == "cpu":
             packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels, 1)
         else:
             packed = torch._convert_weight_to_int4pack((levels[:, ::2] << 4 | levels[:, 1::2]).to(torch.uint8), 8)
         self.register_buffer("weight", packed)
-        self.register_buffer("scales_and_zeros", torch.cat([scales, zeros], 2).transpose(0, 1).contiguous())
+        self.register_buffer("scales_and_zeros", pairs.transpose(0, 1).contiguous())
+
+    @classmethod
+    def fitted(cls, weight: Tensor, dtype: torch.dtype) -> "Int4":
+        groups = functional.pad(weight.float(), (0, -weight.shape[1] % INT4_GROUP)).unflatten(1, (-1, INT4_GROUP))
+        low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+        scales = ((high - low) / 15).clamp_min(1e-7).bfloat16()
+        zeros = (low + 8 * scales).bfloat16()
+        levels = ((groups - zeros) / scales + 8).round_().clamp_(0, 15)
+        return cls(levels.flatten(1)[:, : weight.shape[1]], scales, zeros)
+
+    @classmethod
+    def copied(cls, chunks: Sequence[Packed], device: torch.device) -> "Int4":
+        """The file's own levels; only its scales are rounded."""
+        levels = torch.cat([torch.from_numpy(chunk.levels) for chunk in chunks]).to(device) + 8
+        pairs = [functional.pad(torch.from_numpy(c.scales), (0, 2 - c.scales.shape[2])) for c in chunks]
+        return cls(levels, *torch.cat(pairs).to(device).split(1, 2))
 
     def forward(self, x: Tensor) -> Tensor:
         aten = torch.ops.aten
@@ -77,4 +95,26 @@ class Int4(nn.Module):
         return y[:, : self.outputs].to(x.dtype)
 
 
-FORMATS = {"none": Plain, "int8": Int8, "int4": Int4}
+FORMATS: dict[str, Callable[[Tensor, torch.dtype], nn.Module]] = {"none": Plain, "int8": Int8, "int4": Int4.fitted}
+
+
+def _format_of(weight: Weight, quantize: str, source: WeightSource | None) -> str:
+    """`auto` follows a file that is quantized already, as nearly as torch's kernels can."""
+    if not weight.is_matrix or weight.kind in ("embedding", "router"):
+        return "none"
+    if quantize != "auto":
+        return quantize
+    bits = {bits_of(source and source.packing(part) or 0) for part in weight.parts}
+    return "none" if bits == {0} else "copied" if bits == {4} else "int8"
+
+
+def bytes_of(weight: Weight, dtype: torch.dtype, quantize: str, source: WeightSource | None) -> int:
+    each = {"none": dtype.itemsize, "int8": 1}.get(_format_of(weight, quantize, source), 0.5 + 4 / INT4_GROUP)
+    return int(weight.size * each)
+
+
+def load(weight: Weight, source: WeightSource, device: torch.device, dtype: torch.dtype, quantize: str) -> nn.Module:
+    if (kind := _format_of(weight, quantize, source)) == "copied":
+        return Int4.copied([chunk for part in weight.parts for chunk in source.read_packed(part)], device)
+    # Gemma's norm weights, with their 1 added, would lose too much in half precision.
+    return FORMATS[kind](source.read(weight).to(device), torch.float32 if weight.kind == "norm" else dtype)

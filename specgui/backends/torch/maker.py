@@ -1,24 +1,20 @@
-"""Makes torch back ends, and exported packages, from the model options."""
+"""Makes torch back ends from the model options: on one device, split over several, or as one of several ranks."""
 
-import json
-import shutil
-import tempfile
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Sequence
 
 import torch
 
 from specgui import machine
-from specgui.backends import package
-from specgui.backends.maker import Maker, Model
-from specgui.backends.torch import devices
-from specgui.backends.torch.backend import TorchBackend, attention_kernel
-from specgui.backends.torch.network import FP8, Network, weight_memory
+from specgui.backends.maker import WORKING_MEMORY, Maker, Model
+from specgui.backends.torch import devices, exporting, linear, split
+from specgui.backends.torch.backend import TorchBackend
+from specgui.backends.torch.network import Network, empty_cache
 from specgui.errors import SpecguiError
-from specgui.model import catalog, hub
-from specgui.model.checkpoint import Checkpoint, WeightSource
+from specgui.model import catalog
+from specgui.model.shards import Shard, shard_config
+from specgui.model.weights import Part, weights_of
 from specgui.progress import Report
-from specgui.settings import ModelOptions
+from specgui.settings import ModelOptions, Quantization
 
 
 class TorchMaker(Maker):
@@ -26,9 +22,10 @@ class TorchMaker(Maker):
         super().__init__(options)
         self.device = devices.choose_device(options.device)
         self.dtype = devices.choose_dtype(options.dtype, self.device)
-        self._compiles = options.compile_prefill or (
-            self.device.type == "cuda" if options.compile is None else options.compile
-        )
+        self.cache_dtype = devices.cache_dtype(options.cache_dtype, self.dtype)
+        self._beside_target = 0  # bytes that the draft takes on the first device
+        if options.gpu_split and (options.tensor_parallel > 1 or options.compile or options.compile_prefill):
+            raise SpecguiError("--gpu-split cannot go with --tensor-parallel or compiling. Leave one out.")
         if options.compile_prefill and options.compile is False:
             raise SpecguiError("--compile-prefill compiles decoding too. Leave out that, or --no-compile.")
         if options.cache_dtype == "8bit" and self.device.type == "mps":
@@ -52,134 +49,113 @@ class TorchMaker(Maker):
     def measure_bandwidth(self) -> float:
         return devices.copy_bandwidth(self.device, 512 if self.device.type == "cpu" else 1024)
 
+    def quantization(self, model: Model) -> Quantization:
+        wanted = super().quantization(model)
+        return "int8" if wanted == "auto" and self._is_sharded(model) else wanted  # a cut may fall inside a group
+
     def memory_needed(self, model: Model) -> int:
-        if package.is_package(model.folder):
-            manifest = package.read_manifest(model.folder)
-            weights, cache_dtype = (
-                manifest.weight_bytes,
-                _cache_dtype(manifest.cache_dtype, getattr(torch, manifest.dtype)),
-            )
-        else:
-            weights = weight_memory(model.config, self.dtype, _quantization(model))
-            cache_dtype = _cache_dtype(self.options.cache_dtype, self.dtype)
-        return weights + model.config.cache_values(model.capacity.slots) * cache_dtype.itemsize
+        if model.stored.format == "export":
+            return exporting.memory_needed(model)
+        whole = self._part_memory(model, Part.whole(model.config))
+        if not self._is_sharded(model):
+            return whole
+        shard_config(model.config, 0, self.options.tensor_parallel)
+        ends = self._part_memory(model, Part(range(0), True))
+        # Ranks on a CPU may all share this machine's memory.
+        return whole if self.device.type == "cpu" else ends + (whole - ends) // self.options.tensor_parallel
+
+    def require_memory(self, models: Sequence[Model], reclaimable: int) -> None:
+        if not self.options.gpu_split:
+            return super().require_memory(models, reclaimable)
+        self._beside_target = sum(map(self.memory_needed, models[1:]))
+        self._plan(models[0], reclaimable)
+        return None
 
     def fetch(self, model: Model, report: Report) -> None:
-        if package.is_package(model.folder):
-            self._check_package(model)
+        if model.stored.format == "export":
+            exporting.check(model, self.options, self.device)
             return
         attention = self.options.attention
         if not devices.has_attention_kernel(attention, self.device, self.dtype, model.config.head_size):
             raise SpecguiError(
                 f"torch has no {attention} attention kernel that takes a mask on {self.device.type} "
-                f"in {_name(self.dtype)}, and draft trees need one. Use --attention auto or math."
+                f"in {devices.name_of(self.dtype)}, and draft trees need one. Use --attention auto or math."
             )
         super().fetch(model, report)
 
-    def build(self, model: Model, report: Report, source: WeightSource | None = None) -> TorchBackend:
-        # Both settings belong to the calling thread, which is the one that will decode.
-        torch.set_num_threads(self.options.threads or machine.default_threads())
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        if package.is_package(model.folder):
-            return self._open_package(model)
-        network = self._network(model, report, source)
-        quantized = "" if _quantization(model) == "none" else f"{model.quantize} weights, "
-        backend = TorchBackend(
-            *(model.config, network, model.capacity, self.device, _cache_dtype(self.options.cache_dtype, self.dtype)),
-            *(network.weight_bytes, f"{quantized}{_name(self.dtype)}, torch on {self.device}", self.options.attention),
-        )
-        if self._compiles and (failure := backend.compile(self.options.compile_prefill, report)):
+    def build(self, model: Model, report: Report) -> TorchBackend:
+        self.claim_thread()
+        if model.stored.format == "export":
+            return exporting.open_package(model, self.device)
+        options, quantize = self.options, self.quantization(model)
+        weights = {"none": "", "auto": "weights as stored, "}.get(quantize, f"{quantize} weights, ")
+        description = f"{weights}{devices.name_of(self.dtype)}, torch on "
+        backend: TorchBackend
+        if self._is_sharded(model):
+            from specgui.backends.torch.parallel import ParallelBackend
+
+            backend = ParallelBackend(self, model, f"{description}{options.tensor_parallel} ranks", report)
+        else:
+            is_split = options.gpu_split and not model.is_draft
+            network = self._split_network(model, report) if is_split else self.network(model, report)
+            cache = empty_cache(model.config, model.capacity.slots, self.cache_dtype, network.layer_devices)
+            description += " and ".join(dict.fromkeys(map(str, network.layer_devices)))
+            backend = TorchBackend(
+                model.config, network, model.capacity, cache, network.weight_bytes, description, options.attention
+            )
+        if self._compiles(model) and (failure := backend.compile(options.compile_prefill, report)):
             self.notices.append(failure)
         return backend
 
-    def export(self, model: Model, destination: Path, report: Report) -> None:
-        from specgui.backends.torch import compiler
+    def claim_thread(self) -> None:
+        """Both settings belong to the calling thread, which is the one that will decode."""
+        shared = max(1, machine.default_threads() // self.options.tensor_parallel)
+        torch.set_num_threads(self.options.threads or shared)
+        if self.device.index:
+            torch.cuda.set_device(self.device)
 
-        if package.is_package(model.folder):
-            raise SpecguiError(f"{model.name} is exported already. Name the original model.")
-        if destination.exists() and (destination.is_file() or any(destination.iterdir())):
-            raise SpecguiError(f"{destination} exists and is not empty. Name a new folder.")
-        options = self.options
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        network = self._network(model, report)
-        manifest = package.Manifest(
-            *(str(torch.__version__), self.device.type, _name(self.dtype), _quantization(model)),
-            *(options.cache_dtype, options.attention, network.weight_bytes),
+    def network(self, model: Model, report: Report) -> Network:
+        return Network(model.config, model.source, self.device, self.dtype, self.quantization(model), report)
+
+    def shard(self, model: Model, rank: int, sum_ranks: devices.Reduction, report: Report) -> Network:
+        """Only rank 0 needs logits, so only it has the head."""
+        ranks, part = self.options.tensor_parallel, Part(range(model.config.layers), rank == 0)
+        config, source = shard_config(model.config, rank, ranks), Shard(model.source, model.config, rank, ranks)
+        return Network(config, source, self.device, self.dtype, self.quantization(model), report, part, sum_ranks)
+
+    def _is_sharded(self, model: Model) -> bool:
+        return self.options.tensor_parallel > 1 and not model.is_draft
+
+    def _compiles(self, model: Model) -> bool:
+        # A compiled pass would read every expert, and one CUDA graph cannot span devices.
+        usual = self.device.type == "cuda" and not model.config.experts and not self.options.gpu_split
+        return self.options.compile_prefill or (usual if self.options.compile is None else self.options.compile)
+
+    def _part_memory(self, model: Model, part: Part) -> int:
+        quantize, source = self.quantization(model), model.known_source
+        weights = sum(linear.bytes_of(w, self.dtype, quantize, source) for w in weights_of(model.config, part))
+        cache = model.config.cache_values(model.capacity.slots) * self.cache_dtype.itemsize
+        return weights + cache * len(part.layers) // model.config.layers
+
+    def _plan(self, model: Model, reclaimable: int = 0) -> list[tuple[torch.device, Part]]:
+        assert self.options.gpu_split
+        gpus = devices.gpu_rooms()
+        rooms = split.rooms_for(self.options.gpu_split, [free for _, free in gpus], WORKING_MEMORY)
+        rooms[0] -= self._beside_target
+        host_room = machine.available_memory() + reclaimable - WORKING_MEMORY
+        evenly, config = self.options.gpu_split == "auto", model.config
+        counts = split.plan(config.layers, lambda part: self._part_memory(model, part), rooms, host_room, evenly)
+        homes = [*(device for device, _ in gpus[: len(rooms)]), torch.device("cpu")]
+        if counts[-1] and not reclaimable:
+            notice = f"{counts[-1]} of {config.layers} layers did not fit the GPUs, and run slowly on the CPU."
+            self.notices[:] = [*(other for other in self.notices if "did not fit the GPUs" not in other), notice]
+        return [(home, part) for home, part in zip(homes, split.parts_of(counts), strict=True) if part.layers]
+
+    def _split_network(self, model: Model, report: Report) -> split.Stages:
+        quantize = self.quantization(model)
+        return split.Stages(
+            [
+                Network(model.config, model.source, d, self.dtype, quantize, report, part)
+                for d, part in self._plan(model)
+            ]
         )
-        report("Compiling", None)
-        with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-            folder = Path(scratch, "package")
-            folder.mkdir()
-            try:
-                with attention_kernel(options.attention):
-                    cache_dtype = _cache_dtype(options.cache_dtype, self.dtype)
-                    compiler.export(network, self.device, cache_dtype, folder / package.LIBRARY)
-            except RuntimeError as error:
-                cause = str(error).strip().partition("\n")[0][:300]
-                raise SpecguiError(f"Exporting failed ({cause}). `specgui doctor` checks the compiler.") from error
-            for name in hub.DESCRIPTION_FILES:
-                if (model.folder / name).is_file():
-                    shutil.copyfile(model.folder / name, folder / name)
-            (folder / package.MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n")
-            package.record_as_ours(folder)
-            if destination.exists():
-                destination.rmdir()
-            folder.rename(destination)
-
-    def _network(self, model: Model, report: Report, source: WeightSource | None = None) -> Network:
-        source = source or Checkpoint(model.folder, model.config)
-        return Network(model.config, source, self.device, self.dtype, _quantization(model), report)
-
-    def _check_package(self, model: Model) -> None:
-        manifest, options = package.read_manifest(model.folder), self.options
-        asked: dict[str, tuple[str, str]] = {
-            "--draft-quantize" if model.is_draft else "--quantize": (model.quantize, manifest.quantize)
-        }
-        if not model.is_draft:  # with an exported draft, the rest are for the target
-            asked |= {
-                "--dtype": (options.dtype, manifest.dtype),
-                "--cache-dtype": (options.cache_dtype, manifest.cache_dtype),
-                "--attention": (options.attention, manifest.attention),
-            }
-            if options.compile or options.compile_prefill:
-                raise SpecguiError(f"{model.name} is compiled already. Leave out --compile and --compile-prefill.")
-        asked["--device"] = (self.device.type, manifest.device)
-        for flag, (wanted, built) in asked.items():
-            if wanted not in ("auto", built):
-                raise SpecguiError(
-                    f"{flag} {wanted} cannot apply to {model.name}, which was exported with {built}. "
-                    f"Use {flag} {built}, or export it again."
-                )
-        if manifest.torch_version != torch.__version__:
-            raise SpecguiError(
-                f"{model.name} was exported with torch {manifest.torch_version}, and this is {torch.__version__}. "
-                "Export it again."
-            )
-        package.require_trust(model.folder, options.trust_export)
-
-    def _open_package(self, model: Model) -> TorchBackend:
-        from specgui.backends.torch.compiler import load_exported
-
-        manifest = package.read_manifest(model.folder)
-        try:
-            network = load_exported(model.folder / package.LIBRARY, self.device)
-        except RuntimeError as error:
-            raise SpecguiError(f"{model.name} does not load ({str(error)[:200]}). Export it again here.") from error
-        return TorchBackend(
-            *(model.config, network, model.capacity, self.device),
-            _cache_dtype(manifest.cache_dtype, getattr(torch, manifest.dtype)),
-            *(manifest.weight_bytes, f"{manifest.dtype}, exported, torch on {self.device}"),
-        )
-
-
-def _quantization(model: Model) -> str:
-    return "none" if model.quantize == "auto" else model.quantize
-
-
-def _cache_dtype(option: str, dtype: torch.dtype) -> torch.dtype:
-    return FP8 if option == "8bit" else dtype
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

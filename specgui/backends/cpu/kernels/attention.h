@@ -18,7 +18,7 @@ enum { KEYS, VALUES };
 
 INLINE Head head_of(const Pass *pass, int part, int head) {
     const Program *program = pass->program;
-    int bits = pass->op->bits, padded = ROUND_UP(program->head_size, 16), bytes = bits == 16 ? 2 * padded : padded + 4;
+    int bits = pass->op->format, padded = ROUND_UP(program->head_size, 16), bytes = bits == 16 ? 2 * padded : padded + 4;
     size_t start = (size_t)(part * program->kv_heads + head) * program->slot_count * bytes;
     return (Head){(uint8_t *)pass->op->table + start, bits, program->head_size, padded, bytes};
 }
@@ -44,8 +44,7 @@ static void store_task(const void *job, int row, int thread) {
         if (head.bits == 16) {
             for (int j = 0; j < head.padded; j += LANES) store_halves(entry + 2 * j, clamp(load(values + j), -65504, 65504));
         } else {
-            int32_t sum;
-            float scale = to_bytes(values, head.padded, (int8_t *)entry, &sum);
+            float scale = to_bytes(values, head.padded, peak_of(values, head.padded), (int8_t *)entry);
             memcpy(entry + head.padded, &scale, sizeof scale);
         }
     }
@@ -163,28 +162,40 @@ static void mix_span(Head values, Span span, Workspace *work) {
     }
 }
 
-/* Turns scores into weights, and returns their sum. */
-static float soften(float *scores, int length, float scale) {
+/* Turns the scores of positions [first, length) into weights, and returns their sum.
+ * Positions from `tile_first` up to those get the weight 0, which leaves an output's sum as it is. */
+static float soften(const Op *op, float *scores, int tile_first, int first, int length) {
+    int start = first / STRANDS * STRANDS;
+    float scale = op->cap ? 1 : op->constant;
+    for (int i = first; op->cap && i < length; i += LANES) store(scores + i, capped(load(scores + i) * op->constant, op->cap));
+    for (int i = start; i < first; i++) scores[i] = -INFINITY;
     for (int i = 0; i < STRANDS; i += LANES) store(scores + length + i, splat(-INFINITY));
     vf peaks = splat(-INFINITY), sums[STRAND_VECTORS] = {{0}};
-    for (int i = 0; i < length; i += LANES) peaks = larger(peaks, load(scores + i));
+    for (int i = start; i < length; i += LANES) peaks = larger(peaks, load(scores + i));
     float peak = largest_lane(peaks);
-    for (int i = 0; i < length; i += STRANDS)
+    for (int i = start; i < length; i += STRANDS)
         UNROLL for (int v = 0; v < STRAND_VECTORS; v++) {
             vf weights = exponential((load(scores + i + v * LANES) - peak) * scale);
             store(scores + i + v * LANES, weights);
             sums[v] += weights;
         }
+    memset(scores + tile_first, 0, (first - tile_first) * sizeof(float));
     return fold(sums);
 }
+
+/* The op's `count` is its sliding window, or 0. Its `constant` scales the scores. */
+INLINE int first_seen(const Pass *pass, int row) { return pass->op->count ? MAX(0, pass->positions[row] + 1 - pass->op->count) : 0; }
 
 INLINE const int32_t *seen_by(const Program *program, int row) { return program->seen + (size_t)row * program->context; }
 
 /* The span that a whole tile shares, then what remains for each of its rows. */
 static int spans_of(const Pass *pass, Tile tile, int group, Span *spans) {
-    spans[0] = (Span){seen_by(pass->program, tile.first), 0, tile.shared, 0, tile.count * group};
-    for (int i = 0; i < tile.count; i++)
-        spans[i + 1] = (Span){seen_by(pass->program, tile.first + i), tile.shared, pass->positions[tile.first + i] + 1, i * group, group};
+    spans[0] = (Span){seen_by(pass->program, tile.first), tile.shared, tile.shared, 0, tile.count * group};
+    for (int i = 0; i < tile.count; i++) {
+        int row = tile.first + i, first = first_seen(pass, row);
+        spans[0].from = MIN(spans[0].from, first);
+        spans[i + 1] = (Span){seen_by(pass->program, row), MAX(tile.shared, first), pass->positions[row] + 1, i * group, group};
+    }
     return tile.count + 1;
 }
 
@@ -201,7 +212,8 @@ static void attend_task(const void *job, int task, int thread) {
     work.scores = program->scores + thread * MAX_QUERIES * work.stride;
     float sums[MAX_QUERIES];
 
-    Upcoming first_keys = {keys, spans[0].slots, tile.shared}, first_values = {values, spans[0].slots, tile.shared};
+    int from = spans[0].from;
+    Upcoming first_keys = {keys, spans[0].slots + from, tile.shared - from}, first_values = {values, first_keys.slots, first_keys.count};
     fetch_entries(&first_keys, 64);
     for (int q = 0; q < queries; q++) {
         const float *query = input_row(pass->op, tile.first + q / group) + (head * group + q % group) * size;
@@ -209,8 +221,10 @@ static void attend_task(const void *job, int task, int thread) {
     }
     for (int i = 0; i < span_count; i++) score_span(keys, spans[i], &work);
     fetch_entries(&first_values, 64);
-    for (int q = 0; q < queries; q++)
-        sums[q] = soften(work.scores + q * work.stride, pass->positions[tile.first + q / group] + 1, pass->op->constant);
+    for (int q = 0; q < queries; q++) {
+        int row = tile.first + q / group;
+        sums[q] = soften(pass->op, work.scores + q * work.stride, from, first_seen(pass, row), pass->positions[row] + 1);
+    }
     memset(work.heads, 0, queries * values.padded * sizeof(float));
     for (int i = 0; i < span_count; i++) mix_span(values, spans[i], &work);
     for (int q = 0; q < queries; q++) {

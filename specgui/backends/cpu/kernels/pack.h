@@ -5,8 +5,9 @@
 
 typedef struct {
     const float *weights;
+    const int8_t *levels;
     uint8_t *panels;
-    int outputs, inputs, bits;
+    int outputs, inputs, format;
 } Packing;
 
 INLINE vf inverse_of(vf scale) { return choose(magnitude(scale) > 1e-30f, 1 / scale, splat(0)); }
@@ -35,22 +36,41 @@ static vf fit_scale(const vf weights[GROUP], vf peak, int bits) {
     return best_scale;
 }
 
-static void pack_lanes(const vf weights[GROUP], uint8_t *block, int lane, int bits) {
+/* The inverse of `unpack`, for a whole group. */
+static void store_levels(const vu levels[GROUP], uint8_t *block, int lane, int format) {
+    vu words[GROUP / 4] = {{0}};
+    for (int i = 0; i < GROUP; i++) {
+        vu stored = levels[i] & (2 * ZERO_POINT(format) - 1);
+        int step = i / 4, byte = i % 4 * 8;
+        if (BITS(format) == 8) words[step] |= stored << byte;
+        else if (BITS(format) == 4) words[step % 4] |= stored << (byte + step / 4 * 4);
+        else if (step % 4 < 3) words[step - step / 4] |= stored << byte;
+        else
+            for (int part = 0; part < 3; part++) words[step / 4 * 3 + part] |= (stored >> 2 * part & 3) << (byte + 6);
+    }
+    for (int i = 0; i < BITS(format); i++) store(block + HEADER_BYTES(format) + (i * PANEL + lane) * 4, (vf)words[i]);
+}
+
+static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int bits, vu levels[GROUP]) {
     vf peak = {0};
     for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
     vf scale = bits < 8 ? fit_scale(weights, peak, bits) : magnitude(peak) / 127;
     store_halves(block + 2 * lane, clamp(scale, -65504, 65504));
     vf inverse = inverse_of(load_halves(block + 2 * lane));
-    vu words[GROUP / 4] = {{0}};
-    for (int i = 0; i < GROUP; i++) {
-        vu stored = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
-        int step = i / 4, byte = i % 4 * 8;
-        if (step < bits) words[step] |= stored << byte;
-        else if (bits == 4) words[step - 4] |= stored << (byte + 4);
-        else
-            for (int part = 0; part < 3; part++) words[3 * (step - 6) + part] |= (stored >> 2 * part & 3) << (byte + 6);
+    for (int i = 0; i < GROUP; i++) levels[i] = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
+}
+
+/* For weights that come quantized: their levels and scales are only moved into place. */
+static void copy_lanes(const Packing *packing, int first, int group, uint8_t *block, vu levels[GROUP]) {
+    int seconds = HEADER_BYTES(packing->format) / (2 * PANEL), outputs = MIN(LANES, packing->outputs - first);
+    vf scales[2] = {{0}};
+    memset(levels, 0, GROUP * sizeof *levels);
+    for (int output = 0; output < outputs; output++) {
+        size_t at = (size_t)(first + output) * (packing->inputs / GROUP) + group;
+        for (int i = 0; i < GROUP; i++) levels[i][output] = packing->levels[at * GROUP + i] + ZERO_POINT(packing->format);
+        for (int i = 0; i < seconds; i++) scales[i][output] = packing->weights[at * seconds + i];
     }
-    for (int i = 0; i < bits; i++) store(block + 2 * PANEL + (i * PANEL + lane) * 4, (vf)words[i]);
+    for (int i = 0; i < seconds; i++) store_halves(block + 2 * (i * PANEL + first % PANEL), clamp(scales[i], -65504, 65504));
 }
 
 static void pack_task(const void *job, int panel, int thread) {
@@ -59,18 +79,24 @@ static void pack_task(const void *job, int panel, int thread) {
     for (int lane = 0; lane < PANEL; lane += LANES) {
         int first = panel * PANEL + lane, outputs = MIN(LANES, packing->outputs - first);
         for (int group = 0; group < groups; group++) {
-            vf weights[GROUP] = {{0}};
-            for (int output = 0; output < outputs; output++) {
-                const float *row = packing->weights + (size_t)(first + output) * packing->inputs + group * GROUP;
-                for (int i = 0; i < MIN(GROUP, packing->inputs - group * GROUP); i++) weights[i][output] = row[i];
+            uint8_t *block = packing->panels + ((size_t)panel * groups + group) * BLOCK_BYTES(packing->format);
+            vu levels[GROUP];
+            if (packing->levels) copy_lanes(packing, first, group, block, levels);
+            else {
+                vf weights[GROUP] = {{0}};
+                for (int output = 0; output < outputs; output++) {
+                    const float *row = packing->weights + (size_t)(first + output) * packing->inputs + group * GROUP;
+                    for (int i = 0; i < MIN(GROUP, packing->inputs - group * GROUP); i++) weights[i][output] = row[i];
+                }
+                quantize_lanes(weights, block, lane, packing->format, levels);
             }
-            uint8_t *block = packing->panels + ((size_t)panel * groups + group) * BLOCK_BYTES(packing->bits);
-            pack_lanes(weights, block, lane, packing->bits);
+            store_levels(levels, block, lane, packing->format);
         }
     }
 }
 
-EXPORT void sg_pack(Pool *pool, const float *weights, int outputs, int inputs, int bits, uint8_t *panels) {
-    Packing packing = {weights, panels, outputs, inputs, bits};
+/* With `levels`, `weights` holds each group's one or two scales, and the inputs are whole groups. */
+EXPORT void sg_pack(Pool *pool, const float *weights, const int8_t *levels, int outputs, int inputs, int format, uint8_t *panels) {
+    Packing packing = {weights, levels, panels, outputs, inputs, format};
     run_parallel(pool, pack_task, &packing, CEIL_DIV(outputs, PANEL));
 }

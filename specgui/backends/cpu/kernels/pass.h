@@ -1,6 +1,7 @@
 /* Replays a recorded program over a batch: one native call a pass. */
 #pragma once
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "pool.h"
 
@@ -37,13 +38,15 @@ static int trace_rows(Pass *pass) {
 static void run_op(Pool *pool, Pass *pass) {
     static const Task row_tasks[] = {
         [OP_EMBED] = embed_task, [OP_NORM] = norm_task, [OP_QUANTIZE] = quantize_task, [OP_ROTATE] = rotate_task,
-        [OP_STORE] = store_task, [OP_GATE] = gate_task, [OP_SELECT] = select_task,
+        [OP_STORE] = store_task, [OP_GATE] = gate_task, [OP_SELECT] = select_task, [OP_HEAD_NORM] = head_norm_task,
+        [OP_ADD] = add_task, [OP_CAP] = cap_task, [OP_ROUTE] = route_task, [OP_GATHER] = gather_task, [OP_SCATTER] = scatter_task,
     };
     const Op *op = pass->op;
     if (op->kind == OP_SELECT) pass->rows = pass->batch->output_count;
+    if (op->kind == OP_GATHER) pass->rows = list_routed(pass);
     if (!pass->rows) return;
     if (op->kind == OP_HEAD && pass->batch->panels) run_parallel(pool, linear_task, pass, pass->batch->panel_count);
-    else if (op->kind == OP_HEAD || op->kind == OP_LINEAR) run_parallel(pool, linear_task, pass, CEIL_DIV(op->width, PANEL));
+    else if (op->kind == OP_HEAD || op->kind == OP_LINEAR) run_parallel(pool, linear_task, pass, CEIL_DIV(op->count, PANEL));
     else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * pass->program->kv_heads);
     else if (pass->rows * MAX(op->inputs, op->width) >= WORTH_SHARING) run_parallel(pool, row_tasks[op->kind], pass, pass->rows);
     else run_here(row_tasks[op->kind], pass, pass->rows);
@@ -54,6 +57,9 @@ EXPORT int sg_forward(Pool *pool, const Program *program, const Batch *batch) {
     Pass pass = {.program = program, .batch = batch, .rows = batch->row_count};
     if (!trace_rows(&pass)) return 0;
     plan_tiles(&pass);
-    for (pass.op = program->ops; pass.op < program->ops + program->op_count; pass.op++) run_op(pool, &pass);
+    for (pass.op = program->ops; pass.op < program->ops + program->op_count; pass.op++) {
+        run_op(pool, &pass);
+        if (pass.op->kind == OP_SCATTER) pass.rows = batch->row_count;
+    }
     return 1;
 }

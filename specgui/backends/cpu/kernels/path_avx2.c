@@ -1,7 +1,8 @@
 /* x86 with AVX2, FMA and F16C. */
 #define LANES 8
-#define TILE_ROWS 4
+#define TILE_ROWS 6
 #define TILE_QUERIES 3
+#define SHORT_SUMS 1
 #include "vector.h"
 
 #include <immintrin.h>
@@ -17,12 +18,6 @@ INLINE float largest_lane(vf a) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));
     return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
-}
-
-INLINE int32_t lane_sum(vi a) {
-    __m128i half = _mm_add_epi32(_mm256_castsi256_si128((__m256i)a), _mm256_extracti128_si256((__m256i)a, 1));
-    half = _mm_add_epi32(half, _mm_unpackhi_epi64(half, half));
-    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 1)));
 }
 
 INLINE void store_bytes(int8_t *to, vi a) {
@@ -47,19 +42,12 @@ INLINE void transpose(vf square[LANES]) {
     }
 }
 
-INLINE vi widen(__m256i shorts) { return (vi)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
-INLINE vi dot_start(int bits, int32_t offset) { return (vi){0}; }
-INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return bits == 4 ? widen((__m256i)sum) + offset : bits == 6 ? sum + offset : sum; }
+/* Sums are kept in 16 bits, where they may wrap on the way. See `headroom` in linear.h. */
+INLINE int32_t dot_start(int bits, int32_t front, int32_t back) { return (int32_t)((uint16_t)front | (uint32_t)back << 16); }
+INLINE vi dot_finish(vi sum) { return (vi)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
-    if (bits == 4) { /* a whole group fits in 16 bits */
-        sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
-    } else if (bits == 6) {
-        sum += widen(_mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
-    } else { /* 255 * 127 twice would saturate, so the weight's sign moves onto the activation */
-        __m256i centred = _mm256_xor_si256((__m256i)weights, _mm256_set1_epi8(-128));
-        sum += widen(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)activations, centred)));
-    }
+    sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
     __asm__("" : "+x"(sum)); /* or GCC gathers all the products first, and runs out of registers */
     return sum;
 }

@@ -2,6 +2,7 @@
 #define LANES 16
 #define TILE_ROWS 6
 #define TILE_QUERIES 6
+#define SHORT_SUMS 0
 #include "vector.h"
 
 #include <immintrin.h>
@@ -10,7 +11,6 @@ INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
 INLINE float largest_lane(vf a) { return _mm512_reduce_max_ps(a); }
-INLINE int32_t lane_sum(vi a) { return _mm512_reduce_add_epi32((__m512i)a); }
 INLINE vf load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, vf a) { _mm256_storeu_si256(to, _mm512_cvtps_ph(a, 0)); }
 INLINE vf load_bytes(const int8_t *from) { return to_float((vi)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from))); }
@@ -28,8 +28,8 @@ INLINE void transpose(vf square[LANES]) {
     }
 }
 
-INLINE vi dot_start(int bits, int32_t offset) { return splat_int(offset); }
-INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return sum; }
+INLINE int32_t dot_start(int bits, int32_t front, int32_t back) { return front + back; }
+INLINE vi dot_finish(vi sum) { return sum; }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     /* With the intrinsic, GCC copies the accumulator at every step. */

@@ -2,6 +2,7 @@
 #define LANES 4
 #define TILE_ROWS 6
 #define TILE_QUERIES 5
+#define SHORT_SUMS 0
 #include "vector.h"
 
 #include <arm_neon.h>
@@ -10,7 +11,6 @@ INLINE vf fused(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf larger(vf a, vf b) { return vmaxq_f32(a, b); }
 INLINE vf smaller(vf a, vf b) { return vminq_f32(a, b); }
 INLINE float largest_lane(vf a) { return vmaxvq_f32(a); }
-INLINE int32_t lane_sum(vi a) { return vaddvq_s32(a); }
 INLINE vf load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE void store_halves(void *to, vf a) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(a))); }
 INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
@@ -32,8 +32,8 @@ INLINE void transpose(vf square[LANES]) {
 }
 
 /* sdot wants both sides signed: narrow weights already are, and whole bytes are centred first. */
-INLINE vi dot_start(int bits, int32_t offset) { return splat_int(bits < 8 ? offset : 0); }
-INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return sum; }
+INLINE int32_t dot_start(int bits, int32_t front, int32_t back) { return bits < 8 ? front + back : 0; }
+INLINE vi dot_finish(vi sum) { return sum; }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     int8x16_t centred = bits < 8 ? (int8x16_t)weights : veorq_s8((int8x16_t)weights, vdupq_n_s8(-128));

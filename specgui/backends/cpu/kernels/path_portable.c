@@ -2,6 +2,7 @@
 #define LANES 4
 #define TILE_ROWS 2
 #define TILE_QUERIES 2
+#define SHORT_SUMS 0
 #include "vector.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -24,7 +25,6 @@ INLINE vf fused(vf a, vf b, vf c) {
 INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vf smaller(vf a, vf b) { return choose(a < b, a, b); }
 INLINE float largest_lane(vf a) { return MAX(MAX(a[0], a[1]), MAX(a[2], a[3])); }
-INLINE int32_t lane_sum(vi a) { return a[0] + a[1] + a[2] + a[3]; }
 INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
 INLINE void store_bytes(int8_t *to, vi a) { EACH_LANE to[i] = (int8_t)a[i]; }
 
@@ -50,8 +50,8 @@ INLINE void transpose(vf square[LANES]) {
     EACH_LANE square[i] = (vf){a[i], b[i], c[i], d[i]};
 }
 
-INLINE vi dot_start(int bits, int32_t offset) { return splat_int(offset); }
-INLINE vi dot_finish(int bits, vi sum, int32_t offset) { return sum; }
+INLINE int32_t dot_start(int bits, int32_t front, int32_t back) { return front + back; }
+INLINE vi dot_finish(vi sum) { return sum; }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     typedef int16_t shorts __attribute__((vector_size(4 * LANES)));

@@ -5,45 +5,64 @@
 INLINE float *input_row(const Op *op, int row) { return (float *)op->in + row * STRIDE(op->inputs); }
 INLINE float *output_row(const Op *op, int row) { return (float *)op->out + row * STRIDE(op->width); }
 
-/* Embeddings are stored as panels too, so that a tied output head costs no memory. */
+/* Embeddings are stored as panels too, so that a tied output head costs no memory. `constant` scales them. */
 static void embed_task(const void *job, int row, int thread) {
     const Pass *pass = job;
     const Op *op = pass->op;
-    int token = pass->batch->rows[row].token, lane = token % PANEL, bits = op->bits;
+    int token = pass->batch->rows[row].token, lane = token % LANES, column = token % PANEL - lane, format = op->format;
     int groups = CEIL_DIV(op->width, GROUP);
-    const uint8_t *block = (const uint8_t *)op->table + (size_t)(token / PANEL) * groups * BLOCK_BYTES(bits);
+    const uint8_t *block = (const uint8_t *)op->table + (size_t)(token / PANEL) * groups * BLOCK_BYTES(format);
     float *out = output_row(op, row);
-    for (int group = 0; group < groups; group++, block += BLOCK_BYTES(bits)) {
-        float scale = load_halves(block + lane / LANES * LANES * 2)[lane % LANES];
+    for (int group = 0; group < groups; group++, block += BLOCK_BYTES(format))
         for (int step = 0; step < GROUP / 4; step++) {
-            uint32_t four = unpack(bits, block, lane / LANES * LANES, step)[lane % LANES];
-            for (int i = 0; i < 4; i++) *out++ = scale * ((int)(four >> 8 * i & 255) - ZERO_POINT(bits));
+            float scale = load_halves(block + 2 * (format & HALVED && step >= 4 ? PANEL + column : column))[lane];
+            float shift = format & SHIFTED ? load_halves(block + 2 * (PANEL + column))[lane] : 0;
+            uint32_t four = unpack(format, block, column, step)[lane];
+            for (int i = 0; i < 4; i++) *out++ = (scale * ((int)(four >> 8 * i & 255) - ZERO_POINT(format)) + shift) * op->constant;
         }
-    }
 }
 
-static void norm_task(const void *job, int row, int thread) {
-    const Op *op = ((const Pass *)job)->op;
-    const float *in = input_row(op, row), *weights = op->table;
-    float *out = output_row(op, row);
+/* `in` has zeros after its `width` values, to the end of a group. */
+INLINE float inverse_rms(const float *in, int width, float epsilon) {
     vf squares[STRAND_VECTORS] = {{0}};
-    for (size_t i = 0; i < STRIDE(op->width); i += STRANDS)
+    for (size_t i = 0; i < STRIDE(width); i += STRANDS)
         UNROLL for (int v = 0; v < STRAND_VECTORS; v++) {
             vf x = load(in + i + v * LANES);
             squares[v] = fused(x, x, squares[v]);
         }
-    float scale = 1 / sqrtf(fold(squares) / op->width + op->constant);
+    return 1 / sqrtf(fold(squares) / width + epsilon);
+}
+
+/* `constant` is the epsilon. */
+static void norm_task(const void *job, int row, int thread) {
+    const Op *op = ((const Pass *)job)->op;
+    const float *in = input_row(op, row), *weights = op->table;
+    float *out = output_row(op, row), scale = inverse_rms(in, op->width, op->constant);
     for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(out + i, load(in + i) * scale * load(weights + i));
 }
 
-/* RoPE, in place, on the query and key heads. The table has each position's cosines, then sines. */
+/* The same, in place, on each query and key head. The table has the queries' weights, then the keys'. */
+static void head_norm_task(const void *job, int row, int thread) {
+    const Pass *pass = job;
+    int size = pass->program->head_size, queries = pass->program->heads;
+    float padded[MAX_HEAD] = {0};
+    for (int head = 0; head < queries + pass->program->kv_heads; head++) {
+        const float *weights = (const float *)pass->op->table + (head < queries ? 0 : size);
+        float *values = input_row(pass->op, row) + head * size;
+        float scale = inverse_rms(memcpy(padded, values, size * sizeof(float)), size, pass->op->constant);
+        for (int i = 0; i < size; i++) values[i] = padded[i] * scale * weights[i];
+    }
+}
+
+/* RoPE, in place, on the first `count` values of each query and key head.
+ * The table has each position's cosines, then sines. */
 static void rotate_task(const void *job, int row, int thread) {
     const Pass *pass = job;
     const Program *program = pass->program;
-    int half = program->head_size / 2;
+    int half = pass->op->count / 2;
     const float *cosines = (const float *)pass->op->table + (size_t)pass->positions[row] * 2 * half, *sines = cosines + half;
     for (int head = 0; head < program->heads + program->kv_heads; head++) {
-        float *restrict low = input_row(pass->op, row) + head * 2 * half, *restrict high = low + half;
+        float *restrict low = input_row(pass->op, row) + head * program->head_size, *restrict high = low + half;
         for (int i = 0; i < half; i++) {
             float a = low[i], b = high[i];
             low[i] = a * cosines[i] - b * sines[i];
@@ -52,15 +71,28 @@ static void rotate_task(const void *job, int row, int thread) {
     }
 }
 
-/* SwiGLU. The input has the gates, then the values. */
+/* The input has the gates, then the values. SiLU, or if `count` is 1, GELU in its tanh form. */
 static void gate_task(const void *job, int row, int thread) {
     const Op *op = ((const Pass *)job)->op;
     const float *gates = input_row(op, row), *values = gates + op->width;
     float *out = output_row(op, row);
     for (int i = 0; i < op->width; i += LANES) {
-        vf gate = load(gates + i);
-        store(out + i, gate / (1 + exponential(-gate)) * load(values + i));
+        vf gate = load(gates + i), odds = op->count ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate;
+        store(out + i, gate / (1 + exponential(-odds)) * load(values + i));
     }
+}
+
+/* Adds the table, as a bias, or else the same row of `other`. */
+static void add_task(const void *job, int row, int thread) {
+    const Op *op = ((const Pass *)job)->op;
+    const float *in = input_row(op, row), *added = op->table ? op->table : op->other + row * STRIDE(op->width);
+    for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(output_row(op, row) + i, load(in + i) + load(added + i));
+}
+
+static void cap_task(const void *job, int row, int thread) {
+    const Op *op = ((const Pass *)job)->op;
+    float *values = input_row(op, row);
+    for (int i = 0; i < op->inputs; i += LANES) store(values + i, capped(load(values + i), op->cap));
 }
 
 static void select_task(const void *job, int row, int thread) {

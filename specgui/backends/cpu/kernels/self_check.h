@@ -7,6 +7,8 @@ enum { CHECK_ROWS = 83, CHECK_WORDS = 70, CHECK_HEAD = 72, CHECK_QKV = 8 * CHECK
 
 typedef struct {
     float numbers[CHECK_QKV * CHECK_WIDTH], x[CHECK_ROWS * CHECK_QKV], y[CHECK_ROWS * CHECK_QKV + GROUP];
+    float shares[CHECK_ROWS * GROUP], mixture[CHECK_ROWS * CHECK_QKV];
+    int8_t levels[CHECK_QKV * STRIDE(CHECK_WIDTH)];
     float scores[2 * MAX_QUERIES * SCORE_STRIDE(CHECK_ROWS)];
     uint8_t panels[CHECK_QKV / PANEL * CEIL_DIV(CHECK_WIDTH, GROUP) * BLOCK_BYTES(8)], cache[4 * CHECK_ROWS * 160];
     Packet packets[CHECK_ROWS * 2 * STRIP];
@@ -14,17 +16,24 @@ typedef struct {
     Row rows[CHECK_ROWS];
 } Check;
 
-static uint64_t digest_of(Pool *pool, Check *c, int bits, int rows, uint64_t digest) {
+static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, uint64_t digest) {
+    int cache = format == 4 ? 8 : 16, is_fancy = format > 8, mixed = 4 * CHECK_HEAD;
     const Op ops[] = {
-        {OP_EMBED, bits, 0, CHECK_WIDTH, 0, NULL, c->x, c->panels, NULL},
-        {OP_NORM, 0, CHECK_WIDTH, CHECK_WIDTH, 1e-5f, c->x, c->y, c->numbers, NULL},
-        {OP_QUANTIZE, bits, CHECK_WIDTH, 0, 0, c->y, c->packets, NULL, NULL},
-        {OP_LINEAR, bits, CHECK_WIDTH, CHECK_QKV, 0, c->packets, c->y, c->panels, c->x},
-        {OP_ROTATE, 0, CHECK_QKV, 0, 0, c->y, NULL, c->numbers, NULL},
-        {OP_STORE, bits == 4 ? 8 : 16, CHECK_QKV, 0, 0, c->y, NULL, c->cache, NULL},
-        {OP_ATTEND, bits == 4 ? 8 : 16, CHECK_QKV, 4 * CHECK_HEAD, 0.01f, c->y, c->x, c->cache, NULL},
-        {OP_SELECT, 0, 4 * CHECK_HEAD, 4 * CHECK_HEAD, 0, c->x, c->y, NULL, NULL},
-        {OP_GATE, 0, 4 * CHECK_HEAD, 2 * CHECK_HEAD, 0, c->y, c->x, NULL, NULL},
+        {OP_EMBED, format, 0, CHECK_WIDTH, .constant = 3, .out = c->x, .table = c->panels},
+        {OP_NORM, 0, CHECK_WIDTH, CHECK_WIDTH, .constant = 1e-5f, .in = c->x, c->y, c->numbers},
+        {OP_QUANTIZE, format, CHECK_WIDTH, .in = c->y, c->packets},
+        {OP_LINEAR, format, CHECK_WIDTH, CHECK_QKV, 0, CHECK_QKV, .in = c->packets, c->y, c->panels},
+        {OP_ADD, 0, CHECK_QKV, CHECK_QKV, .in = c->y, c->y, c->numbers},
+        {is_fancy ? OP_HEAD_NORM : OP_CAP, 0, CHECK_QKV, .constant = 1e-5f, .cap = 50, .in = c->y, .table = c->numbers},
+        {OP_ROTATE, 0, CHECK_QKV, .count = CHECK_HEAD - 6 * is_fancy, .in = c->y, .table = c->numbers},
+        {OP_STORE, cache, CHECK_QKV, .in = c->y, .table = c->cache},
+        {OP_ATTEND, cache, CHECK_QKV, mixed, 0, 21 * is_fancy, 0.01f, 5 * is_fancy, c->y, c->x, c->cache},
+        {OP_ADD, 0, 5, 5, .in = c->numbers, c->shares, c->numbers},
+        {OP_ROUTE, 0, 5, mixed, 0, 2, .in = c->shares, c->mixture},
+        {OP_GATHER, 0, mixed, mixed, 1, 5, .in = c->x, c->y, .other = c->shares},
+        {OP_SCATTER, 0, mixed, mixed, 1, 5, .in = c->y, c->x, .other = c->shares},
+        {OP_SELECT, 0, mixed, mixed, .in = c->x, c->y},
+        {OP_GATE, 0, mixed, mixed / 2, 0, is_fancy, .in = c->y, c->x},
     };
     Program program = {ops, sizeof ops / sizeof *ops, CHECK_WORDS, 4, 2, CHECK_HEAD, CHECK_ROWS, CHECK_ROWS, CHECK_ROWS, c->seen, c->scores, NULL};
     Batch batch = {c->rows, NULL, c->outputs, NULL, rows, 0, rows, 0};
@@ -49,9 +58,13 @@ EXPORT uint64_t sg_self_check(void) {
             c->rows[i] = (Row){i * 11 % CHECK_WORDS, i * 7 % CHECK_ROWS, i < 76 ? i - 1 : i - 3, 0, 0};
             c->outputs[i] = i;
         }
-        for (int bits = 4; bits <= 8; bits += 2) {
-            sg_pack(pool, c->numbers, CHECK_QKV, CHECK_WIDTH, bits, c->panels);
-            for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, bits, rows < 7 ? rows : CHECK_ROWS, digest);
+        for (size_t i = 0; i < sizeof c->levels; i++) c->levels[i] = (int8_t)scramble(2, i);
+#define LISTED(format) format,
+        const int formats[] = {EACH_FORMAT(LISTED)};
+        for (const int *format = formats; format < formats + sizeof formats / sizeof *formats; format++) {
+            if (*format > 8) sg_pack(pool, c->numbers, c->levels, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
+            else sg_pack(pool, c->numbers, NULL, CHECK_QKV, CHECK_WIDTH, *format, c->panels);
+            for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, *format, rows < 7 ? rows : CHECK_ROWS, digest);
         }
     }
     if (pool) sg_pool_close(pool);

@@ -26,30 +26,42 @@ enum {
     MAX_ROWS = 256,     /* in one pass */
     MAX_HEAD = 256,     /* values in one attention head */
     MAX_QUERIES = 64,   /* query heads that read the keys together */
+    MAX_EXPERTS = 256,
     MAX_THREADS = 256,
 };
-#define BLOCK_BYTES(bits) (PANEL * 2 + PANEL * GROUP * (bits) / 8)
-#define ZERO_POINT(bits) (1 << ((bits) - 1))
+/* A format is its bits, plus one of these if its blocks have a second half float for each output:
+ * a number to add to the group's weights, or a scale of its own for the group's last 16. */
+enum { SHIFTED = 16, HALVED = 32 };
+#define BITS(format) ((format) & 15)
+#define HEADER_BYTES(format) ((format) & (SHIFTED | HALVED) ? 4 * PANEL : 2 * PANEL)
+#define BLOCK_BYTES(format) (HEADER_BYTES(format) + PANEL * GROUP * BITS(format) / 8)
+#define ZERO_POINT(format) (1 << (BITS(format) - 1))
+#define EACH_FORMAT(X) X(8) X(6) X(4) X(4 | SHIFTED) X(6 | SHIFTED) X(6 | HALVED)
 /* Rows of floats are padded to whole groups. */
 #define STRIDE(width) ((size_t)ROUND_UP(width, GROUP))
 
-/* One group of one row's activations. `offset` undoes the weights' zero point. */
+/* One group of one row's activations. */
 typedef struct {
     int8_t values[GROUP];
-    float scale;
-    int32_t offset;
+    float scale, total;
+    int32_t starts[2]; /* of the sum over each part of the group: they undo the weights' zero point */
 } Packet;
 
-enum { OP_EMBED, OP_NORM, OP_QUANTIZE, OP_LINEAR, OP_HEAD, OP_ROTATE, OP_STORE, OP_ATTEND, OP_GATE, OP_SELECT };
+enum {
+    OP_EMBED, OP_NORM, OP_QUANTIZE, OP_LINEAR, OP_HEAD, OP_ROTATE, OP_STORE, OP_ATTEND, OP_GATE, OP_SELECT,
+    OP_HEAD_NORM, OP_ADD, OP_CAP, OP_ROUTE, OP_GATHER, OP_SCATTER,
+};
 
+/* The task that carries an op out says what it takes `first`, `count` and `constant` for. */
 typedef struct {
     int32_t kind;
-    int32_t bits;          /* of the weights that this op reads or prepares for, or of the cache */
+    int32_t format;        /* of the weights that this op reads or prepares for, or the cache's bits */
     int32_t inputs, width; /* values in a row of `in` and of `out` */
-    float constant;        /* the norm's epsilon, or the scale of attention scores */
+    int32_t first, count;
+    float constant, cap;
     void *in, *out;
-    void *table;           /* weights, rotation angles, or one layer's cache */
-    const float *residual;
+    void *table;        /* weights, rotation angles, or one layer's cache */
+    const float *other; /* rows to add, or each row's share for each expert */
 } Op;
 
 /* A recorded forward pass, with the memory that it works in. */
@@ -89,5 +101,6 @@ typedef struct {
     const Op *op;
     int32_t rows, tile_count;
     int32_t positions[MAX_ROWS];
+    int32_t routed[MAX_ROWS]; /* the rows that the current expert works on */
     Tile tiles[MAX_ROWS];
 } Pass;

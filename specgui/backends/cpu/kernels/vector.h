@@ -14,16 +14,16 @@ INLINE vf fused(vf a, vf b, vf c); /* a * b + c, rounded once */
 INLINE vf larger(vf a, vf b);
 INLINE vf smaller(vf a, vf b);
 INLINE float largest_lane(vf a);
-INLINE int32_t lane_sum(vi a);
 INLINE vf load_halves(const void *from);
 INLINE void store_halves(void *to, vf a);
 INLINE vf load_bytes(const int8_t *from);
 INLINE void store_bytes(int8_t *to, vi a);
 INLINE void transpose(vf square[LANES]);
-/* A group's dot product: start, eight steps of four bytes a lane, finish. Weights come as stored. */
-INLINE vi dot_start(int bits, int32_t offset);
+/* A dot product over a group, or half of one: start, steps of four bytes a lane, finish. Weights come
+ * as stored. The start is given for the first two bytes of every step, and for the last two. */
+INLINE int32_t dot_start(int bits, int32_t front, int32_t back);
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations);
-INLINE vi dot_finish(int bits, vi sum, int32_t offset);
+INLINE vi dot_finish(vi sum);
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
@@ -41,11 +41,12 @@ INLINE vf load(const void *from) {
 INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
 
 /* The weights for inputs 4 * step to 4 * step + 3, a byte each, for LANES outputs from `column`. */
-INLINE vi unpack(int bits, const uint8_t *block, int column, int step) {
-#define WORD(index) (vu) load(block + 2 * PANEL + ((index) * PANEL + column) * 4)
-    if (step < bits) return (vi)(WORD(step) & 0x01010101u * ((1 << bits) - 1));
-    if (bits == 4) return (vi)(WORD(step - 4) >> 4 & 0x0f0f0f0f);
-    int first = 3 * (step - 6);
+INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
+#define WORD(index) (vu) load(block + HEADER_BYTES(format) + ((index) * PANEL + column) * 4)
+    if (BITS(format) == 8) return (vi)WORD(step);
+    if (BITS(format) == 4) return (vi)(WORD(step % 4) >> step / 4 * 4 & 0x0f0f0f0f);
+    int first = step / 4 * 3;
+    if (step % 4 < 3) return (vi)(WORD(first + step % 4) & 0x3f3f3f3f);
     return (vi)((WORD(first) >> 6 & 0x03030303) | (WORD(first + 1) >> 4 & 0x0c0c0c0c) | (WORD(first + 2) >> 2 & 0x30303030));
 #undef WORD
 }
@@ -65,6 +66,9 @@ INLINE vf exponential(vf x) {
     return (vf)((vu)sum + ((vu)twos << 23));
 }
 
+/* Squeezes x to within plus and minus `cap`, by tanh. */
+INLINE vf capped(vf x, float cap) { return cap - 2 * cap / (exponential(x * (2 / cap)) + 1); }
+
 /* Long sums run in 16 strands on every path, and are folded in one order. */
 enum { STRANDS = 16, STRAND_VECTORS = STRANDS / LANES };
 
@@ -76,17 +80,15 @@ INLINE float fold(const vf strands[STRAND_VECTORS]) {
     return parts[0];
 }
 
-/* Rounds `count` values to bytes that use the whole range; returns the scale and their sum. */
-INLINE float to_bytes(const float *values, int count, int8_t *bytes, int32_t *sum) {
+INLINE float peak_of(const float *values, int count) {
     vf peaks = {0};
     for (int i = 0; i < count; i += LANES) peaks = larger(peaks, magnitude(load(values + i)));
-    float peak = largest_lane(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
-    vu total = {0};
-    for (int i = 0; i < count; i += LANES) {
-        vi rounded = nearest(load(values + i) * inverse);
-        store_bytes(bytes + i, rounded);
-        total += (vu)rounded;
-    }
-    *sum = lane_sum((vi)(total << 16) >> 16); /* narrowed, so that a NaN cannot overflow it */
+    return largest_lane(peaks);
+}
+
+/* Rounds `count` values to bytes, with `peak` at 127, and returns the scale. */
+INLINE float to_bytes(const float *values, int count, float peak, int8_t *bytes) {
+    float inverse = peak > 1e-30f ? 127 / peak : 0;
+    for (int i = 0; i < count; i += LANES) store_bytes(bytes + i, nearest(load(values + i) * inverse));
     return peak / 127;
 }

@@ -1,0 +1,122 @@
+"""Tensor parallelism. Rank 0 decides everything; the others are told each pass, and run their share of it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specgui.backends.maker import Model
+from specgui.backends.torch import ranks
+from specgui.backends.torch.backend import TorchBackend, attention_kernel
+from specgui.backends.torch.maker import TorchMaker
+from specgui.backends.torch.network import Network, Pass, empty_cache
+from specgui.errors import SpecguiError
+from specgui.memory import OUT_OF_MEMORY, is_out_of_memory
+from specgui.model.lora import Adapters
+from specgui.model.shards import Shard
+from specgui.model.weights import weights_of
+from specgui.progress import Report, report_nothing
+
+INPUT_TYPES = (torch.int64, torch.float32, torch.int64, torch.int64, torch.bool, torch.int64, torch.bool)
+
+
+class Share:
+    """One rank's weights and cache."""
+
+    def __init__(self, maker: TorchMaker, model: Model, session: ranks.Session, report: Report) -> None:
+        self._whole, self._session = model.config, session
+        self.network: Network = maker.shard(model, session.rank, session.sum_ranks, report)
+        layers = self.network.layer_devices
+        self.cache = empty_cache(self.network.config, model.capacity.slots, maker.cache_dtype, layers)
+
+    def adapt(self, adapters: Adapters | None) -> None:
+        source = adapters and Shard(adapters, self._whole, self._session.rank, self._session.count)
+        self.network.adapt(adapters.weights_for(weights_of(self._whole)) if adapters else [], source)
+
+
+def together(session: ranks.Session, step: Callable[[], Any]) -> Any:
+    """Every rank takes a step that may fail. If any does, all raise."""
+    result, failure = None, None
+    try:
+        result = step()
+    except Exception as error:
+        failure = OUT_OF_MEMORY if is_out_of_memory(error) else str(error) or type(error).__name__
+    if errors := session.outcomes(failure):
+        raise SpecguiError(errors[0])
+    return result
+
+
+class ParallelBackend(TorchBackend):
+    def __init__(self, maker: TorchMaker, model: Model, description: str, report: Report) -> None:
+        report("Starting the ranks", None)
+        count, on_gpus = maker.options.tensor_parallel, maker.device.type == "cuda"
+        self._ranks = ranks.Ranks(count, on_gpus)
+        assert self._ranks.session
+        self._session = self._ranks.session
+        with ExitStack() as on_failure:
+            on_failure.callback(self._ranks.close)
+            with self._ranks.guarded():
+                given = {"model": model.name, "draft": "none", "lora": [], "context": model.capacity.context}
+                ranks.broadcast({"do": "load", "options": maker.options.model_dump(mode="json") | given})
+                self._share = together(self._session, partial(Share, maker, model, self._session, report))
+            on_failure.pop_all()
+        network, cache = self._share.network, self._share.cache
+        weight_bytes, attention = count * network.weight_bytes, maker.options.attention
+        super().__init__(model.config, network, model.capacity, cache, weight_bytes, description, attention)
+
+    def adapt(self, adapters: Adapters | None, report: Report) -> None:
+        with self._ranks.guarded():
+            ranks.broadcast({"do": "adapt", "lora": adapters.entries if adapters else []})
+            together(self._session, partial(self._share.adapt, adapters))
+        self._compile_again(report)
+
+    def close(self) -> None:
+        self._ranks.close()
+        del self._share
+        super().close()
+
+    def _invoke(self, network: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
+        with self._ranks.guarded():
+            shapes = [tensor.shape for tensor in inputs]
+            ranks.broadcast({"do": "pass", "shapes": shapes, "compiled": network is not self._network})
+            self._session.share(inputs)
+            return super()._invoke(network, inputs)
+
+
+@torch.no_grad()
+def follow(session: ranks.Session, prepare: Callable[[dict[str, Any]], tuple[TorchMaker, Model]]) -> None:
+    """Do as rank 0 says, until it unloads the model. `prepare` makes a model of the options."""
+    from specgui.backends.torch import compiler
+
+    def load(options: dict[str, Any]) -> tuple[TorchMaker, Model, Share]:
+        maker, model = prepare(options)
+        maker.claim_thread()
+        return maker, model, Share(maker, model, session, report_nothing)
+
+    def adapt(entries: list[str]) -> None:
+        share.adapt(Adapters(entries, model.config, report_nothing) if entries else None)
+
+    compiled: Pass | None = None
+    while (order := ranks.broadcast())["do"] != "unload":
+        try:
+            if order["do"] == "load":
+                maker, model, share = together(session, partial(load, order["options"]))
+            elif order["do"] == "adapt":
+                together(session, partial(adapt, order["lora"]))
+        except SpecguiError:
+            continue  # rank 0 reports it
+        if order["do"] == "pass":
+            kinds = zip(order["shapes"], INPUT_TYPES, strict=False)
+            inputs = tuple(torch.empty(shape, dtype=kind, device=maker.device) for shape, kind in kinds)
+            session.share(inputs)
+            with attention_kernel(maker.options.attention):
+                if order["compiled"]:
+                    compiled = compiled or compiler.compiled(share.network, share.cache)
+                    with compiler.warming_up():
+                        compiled(inputs, share.cache)
+                else:
+                    share.network(inputs, share.cache)
+    session.leave()

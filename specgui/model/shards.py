@@ -1,0 +1,47 @@
+"""One tensor-parallel rank's share of a model: whole heads, and columns of each MLP."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from specgui.errors import SpecguiError
+from specgui.model.config import ModelConfig
+from specgui.model.weights import Weight, WeightSource, weights_of
+
+if TYPE_CHECKING:
+    import torch
+
+
+def shard_config(config: ModelConfig, rank: int, ranks: int) -> ModelConfig:
+    if config.kv_heads % ranks:
+        counts = ", ".join(str(count) for count in range(1, config.kv_heads + 1) if config.kv_heads % count == 0)
+        raise SpecguiError(
+            f"The model's {config.kv_heads} key-value heads do not divide among {ranks} ranks. Use one of: {counts}."
+        )
+    columns = config.mlp_width // ranks + (rank < config.mlp_width % ranks)
+    heads, kv_heads = config.heads // ranks, config.kv_heads // ranks
+    return replace(config, heads=heads, kv_heads=kv_heads, mlp_width=columns, shards=ranks)
+
+
+class Shard(WeightSource):
+    """Cuts each weight as it is read, so that no more than one is ever held whole."""
+
+    def __init__(self, whole: WeightSource, config: ModelConfig, rank: int, ranks: int) -> None:
+        self._whole, self._rank, self._ranks = whole, rank, ranks
+        self._weights = {weight.name: weight for weight in weights_of(config)}
+        keys = config.kv_heads * config.head_size
+        self._sections = {"qkv": [config.heads * config.head_size, keys, keys], "gate_up": [config.mlp_width] * 2}
+
+    def read(self, weight: Weight) -> torch.Tensor:
+        import torch
+
+        tensor = self._whole.read(self._weights.get(weight.name, weight))
+        # A LoRA's first matrix is cut as its base's inputs are, and the second as its outputs are.
+        if sections := self._sections.get(weight.kind.removesuffix("_lora_b")):
+            return torch.cat([part.tensor_split(self._ranks)[self._rank] for part in tensor.split(sections)])
+        if weight.kind.removesuffix("_lora_a") not in ("attention_out", "down"):
+            return tensor
+        if weight.is_matrix:
+            return tensor.tensor_split(self._ranks, 1)[self._rank].contiguous()
+        return tensor * (self._rank == 0)  # a bias that the sum over ranks must count once

@@ -1,0 +1,137 @@
+"""Tells a model's format from the names of its files, and opens it."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from specgui.errors import SpecguiError
+from specgui.files import read_json_object
+from specgui.model import gguf_model, meta
+from specgui.model.checkpoint import Checkpoint, HuggingFaceCheckpoint
+from specgui.model.config import ModelConfig
+from specgui.model.families import read_family, unreadable
+from specgui.model.gguf_file import GgufFile
+
+Format = Literal["safetensors", "bin", "GGUF", "Meta", "gpt-fast", "export"]
+
+EXPORT_MANIFEST, EXPORT_LIBRARY = "specgui-export.json", "model.pt2"
+SINGLE: dict[Format, str] = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
+INDEXES = tuple(f"{name}.index.json" for name in SINGLE.values())
+SPLIT_GGUF = re.compile(r"(.*)-(\d{5})-of-0(\d{4})(\.gguf)", re.IGNORECASE)
+USUAL_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: Path
+    format: Format
+    names: tuple[str, ...]  # of the files that should hold the weights
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / name for name in self.names]
+
+    @property
+    def is_whole(self) -> bool:
+        return all(path.is_file() for path in self.paths)
+
+    @cached_property
+    def gguf(self) -> GgufFile:
+        return GgufFile(self.paths)
+
+    def read_config(self) -> ModelConfig:
+        if self.format == "GGUF":
+            return gguf_model.read_config(self.gguf)
+        if self.format in ("Meta", "gpt-fast"):
+            return meta.read_config(self.paths)
+        if not (raw := read_json_object(self.folder / "config.json")):
+            if (self.folder / "adapter_config.json").is_file():
+                raise SpecguiError(f"{self.folder} is a LoRA adapter. Name its base model, and give this to --lora.")
+            raise SpecguiError(f"{self.folder} has no config.json. Name a model's folder, or a GGUF file.")
+        return read_family(raw, self.folder / "config.json")
+
+    def open(self, config: ModelConfig) -> Checkpoint:
+        if self.format == "GGUF":
+            return gguf_model.GgufCheckpoint(self.gguf, config)
+        return (HuggingFaceCheckpoint if self.format in SINGLE else meta.MetaCheckpoint)(self.paths, config)
+
+
+def recognise(path: Path, quant: str | None = None) -> Stored:
+    """A folder, or one of its weight files."""
+    if path.is_dir():
+        try:
+            return among(path, os.listdir(path), quant)
+        except OSError as error:
+            raise SpecguiError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    suffix = path.suffix.lower()
+    if suffix == ".pth" and not path.name.startswith("consolidated"):
+        return Stored(path.parent, "gpt-fast", (path.name,))
+    if suffix == ".pth":
+        return among(path.parent, [shard.name for shard in path.parent.glob("consolidated.*")])
+    if suffix in (".safetensors", ".json") or path.name.startswith("pytorch_model"):
+        return recognise(path.parent)
+    return _gguf(path.parent, path.name)  # whatever its name: some programs keep them under a hash
+
+
+def among(folder: Path, names: Collection[str], quant: str | None = None) -> Stored:
+    """`names` are in the folder, or are yet to be downloaded into it. Any index is there already."""
+    if quant:
+        return _gguf(folder, _pick_gguf(names, quant))
+    if EXPORT_MANIFEST in names:
+        return Stored(folder, "export", (EXPORT_LIBRARY,))
+    for kind, single in SINGLE.items():
+        if single in names:
+            return Stored(folder, kind, (single,))
+        if isinstance(shards := read_json_object(folder / f"{single}.index.json").get("weight_map"), dict) and shards:
+            # An index is the model's word, so it may not lead out of the folder.
+            return Stored(folder, kind, tuple(sorted({Path(str(name)).name for name in shards.values()})))
+    if numbers := [int(match[1]) for name in names if (match := re.fullmatch(r"consolidated\.(\d\d)\.pth", name))]:
+        return Stored(folder, "Meta", tuple(f"consolidated.{number:02}.pth" for number in range(max(numbers) + 1)))
+    if name := next((name for name in ("model.pth", "model_int8.pth") if name in names), None):
+        return Stored(folder, "gpt-fast", (name,))
+    if ggufs(names):
+        return _gguf(folder, _pick_gguf(names, None))
+    if any(name.startswith("model_int4") for name in names):
+        raise unreadable("gpt-fast's device-packed int4")
+    if any(re.fullmatch(r"output(-.*)?\.safetensors", name) for name in names):
+        raise unreadable("EXL2")
+    others = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
+    return Stored(folder, "safetensors", tuple(others) or (SINGLE["safetensors"],))
+
+
+def ggufs(names: Collection[str]) -> list[str]:
+    """One name for each GGUF model: a split one's first part, and no image projectors."""
+    found = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted(name for name in found if not (split := SPLIT_GGUF.fullmatch(name)) or int(split[2]) == 1)
+
+
+def quant_of(name: str) -> str:
+    """Such as Q4_K_M; else the whole name."""
+    found = re.findall(r"(?<![A-Z0-9])(?:I?Q\d\w*|B?F(?:P)?(?:16|32))(?=[-.])", name.upper())
+    return found[-1] if found else name
+
+
+def _pick_gguf(names: Collection[str], quant: str | None) -> str:
+    files = ggufs(names)
+    for wanted in [quant] if quant else USUAL_QUANTS:
+        matches = [name for name in files if wanted.upper() in (name.upper(), quant_of(name).upper())]
+        if len(matches) == 1:
+            return matches[0]
+    if len(files) == 1 and not quant:
+        return files[0]
+    choices = [quant_of(name) for name in files]
+    if not choices:
+        raise SpecguiError(f"It has no GGUF files, so :{quant} names nothing. Leave that out, or name a GGUF copy.")
+    listed = ", ".join(choices if len(set(choices)) == len(choices) else files)
+    raise SpecguiError(f"Say which GGUF file is meant, after a colon. There are: {listed[:600]}.")
+
+
+def _gguf(folder: Path, name: str) -> Stored:
+    if not (split := SPLIT_GGUF.fullmatch(name)):
+        return Stored(folder, "GGUF", (name,))
+    count = max(1, int(split[3]))
+    return Stored(folder, "GGUF", tuple(f"{split[1]}-{i + 1:05}-of-{count:05}{split[4]}" for i in range(count)))

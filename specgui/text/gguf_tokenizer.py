@@ -1,0 +1,106 @@
+"""The tokenizer in a GGUF file's metadata, rebuilt for the library that it came from."""
+
+import re
+from typing import Any
+
+from specgui.errors import SpecguiError
+from specgui.text.formats import ChatFacts
+from specgui.text.tokenizer import LLAMA3_PATTERN, JsonTokenizer, SentencePieceTokenizer, Tokenizer
+
+Metadata = dict[str, Any]
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _cased_pattern(ending: str, digits: str) -> str:
+    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{letters}{ending}" for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*"))
+    return "|".join(words) + rf"|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+# The file gives only a name for how text is split before merging.
+SPLITS = {
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"), (LLAMA3_PATTERN,)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (QWEN_PATTERN,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", GPT2_PATTERN)),
+    **dict.fromkeys(("gpt-2", "phi-2"), (GPT2_PATTERN,)),
+    "tekken": (_cased_pattern("", ""),),
+    "gpt-4o": (_cased_pattern("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "{1,3}"),),
+}
+WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "tekken")
+ELSEWHERE = "Name the model's original with --tokenizer."
+
+
+def read_tokenizer(metadata: Metadata, name: str) -> Tokenizer:
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if own.get("model") not in ("llama", "gpt2"):
+        raise SpecguiError(f"{name} has no tokenizer of a kind that can be read. {ELSEWHERE}")
+    try:
+        tokens = own["tokens"]
+        kinds = own.get("token_type") or [NORMAL] * len(tokens)
+        # Some converters mark a turn's delimiters as ordinary added words.
+        kinds = [
+            CONTROL if kind == USER_DEFINED and re.fullmatch(r"<\|\w+\|>|<(start|end)_of_turn>", token) else kind
+            for token, kind in zip(tokens, kinds, strict=True)
+        ]
+        tokenizer = (_sentencepiece if own["model"] == "llama" else _byte_pairs)(own, tokens, kinds)
+    except SpecguiError:
+        raise
+    except Exception as error:  # both libraries raise plain Exceptions
+        raise SpecguiError(f"The tokenizer in {name} is damaged ({str(error)[:200]}). {ELSEWHERE}") from error
+    adds_bos = own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in WHOLE_WORDS_FIRST)
+    tokenizer.bos = _token_id(metadata, "bos") if adds_bos else None
+    return tokenizer
+
+
+def read_facts(metadata: Metadata, tokenizer: Tokenizer) -> ChatFacts:
+    ids = {role: _token_id(metadata, role) for role in ("bos", "eos", "eot", "eom")}
+    spellings = {token: name for name, token in tokenizer.specials.items()}
+    names = {f"{role}_token": spellings[token] for role, token in ids.items() if token in spellings}
+    template = metadata.get("tokenizer.chat_template")
+    ends = frozenset(token for role, token in ids.items() if role != "bos" and token is not None)
+    return ChatFacts(template if isinstance(template, str) else "", names, ends)
+
+
+def _token_id(metadata: Metadata, role: str) -> int | None:
+    token, tokens = metadata.get(f"tokenizer.ggml.{role}_token_id"), metadata.get("tokenizer.ggml.tokens")
+    return token if type(token) is int and isinstance(tokens, list) and 0 <= token < len(tokens) else None
+
+
+def _sentencepiece(own: Metadata, tokens: list[str], kinds: list[int]) -> Tokenizer:
+    from sentencepiece import sentencepiece_model_pb2
+
+    model: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, BYTE in kinds
+    model.normalizer_spec.add_dummy_prefix = own.get("add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = False
+    # SentencePiece wants exactly one unknown token, and no spelling twice.
+    unknown, seen = kinds.index(UNKNOWN) if UNKNOWN in kinds else tokens.index("<unk>"), set()
+    for index, (token, score, kind) in enumerate(zip(tokens, own["scores"], kinds, strict=True)):
+        piece = token.replace(" ", "▁")
+        if piece in seen or not piece or (kind == UNKNOWN and index != unknown):
+            piece, kind = f"<unused:{index}>", UNUSED
+        seen.add(piece)
+        model.pieces.add(piece=piece, score=score, type=UNKNOWN if index == unknown else kind)
+    return SentencePieceTokenizer(model.SerializeToString())
+
+
+def _byte_pairs(own: Metadata, tokens: list[str], kinds: list[int]) -> Tokenizer:
+    import tokenizers
+    from tokenizers import AddedToken, pre_tokenizers
+
+    if (splits := SPLITS.get(own.get("pre", ""))) is None:
+        raise SpecguiError(f"The GGUF file splits text by {str(own.get('pre'))[:40]!r}, which is unknown. {ELSEWHERE}")
+    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    model = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, merges, ignore_merges=own["pre"] in WHOLE_WORDS_FIRST)
+    )
+    steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splits]
+    model.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    model.decoder = tokenizers.decoders.ByteLevel()
+    added = ((token, kind) for token, kind in zip(tokens, kinds, strict=True) if kind in (CONTROL, USER_DEFINED))
+    model.add_tokens([AddedToken(token, special=kind == CONTROL, normalized=False) for token, kind in added])
+    return JsonTokenizer(model)
