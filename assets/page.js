@@ -1,4 +1,4 @@
-// What the page does without the server: copying, editing, scrolling, tips and the race's replay.
+// What the page does without the server: naming itself, copying, editing, scrolling, tips and the race's replay.
 (() => {
   const one = (selector) => document.querySelector(selector);
   const isNarrow = () => matchMedia("(max-width: 900px)").matches;
@@ -10,6 +10,23 @@
   function remember(key, value) {
     try { sessionStorage.setItem(key, value); localStorage.setItem(key, value); } catch { /* see above */ }
   }
+
+  // Each request says which browser sends it. Cookies would do, but not in a Space's frame, and other sites send them.
+  const browser = recall("specgui-browser") ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
+  remember("specgui-browser", browser);
+  let owner = recall("specgui-owner") ?? "", conversation = "";
+  const offered = location.hash.match(/^#owner=(.+)/);
+  if (offered) {
+    remember("specgui-owner", owner = decodeURIComponent(offered[1]));
+    history.replaceState(null, "", location.pathname + location.search);
+  }
+  const plainFetch = window.fetch;
+  window.fetch = (resource, options = {}) => {
+    if (resource instanceof Request || new URL(resource, location).origin !== location.origin) return plainFetch(resource, options);
+    const headers = new Headers(options.headers);
+    for (const [name, value] of Object.entries({ browser, owner, conversation })) headers.set(`x-specgui-${name}`, value.replace(/[^!-~]/g, ""));
+    return plainFetch(resource, { ...options, headers });
+  };
 
   // The chat follows a growing reply only while the reader is at its end.
   let following = true, lastTop = 0;
@@ -72,6 +89,12 @@
     "copy-code": (button) => copy(button.closest(".code").querySelector("code").textContent, button),
     edit: (button, send) => edit(button.closest("article"), send),
     "replay-race": (button) => replayRace(button.closest(".race")),
+    owner() {
+      const token = prompt("The owner's token, as printed when the server started");
+      if (token === null) return;
+      remember("specgui-owner", token.trim());
+      location.reload();
+    },
     rename(button, send) {
       const row = button.closest("li"), text = prompt("Rename this chat", row.firstChild.textContent);
       if (text) send({ action: "rename", id: row.dataset.id, text });
@@ -102,7 +125,7 @@
     });
     watch("value", () => {
       const open = element.querySelector("[data-conversation]"), race = element.querySelector(".race .verdict");
-      if (open) remember("specgui-conversation", open.dataset.conversation);
+      if (open) remember("specgui-conversation", conversation = open.dataset.conversation);
       if (race) replayRace(race.closest(".race"));
       if (!element.querySelector("article")) unfolded.clear();
       for (const index of unfolded) element.querySelectorAll("details")[index]?.setAttribute("open", "");

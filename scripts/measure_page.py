@@ -20,7 +20,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from specgui import Finished, Settings
 from specgui.bench import prompts, runs
-from specgui.host import ModelHost
+from specgui.serving.host import ModelHost
 from specgui.settings import ModelOptions, ServerOptions
 from specgui.store.conversations import Conversations
 from specgui.store.records import Conversation, Message
@@ -121,7 +121,7 @@ def main() -> None:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         host = ModelHost(ModelOptions())
-        launch(host, ServerOptions(port=port, data_dir=folder), SETTINGS)
+        launch(Service(host, ServerOptions(port=port, data_dir=folder)), SETTINGS)
         host.start_loading(host.options).join()
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, store = browser.new_page(viewport={"width": 1440, "height": 900}), Conversations(Path(folder))

@@ -2,7 +2,6 @@
 
 import logging
 import queue
-import secrets
 import threading
 import time
 import weakref
@@ -158,6 +157,11 @@ class Generator:
         weakref.finalize(self, self._runner.close)
         return self._runner.engine.target
 
+    def _occupancy(self) -> tuple[int, int, int]:
+        """Replies in progress, the cache's slots, and how many of those are held."""
+        engine = self._runner.engine
+        return len(engine.replies), engine.pool.size, engine.pool.size - engine.pool.available
+
     def _use_format(self, chat_format: formats.ChatFormat) -> None:
         self._format, self._ends = chat_format, self._in_vocabulary(formats.end_tokens(self._target.facts, chat_format))
 
@@ -187,8 +191,7 @@ class Generator:
         return frozenset(token for token in tokens if token < self._vocabulary)
 
     def _start(self, prompt: Prompt, settings: Settings, cancel: threading.Event | None, started: float) -> Events:
-        if settings.seed in (None, -1):
-            settings = settings.model_copy(update={"seed": secrets.randbelow(2**31)})
+        settings = settings.seeded()
         if self._verbose:
             log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt", "stop"}))
         self._require_known([*settings.logit_bias, *settings.stop_token_ids])

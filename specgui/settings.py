@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ S = TypeVar("S", bound="Schema")
 
 
 def option(default: Any, text: str, low: float | None = None, high: float | None = None, **page: Any) -> Any:
-    """Declare a field. `page` may hold its `group`, and a narrower `slider` (low, high, step)."""
+    """Declare a field. `page` may hold its `group`, a narrower `slider` (low, high, step), and `secret`."""
     return Field(default, description=text, ge=low, le=high, json_schema_extra=page)
 
 
@@ -34,6 +35,7 @@ class Described:
     group: str
     slider: tuple[float, float, float] | None
     of_text: bool  # for a list
+    is_secret: bool  # so that no message quotes it
 
     @property
     def allowed(self) -> str:
@@ -78,6 +80,7 @@ class Schema(BaseModel):
                 field.get("group", ""),
                 field.get("slider"),
                 field.get("items", {}).get("type") == "string",
+                field.get("secret", False),
             )
         return described
 
@@ -95,6 +98,8 @@ class Schema(BaseModel):
                 raise InputError(f"{name[:80]!r} is not a setting. {hint}") from error
             nested = fields[name].kind in ("array", "object", "string") and not fields[name].choices
             rule = fault["msg"].lower() if nested else f"it must be {fields[name].allowed}"
+            if fields[name].is_secret:
+                raise InputError(f"{name} is not in the right form. {fields[name].help}") from None
             raise InputError(f"{name} cannot be {repr(values[name])[:80]}: {rule}.") from error
 
     @classmethod
@@ -171,6 +176,10 @@ class Settings(Schema):
     generate_window: int = option(512, "Room kept for the reply, and how many old tokens go when the context fills.", 1, 2**20, group="Prompt", slider=(1, 4096, 1))
     cache_prompt: bool = option(True, "Reuse what earlier requests computed of this prompt.", group="Prompt")
 
+    def seeded(self) -> "Settings":
+        """With a seed picked, if there is none."""
+        return self.changed(seed=secrets.randbelow(2**31)) if self.seed in (None, -1) else self
+
     @field_validator("stop", "dry_sequence_breakers", "stop_token_ids", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, value: Any) -> Any:
@@ -225,7 +234,31 @@ class ModelOptions(Schema):
 class ServerOptions(Schema):
     """Where the page and the API are served."""
 
-    host: str = option("127.0.0.1", "The address to listen on.")
+    host: str = option("127.0.0.1", "The address to listen on. On a Space the default is 0.0.0.0.")
     port: int = option(7860, "The port to listen on.", 1, 65535)
     data_dir: str | None = option(None, "Where conversations and your presets are kept. The default is your user data folder.")
+    models_dir: str | None = option(None, "A folder of models for the Models tab to list.")
+    share: bool = option(False, "Open a public gradio.live link.")
+    public: bool = option(False, "Treat browsers as visitors on loopback too, as behind a reverse proxy.")
+    auth: tuple[Annotated[str, Field(pattern=r"^[^:]+:.+$")], ...] = option((), "Require a login, as USER:PASSWORD. The first is the owner's; any others are visitors'.", secret=True)
+    api_key: Annotated[str, Field(min_length=1)] | None = option(None, "Require this key for the API and the metrics.", secret=True)
+    owner_token: Annotated[str, Field(pattern=r"^[!-~]{8,}$")] | None = option(None, "What makes a browser or a request the owner's: 8 or more characters. The default is a new one at each start.", secret=True)
+    visitor_models: tuple[str, ...] = option((), "A model that visitors may switch to.")
+    visitor_max_tokens: int = option(2048, "The longest reply that a visitor may ask for.", 1, 2**20)
+    visitor_replies: int = option(8, "The most replies that one visitor may have at once, and so their largest n.", 1, 256)
+    visitor_requests: int = option(60, "The most requests that one visitor may make in a minute.", 1, 10**6)
+    log_chats: bool = option(False, "Write prompts and replies to the log.")
+    remote: Annotated[str, Field(pattern=r"^https?://[^\s@?#]+$")] | None = option(None, "The URL of an OpenAI-compatible server to generate with, in place of a local model.", secret=True)
+    remote_key: str | None = option(None, "That server's API key.", secret=True)
+    remote_timeout: float = option(120.0, "How many seconds of silence from that server end a reply.", 0.1, 86400)
+
+    @field_validator("auth", "visitor_models", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("api_key", "owner_token", "remote_key", mode="before")
+    @classmethod
+    def _digits_are_text(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
 # fmt: on

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from tiny_models import save_llama, save_perturbed
@@ -46,3 +47,47 @@ def torch_generator(tiny, tiny_draft):
 @pytest.fixture(params=["generator", "torch_generator"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not path:
+        pytest.skip("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a browser profile. Whatever the test does, nothing may come from elsewhere, or fail."""
+    contexts, faults = [], []
+
+    def visit(server, ready=True, strict=True, suffix="", **options):
+        options = {
+            "viewport": {"width": 1440, "height": 900},
+            "permissions": ["clipboard-read", "clipboard-write"],
+        } | options
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(30_000)
+        page.on(
+            "request",
+            lambda request: request.url.startswith((server.url, "blob:", "data:")) or faults.append(request.url),
+        )
+        if strict:
+            page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+            page.on("pageerror", lambda error: faults.append(error))
+        page.goto(server.url + suffix)
+        page.wait_for_selector(".welcome")
+        if ready:
+            page.wait_for_selector("#status .ready")
+        return page
+
+    yield visit
+    found = list(faults)
+    for context in contexts:
+        context.close()
+    assert not found

@@ -1,10 +1,7 @@
 import os
-import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +10,7 @@ import numpy as np
 from specgui import Finished, Settings, Text
 from specgui.backends.base import Segment
 from specgui.loading import Loader
+from specgui.model.stored import recognise
 from specgui.progress import report_nothing
 from specgui.settings import ModelOptions
 
@@ -77,9 +75,13 @@ def assert_all_slots_free(generator):
     eventually(lambda: not engine.replies and all(pool.available == pool.size for pool in pools))
 
 
+def config_of(folder):
+    return recognise(folder).read_config()
+
+
 def backend_for(model, **options):
     loader = Loader(ModelOptions(**{"model": str(model), "draft": "none", "device": "cpu"} | options), report_nothing)
-    return loader.maker.build(loader.models[0], report_nothing)
+    return loader.build_backends()[0]
 
 
 def rows_of(backend, segments):
@@ -99,58 +101,6 @@ def specgui_command(*words, env=None, **options):
     command = [sys.executable, "-m", "specgui", *map(str, words)]
     options = {"stdin": subprocess.DEVNULL} if "input" not in options else options
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | (env or {}), **options)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def status_of(url, **request):
-    try:
-        with urllib.request.urlopen(urllib.request.Request(url, **request), timeout=30) as response:
-            return response.status
-    except urllib.error.HTTPError as error:
-        return error.code
-    except OSError:
-        return None
-
-
-class Server:
-    """`python app.py` on a loopback port."""
-
-    def __init__(self, folder, *flags, ready=True):
-        self.folder, self.port, self.flags = folder, free_port(), list(map(str, flags))
-        self.url, self.log = f"http://127.0.0.1:{self.port}", folder / "server.log"
-        self.start(ready)
-
-    def start(self, ready=True):
-        command = [
-            sys.executable,
-            "app.py",
-            "--port",
-            str(self.port),
-            "--data-dir",
-            str(self.folder / "data"),
-            *self.flags,
-        ]
-        with self.log.open("a") as log:
-            self.process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
-        wanted = (200,) if ready else (200, 503)
-        eventually(lambda: self.process.poll() is not None or status_of(f"{self.url}/health") in wanted, 300)
-        assert self.process.poll() is None, self.log.read_text()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.kill()
-        assert "Traceback" not in self.log.read_text(), self.log.read_text()
 
 
 def pdf_with(path, text):

@@ -2,38 +2,26 @@
 
 import json
 import socket
-import threading
 
 import openai
 import pytest
-import uvicorn
-from starlette.applications import Starlette
-from starlette.middleware import Middleware
-from support import ask, assert_all_slots_free, engine_of, eventually, free_port, status_of, user
+from servers import api_server, hosting, status_of
+from support import ask, assert_all_slots_free, engine_of, eventually, user
 
-from specgui.api.guard import SameSiteOnly
-from specgui.api.routes import routes
-from specgui.host import ModelHost, Status
-from specgui.settings import ModelOptions
+from specgui.serving.host import Status
 
 REQUEST = {"model": "any", "messages": user("Hello there"), "seed": 1, "max_tokens": 32}
 
 
 @pytest.fixture(scope="module")
 def host(generator):
-    host = ModelHost(ModelOptions())
-    host.current, host.status = generator, Status(loading=False)
-    return host
+    return hosting(generator)
 
 
 @pytest.fixture(scope="module")
 def port(host):
-    app, port = Starlette(routes=routes(host), middleware=[Middleware(SameSiteOnly)]), free_port()
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error"))
-    threading.Thread(target=server.run, daemon=True).start()
-    eventually(lambda: server.started)
-    yield port
-    server.should_exit = True
+    with api_server(host) as port:
+        yield port
 
 
 @pytest.fixture

@@ -199,7 +199,7 @@ def test_benchmark_prompts(tiny, tmp_path):
         file.write_text(content)
         with pytest.raises(SpecguiError, match=cause):
             prompts.read_chats(file)
-    chat_format = formats.load_format(tiny, load_tokenizer(tiny))
+    chat_format = formats.load_format(formats.read_facts(tiny), load_tokenizer(tiny))
     assert 497 <= len(chat_format.encode([formats.Message(**prompts.chat_of_length(500, chat_format)[0])])) <= 500
 
 

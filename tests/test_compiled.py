@@ -16,9 +16,8 @@ import specgui
 from specgui import Settings, SpecguiError
 from specgui.backends.base import Capacity, DraftRequest, Effort, Segment
 from specgui.backends.torch.backend import TorchBackend
-from specgui.backends.torch.network import Network
-from specgui.model.checkpoint import Checkpoint
-from specgui.model.config import read_config
+from specgui.backends.torch.network import Network, empty_cache
+from specgui.model.stored import recognise
 from specgui.sampling.sampler import Rule
 
 FLOAT32 = {"backend": "torch", "dtype": "float32"}
@@ -36,10 +35,10 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def decode_step(folder, device):
     """Draft, verify and draw, up to the one read."""
-    config, device = read_config(folder), torch.device(device)
-    network = Network(config, Checkpoint(folder, config), device, torch.float32)
+    config, device = recognise(folder).read_config(), torch.device(device)
+    network = Network(config, recognise(folder).open(config), device, torch.float32)
     target, draft = (
-        TorchBackend(config, network, Capacity(64, 128, 16), device, torch.float32, 0, "") for _ in range(2)
+        TorchBackend(config, network, Capacity(64, 128, 16), empty_cache(config, 128, torch.float32, network.layer_devices), 0, "") for _ in range(2)
     )
     rule = Rule(1, 0, temperature=0.8, top_k=20, top_p=0.9, min_p=0.01)
 

@@ -10,22 +10,40 @@ from support import logits_of, rows_of
 
 from specgui.backends.base import Capacity, DraftRequest, Effort, Segment
 from specgui.backends.cpu import build
-from specgui.backends.cpu.backend import CpuBackend, Precision
-from specgui.backends.cpu.native import Kernels, allocate, packed_size
+from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.native import PACKINGS, Kernels, allocate, packed_size
+from specgui.backends.cpu.weights import Precision
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
+from specgui.model.rope import Rope
+from specgui.model.weights import SHIFTED, Packed, WeightSource, bits_of, weights_of
 from specgui.sampling import noise
 from specgui.sampling.sampler import Rule
 
 ODD = ModelConfig(77, 70, 555, layers=2, heads=6, kv_heads=2, head_size=22, trained_context=512)
 WIDE_HEADS = ModelConfig(64, 96, 64, layers=1, heads=2, kv_heads=2, head_size=144, trained_context=512, tied_head=True)
+EVERYTHING = replace(
+    ODD,
+    window=37,
+    windowed=frozenset({0}),
+    window_rope=Rope(100),
+    unrotated=6,
+    biased=frozenset({"qkv", "down"}),
+    head_norms=True,
+    sandwich_norms=True,
+    gelu=True,
+    score_cap=3,
+    logit_cap=4,
+    experts=5,
+    experts_per_token=2,
+    mlp_width=45,
+)
+CONFIGS = pytest.mark.parametrize("config", [ODD, EVERYTHING], ids=["llama", "every trait"])
 CAPACITY = Capacity(context=300, slots=700, chunk=192)
 IDS = np.random.default_rng(0).integers(0, 64, 200).tolist()
 
 
-class RandomWeights:
-    identity = "random"
-
+class RandomWeights(WeightSource):
     def read(self, weight):
         values = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape, np.float32)
         return torch.from_numpy(values * weight.shape[1] ** -0.5 if weight.is_matrix else 1 + 0.2 * values)
@@ -39,9 +57,7 @@ def path(request):
 
 
 def backend_on(path, config=ODD, threads=2, precision=None):
-    source = RandomWeights()
-    source.identity = path  # so that each path quantizes for itself
-    return CpuBackend(config, source, CAPACITY, Kernels(threads, path), precision or Precision())
+    return CpuBackend(config, RandomWeights(), CAPACITY, Kernels(threads, path), precision or Precision())
 
 
 def dequantized(kernels, weight, bits):
@@ -55,14 +71,21 @@ def dequantized(kernels, weight, bits):
     low, high = words % 2**bits, words >> bits
     if bits == 6:
         high = high[:, :, 0::3] + 4 * high[:, :, 1::3] + 16 * high[:, :, 2::3]
-    levels = np.concatenate([low, high], 2)[:, :, :8] - 2 ** (bits - 1)
+    order = [0, 1, 2, 6, 3, 4, 5, 7] if bits == 6 else list(range(8))
+    levels = np.concatenate([low, high], 2)[:, :, order] - 2 ** (bits - 1)
     values = (levels * scales[:, :, None, :, None]).transpose(0, 3, 1, 2, 4)
     return values.reshape(32 * len(blocks), -1)[:outputs, :inputs]
 
 
-def rounded_to_bytes(x, group):
+def rounded_to_bytes(x, group, bits=4):
     padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % group)]).reshape(*x.shape[:-1], -1, group)
-    scale = np.maximum(np.abs(padded).max(-1, keepdims=True), 1e-30) / 127
+    peak = np.abs(padded).max(-1)
+    if bits > 4:  # room for sums in 16 bits
+        pairs = padded.reshape(*padded.shape[:-1], 8, 2, 2)
+        parts = np.add.reduceat(np.abs(pairs).sum(-1), [0, 3, 6], -2)
+        peak = np.maximum(peak, parts.max((-2, -1)) * 127 / 252 if bits == 8 else parts.sum(-2).max(-1) * 127 / 1014)
+        peak = np.maximum(peak, np.abs(pairs.sum(-1)).max((-2, -1)) * (bits == 8))
+    scale = np.maximum(peak[..., None], 1e-30) / 127
     return (np.rint(padded / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
 
@@ -71,20 +94,23 @@ class Reference:
 
     def __init__(self, config, kernels, precision, ids):
         self.config, self.precision, self.ids, self.weights = config, precision, ids, {}
-        for weight in transformer.weights_of(config):
+        for weight in weights_of(config):
             values = RandomWeights().read(weight).numpy()
             self.weights[weight.name] = dequantized(kernels, values, precision.weights) if weight.is_matrix else values
 
-    def embed(self, weight):
-        return self.weights[weight][self.ids]
+    def embed(self, weight, scale):
+        return self.weights[weight][self.ids] * scale
 
     def norm(self, x, weight):
         return x / np.sqrt((x**2).mean(1, keepdims=True) + self.config.norm_epsilon) * self.weights[weight]
 
-    def linear(self, x, weight, residual=0):
-        return rounded_to_bytes(x, 32) @ self.weights[weight].T + residual
+    def linear(self, x, weight):
+        return rounded_to_bytes(x, 32, self.precision.weights) @ self.weights[weight].T
 
-    def rotate(self, qkv):
+    def add(self, x, y):
+        return x + y
+
+    def rotate(self, qkv, rope):
         size, turning = self.config.head_size, self.config.heads + self.config.kv_heads
         heads = qkv.reshape(len(qkv), -1, size).copy()
         angles = np.arange(len(qkv))[:, None, None] * 1e4 ** (-np.arange(0, size, 2) / size)
@@ -92,7 +118,7 @@ class Reference:
         heads[:, :turning] = np.concatenate([turned.real, turned.imag], 2)
         return heads
 
-    def attend(self, heads, layer):
+    def attend(self, heads, layer, window):
         config = self.config
         queries, stored = heads[:, : config.heads], heads[:, config.heads :]
         stored = (
@@ -129,18 +155,20 @@ def test_quantizing_keeps_the_weights(path, shape, bits, most):
 
 
 @pytest.mark.parametrize("precision", [Precision(8, 8, 16), Precision(4, 6, 8)], ids=str)
-def test_a_row_is_bit_identical_whatever_its_chunk_threads_and_slots(path, precision):
-    expected = logits_of(backend_on(path, threads=1, precision=precision), IDS, 1)
+@CONFIGS
+def test_a_row_is_bit_identical_whatever_its_chunk_threads_and_slots(path, config, precision):
+    expected = logits_of(backend_on(path, config, threads=1, precision=precision), IDS, 1)
     for threads, chunk in [(2, 2), (3, 7), (2, 49), (5, 200)]:
         slots = np.random.default_rng(chunk).permutation(CAPACITY.slots)[: len(IDS)].tolist()
         assert np.array_equal(
-            logits_of(backend_on(path, threads=threads, precision=precision), IDS, chunk, slots), expected
+            logits_of(backend_on(path, config, threads=threads, precision=precision), IDS, chunk, slots), expected
         )
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
-    random, backend, alone = np.random.default_rng(seed), backend_on(path), backend_on(path, threads=1)
+    config = (EVERYTHING, ODD)[seed % 2]
+    random, backend, alone = np.random.default_rng(seed), backend_on(path, config), backend_on(path, config, threads=1)
     logits_of(backend, IDS)
     spare, segments, expected = iter(random.permutation(np.arange(200, 700)).tolist()), [], []
     for length in (int(random.integers(200)), 150, 150, 0):
@@ -154,8 +182,35 @@ def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
     assert np.array_equal(rows_of(backend, segments), expected)
 
 
-def test_every_path_gives_the_portable_paths_logits(path):
-    assert np.array_equal(logits_of(backend_on(path), IDS[:40]), logits_of(backend_on("portable"), IDS[:40]))
+@CONFIGS
+def test_every_path_gives_the_portable_paths_logits(path, config):
+    assert np.array_equal(*(logits_of(backend_on(each, config), IDS[:60]) for each in (path, "portable")))
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_largest_weights_and_activations_overflow_nothing(path, packing, seed):
+    """The head's levels are all at their limits, with signs that line up with the activations' in some rows."""
+    random, zero = np.random.default_rng(seed), 2 ** (bits_of(packing) - 1)
+    config = replace(WIDE_HEADS, layers=1, tied_head=False)
+    signs = [np.ones(96), random.choice([-1, 1], 96), np.resize([1, 1, 0, 0], 96)][seed]
+    levels = np.where(random.choice([-1, 1], (64, 1)) * signs > 0, zero - 1, -zero).astype(np.int8)
+    scales = np.full((64, 3, 1 + (packing != bits_of(packing))), 2.0**-8, np.float32)
+
+    class Extreme(WeightSource):
+        def read(self, weight):
+            values = {"embedding": signs + 1e-4, "norm": 1}.get(weight.kind, 0)
+            return torch.from_numpy(np.broadcast_to(values, weight.shape).astype(np.float32))
+
+        def packing(self, part):
+            return packing if part == "lm_head.weight" else None
+
+        def read_packed(self, part):
+            yield Packed(levels, scales)
+
+    backend = CpuBackend(config, Extreme(), CAPACITY, Kernels(2, path), Precision())
+    expected = (levels.astype(float) + bool(packing & SHIFTED)) @ (signs / np.sqrt((signs**2).mean())) / 256
+    assert np.allclose(logits_of(backend, [0] * 7), expected, rtol=0.04, atol=0.02)
 
 
 @pytest.mark.parametrize(

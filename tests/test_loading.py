@@ -12,16 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import ask, engine_of, specgui_command
+from support import ask, config_of, engine_of, specgui_command
 from tiny_models import copy_with, save_llama, save_tokenizer
 
 import specgui
 from specgui import SpecguiError, machine
 from specgui.backends.cpu import weights
 from specgui.backends.cpu.maker import CpuMaker
-from specgui.host import ModelHost
 from specgui.model import catalog
-from specgui.model.config import read_config
+from specgui.serving.host import ModelHost
 from specgui.settings import ModelOptions
 
 
@@ -41,11 +40,11 @@ DAMAGE = {
     "not a tokenizer": lambda folder: truncate(folder / "tokenizer.json"),
 }
 CONFIGS = {
-    "architecture 'gpt2' is not supported": {"model_type": "gpt2"},
-    "quantized with gptq": {"quantization_config": {"quant_method": "gptq"}},
-    "attention_bias": {"attention_bias": True},
-    "type 'yarn'": {"rope_parameters": {"rope_type": "yarn"}},
-    "do not fit its config.json": {"intermediate_size": 96},
+    "architecture 'gpt2' is not built in. Try --backend transformers": {"model_type": "gpt2"},
+    "quantized with GPTQ": {"quantization_config": {"quant_method": "gptq"}},
+    "q_proj.bias is missing": {"attention_bias": True},
+    "type 'spiral'": {"rope_parameters": {"rope_type": "spiral"}},
+    "do not fit their config": {"intermediate_size": 96},
     "layers.2.* is missing": {"num_hidden_layers": 3},
     "hidden_size is -1": {"hidden_size": -1},
     "divide among": {"num_key_value_heads": 3},
@@ -77,7 +76,7 @@ def test_a_missing_shard_is_named(tmp_path):
 def test_a_config_as_people_save_it(tiny, tmp_path):
     config = json.loads((tiny / "config.json").read_text()) | {"hidden_size": "64"}
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
-    assert read_config(tmp_path) == read_config(tiny)
+    assert config_of(tmp_path) == config_of(tiny)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +114,7 @@ def test_a_draft_with_another_tokenizer_is_refused_with_the_reason(tiny, tmp_pat
 
 
 def test_auto_picks_a_draft_by_vocabulary_and_goes_on_without_one(tiny, tiny_draft, monkeypatch):
-    large = replace(read_config(tiny), vocabulary=49152, width=2048)
+    large = replace(config_of(tiny), vocabulary=49152, width=2048)
     assert catalog.known_draft(large, {"<|im_end|>": 2}) == catalog.SMOLLM2_DRAFT
     assert catalog.known_draft(replace(large, width=576), {"<|im_end|>": 2}) is catalog.known_draft(large, {}) is None
     for draft, expected in [(str(tiny_draft), str(tiny_draft)), ("./gone", None)]:
@@ -197,7 +196,7 @@ def test_a_failed_load_leaves_the_previous_model_serving(tiny, tiny_draft, monke
     assert host.generator() is first and "not a model folder" in host.status.error
 
     def build(self, model, report):
-        if model.folder == tiny_draft:
+        if model.stored.folder == tiny_draft:
             raise MemoryError
         return real(self, model, report)
 

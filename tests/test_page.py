@@ -1,22 +1,36 @@
 """The page in Chromium, over a real model."""
 
-import json
 import re
-import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import Server, eventually, pdf_with, status_of
+from browsing import (
+    MESSAGE,
+    QUESTIONS,
+    REPLIES,
+    bring_in,
+    change,
+    choose,
+    control,
+    press,
+    raw,
+    recipes,
+    say,
+    send,
+    settled,
+    start_endless_reply,
+    stored,
+    unfold,
+    upload,
+)
+from playwright.sync_api import expect
+from servers import Server, status_of
+from support import eventually, pdf_with
 from tiny_models import SMOLLM
 
 from specgui import Settings
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=30_000)
 
-MESSAGE, REPLIES, QUESTIONS = "#message textarea", "#history article.assistant", "#history article.user .text"
 RICH = """<think>Weigh it up.</think>
 It costs $19.95, or $0.75 a day, so $x^2$ grows. <script>window.ran = 1</script> <img src=x onerror="window.ran = 1">
 
@@ -33,15 +47,6 @@ def f():
 
 
 @pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not path:
-        pytest.skip("Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ["--model", SMOLLM, "--draft", "self", "--max-tokens", 24, "--draft-tokens", 3, "--threads", 1]
     with Server(tmp_path_factory.mktemp("server"), *flags) as running:
@@ -49,124 +54,8 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a browser profile. Whatever the test does, nothing may come from elsewhere, or fail."""
-    contexts, faults = [], []
-
-    def visit(server, ready=True, strict=True, **options):
-        options = {
-            "viewport": {"width": 1440, "height": 900},
-            "permissions": ["clipboard-read", "clipboard-write"],
-        } | options
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(30_000)
-        page.on(
-            "request",
-            lambda request: request.url.startswith((server.url, "blob:", "data:")) or faults.append(request.url),
-        )
-        if strict:
-            page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-            page.on("pageerror", lambda error: faults.append(error))
-        page.goto(server.url)
-        page.wait_for_selector(".welcome")
-        if ready:
-            page.wait_for_selector("#status .ready")
-        return page
-
-    yield visit
-    found = list(faults)
-    for context in contexts:
-        context.close()
-    assert not found
-
-
-@pytest.fixture
 def page(visit, server):
     return visit(server)
-
-
-def send(page, text):
-    page.fill(MESSAGE, text)
-    page.press(MESSAGE, "Enter")
-
-
-def settled(page, replies):
-    expect(page.locator(REPLIES)).to_have_count(replies)
-    expect(page.locator("#send")).to_be_enabled()
-    return page.locator(REPLIES).last
-
-
-def say(page, text):
-    before = page.locator(REPLIES).count()
-    send(page, text)
-    return raw(settled(page, before + 1))
-
-
-def raw(article):
-    return article.get_attribute("data-raw")
-
-
-def press(article, name):
-    article.get_by_role("button", name=name).first.click()
-
-
-def unfold(page, group):
-    button = page.locator(".sidebar button.label-wrap", has_text=group)
-    if "open" not in button.get_attribute("class").split():
-        button.click()
-
-
-def control(page, name):
-    unfold(page, Settings.describe()[name].group.replace("Common", "Sampling"))
-    return page.locator(f"#setting-{name} :is(input:not([type=range]), textarea)")
-
-
-def change(page, **settings):
-    for name, value in settings.items():
-        if isinstance(value, bool):
-            control(page, name).set_checked(value)
-        elif Settings.describe()[name].choices:
-            control(page, name).and_(page.locator(f"[value={value}]")).check()
-        else:
-            control(page, name).fill(str(value))
-            control(page, name).blur()
-
-
-def choose(page, selector, name):
-    page.click(f"{selector} input")
-    page.get_by_role("option", name=name, exact=True).click()
-
-
-def upload(page, selector, *paths):
-    with page.expect_file_chooser() as chooser:
-        page.click(selector)
-    chooser.value.set_files(paths)
-
-
-def bring_in(page, tmp_path, messages):
-    (tmp_path / "chat.json").write_text(json.dumps([{"role": role, "content": text} for role, text in messages]))
-    unfold(page, "Export and import")
-    upload(page, "#import", tmp_path / "chat.json")
-    expect(page.locator(REPLIES).last).to_have_attribute("data-raw", messages[-1][1])
-
-
-def start_endless_reply(page, text="Tell a long story."):
-    change(page, max_tokens=8000, ban_eos_token=True)
-    send(page, text)
-    expect(page.locator("#live .text")).to_contain_text(re.compile(r"(\S+\s+){8}"))
-
-
-def stored(server, query):
-    with closing(sqlite3.connect(server.folder / "data/conversations.db")) as db:
-        return [row[0] for row in db.execute(query)]
-
-
-def recipes(server):
-    return [
-        json.loads(row)
-        for row in stored(server, "SELECT recipe FROM messages WHERE role = 'assistant' ORDER BY number")
-    ]
 
 
 def test_a_two_turn_chat_then_stop_and_clear(page):

@@ -11,7 +11,7 @@ from support import ROOT, pdf_with
 from specgui import SpecguiError
 from specgui.store import exchange
 from specgui.store.attachments import read_attachment
-from specgui.store.conversations import Conversations
+from specgui.store.conversations import SCHEMA_VERSION, Conversations
 from specgui.store.presets import read_preset
 
 SAMPLES = ROOT / "tests/samples"
@@ -144,7 +144,7 @@ def test_a_database_that_cannot_be_used_is_left_untouched(tmp_path, kind):
         db.executescript(
             "CREATE TABLE other (x)" if kind == "foreign" else (SAMPLES / "conversations-1.sql").read_text("utf-8")
         )
-        db.execute(f"PRAGMA user_version = {2 if kind == 'newer' else 1}")
+        db.execute(f"PRAGMA user_version = {SCHEMA_VERSION + (kind == 'newer')}")
     if kind in ("garbage", "cut off"):
         path.write_bytes(b"not a database" * 99 if kind == "garbage" else path.read_bytes()[:9000])
     before = path.read_bytes()

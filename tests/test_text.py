@@ -57,7 +57,7 @@ def chatml(tiny):
 
 
 def format_of(folder):
-    return formats.load_format(folder, load_tokenizer(folder))
+    return formats.load_format(formats.read_facts(folder), load_tokenizer(folder))
 
 
 def templated(folder, template):
@@ -165,7 +165,7 @@ def test_every_named_end_token_counts(tmp_path):
     chat_format = templated(tmp_path, "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
     (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
-    assert formats.end_tokens(tmp_path, chat_format) == {0, 2, 7, 8, 9}
+    assert formats.end_tokens(formats.read_facts(tmp_path), chat_format) == {0, 2, 7, 8, 9}
 
 
 def test_a_template_with_no_system_role_gets_the_prompt_in_the_first_message(tmp_path):

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support import ask, backend_for, logits_of, rows_of, user
+from support import ask, backend_for, config_of, logits_of, rows_of, user
 from tiny_models import SMOLLM, copy_with, oracle, save_llama
 
 import specgui
 from specgui.backends.base import Segment
-from specgui.model.config import read_config
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -109,7 +108,7 @@ def test_trees_and_shared_prompts_on_torch_match_transformers(tiny):
 def test_older_configs_spell_rope_differently(tiny, tmp_path):
     new = copy_with(tiny, tmp_path / "new", rope_parameters=LLAMA3 | {"rope_theta": 5e5})
     old = copy_with(tiny, tmp_path / "old", rope_parameters=None, rope_scaling=LLAMA3, rope_theta=5e5)
-    assert read_config(old) == read_config(new) != read_config(tiny)
+    assert config_of(old) == config_of(new) != config_of(tiny)
 
 
 @pytest.mark.parametrize(

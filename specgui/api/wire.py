@@ -7,14 +7,14 @@ from dataclasses import asdict
 from typing import Any
 
 from specgui.errors import InputError
-from specgui.events import Alternative, Event, Finished, Text, Token
+from specgui.events import Alternative, Event, Finished, Progress, Text, Token
 from specgui.settings import Settings
 
 Json = dict[str, Any]
 
 # Fields that say nothing about the reply.
 ENVELOPE = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "parallel_tool_calls",
-            "prompt_cache_key", "safety_identifier"}  # fmt: skip
+            "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "token_details"}  # fmt: skip
 # Features that we lack, and the values that leave them off.
 LACKING: Json = {
     "tools": [[]],
@@ -22,6 +22,7 @@ LACKING: Json = {
     "tool_choice": ["none", "auto"],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
+    "function_call": ["none", "auto"],
     "echo": [False],
     "best_of": [1],
     "suffix": [""],
@@ -41,14 +42,25 @@ def read_settings(body: Json, is_chat: bool) -> Settings:
     return Settings.parse(values)
 
 
-def error_body(message: str, kind: str) -> Json:
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+def read_prompt(body: Json, is_chat: bool) -> Any:
+    given = body.get("messages" if is_chat else "prompt")
+    if is_chat:
+        if not isinstance(given, list):
+            raise InputError("messages must be a list of messages.")
+        return given
+    if isinstance(given, list) and len(given) == 1 and isinstance(given[0], (str, list)):
+        given = given[0]
+    if not (isinstance(given, str) or (isinstance(given, list) and all(type(token) is int for token in given))):
+        raise InputError("prompt must be one string, or one list of token ids. Send several as separate requests.")
+    return given
 
 
 class Completion:
     """Builds one request's answer from its events: chunk by chunk, and whole."""
 
-    def __init__(self, model: str, settings: Settings, is_chat: bool) -> None:
+    def __init__(self, model: str, settings: Settings, is_chat: bool, with_details: bool = False) -> None:
+        """`with_details` adds what the lens and the progress bar need."""
+        self._with_details = with_details
         self._is_chat, self._logprobs = is_chat, settings.logprobs or settings.top_logprobs > 0
         prefix = "chatcmpl" if is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
@@ -68,11 +80,13 @@ class Completion:
 
     def chunk(self, event: Event) -> Json | None:
         """The last reply's last chunk also has the figures."""
-        if isinstance(event, Text) and (event.text or self._logprobs):
+        if isinstance(event, Text) and (event.text or self._logprobs or self._with_details):
             return self._chunk([self._choice(event.sample, "delta", event.text, event.tokens, None)])
         if isinstance(event, Finished):
             figures = self._figures() if len(self._finished) == len(self._texts) else {}
             return self._chunk([self._choice(event.sample, "delta", "", (), event)]) | figures
+        if isinstance(event, Progress) and self._with_details:
+            return self._chunk([]) | {"progress": asdict(event)}
         return None
 
     def usage_chunk(self) -> Json:
@@ -93,11 +107,12 @@ class Completion:
     def _choice(self, index: int, key: str, text: str, tokens: Sequence[Token], end: Finished | None) -> Json:
         content: Json = {"text": text}
         if self._is_chat:
-            message = {"role": "assistant", "content": text} if key == "message" else {"content": text} if text else {}
-            content = {key: message}
+            whole = {"role": "assistant", "content": text, "refusal": None}
+            content = {key: whole if key == "message" else {"content": text} if text else {}}
         logprobs = self._logprobs_of(index, tokens) if self._logprobs and tokens else None
         # A reply is cancelled only when its model is unloaded, and OpenAI has no word for that.
         reason = end and ("stop" if end.reason == "stop" else "length")
+        content |= {"tokens": [*map(_details, tokens)]} if self._with_details else {}
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs_of(self, index: int, tokens: Sequence[Token]) -> Json:
@@ -129,3 +144,14 @@ class Completion:
 
 def _entry(token: Token | Alternative) -> Json:
     return {"token": token.piece.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.piece)}
+
+
+def _details(token: Token) -> Json:
+    return {
+        "id": token.id,
+        "bytes": list(token.piece),
+        "origin": token.origin,
+        "rejected": None if token.rejected is None else list(token.rejected),
+        "logprob": token.logprob,
+        "alternatives": [{"id": a.id, "bytes": list(a.piece), "logprob": a.logprob} for a in token.alternatives],
+    }

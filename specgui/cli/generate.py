@@ -8,9 +8,9 @@ from pathlib import Path
 
 from specgui.api.wire import Completion
 from specgui.cli.flags import read_flags, read_settings
-from specgui.cli.terminal import ProgressLine
+from specgui.cli.terminal import ProgressLine, describe_stats
 from specgui.errors import InputError
-from specgui.events import Finished, Progress, Stats, Text
+from specgui.events import Finished, Progress, Text
 from specgui.files import decode_text, read_text
 from specgui.generator import Generator
 from specgui.loading import Loader
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         json.dumps(completion.whole()) if arguments.json else "" if streams else "\n\n---\n\n".join(texts), flush=True
     )
     for end in ends:
-        log.info("%s", " ".join([_figures(end.stats), *end.notices]))
+        log.info("%s", " ".join([describe_stats(end.stats), *end.notices]))
 
 
 def _prompt(arguments: argparse.Namespace) -> str:
@@ -60,12 +60,3 @@ def _prompt(arguments: argparse.Namespace) -> str:
     if not prompt.strip():
         raise InputError("The message is empty. Give one with --prompt, --prompt-file or on standard input.")
     return prompt
-
-
-def _figures(stats: Stats) -> str:
-    drafts = f", {stats.accepted} of {stats.drafted} guesses accepted" if stats.drafted else ""
-    return (
-        f"{stats.completion_tokens} tokens at {stats.tokens_per_second:.1f} tokens/s, "
-        f"first after {stats.time_to_first_token:.2f} s{drafts}, {stats.bytes_per_second / 1e9:.1f} GB/s, "
-        f"peak memory {stats.peak_memory / 1e9:.2f} GB, seed {stats.seed}."
-    )

@@ -34,6 +34,10 @@ def build_parser() -> argparse.ArgumentParser:
     generate.add_argument("--json", action="store_true", help="Print the reply and its figures as the API would.")
     add_flags(generate, ModelOptions, Settings)
 
+    chat = command("chat", "Chat in the terminal. /help lists its commands.")
+    chat.add_argument("--system-prompt", metavar="TEXT", default="", help="Instructions that come before the chat.")
+    add_flags(chat, ModelOptions, Settings)
+
     bench = command("bench", "Measure what speculation gains here. With --n, measure sharing a prompt instead.")
     source = bench.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="One message. The default is a small built-in set.")
@@ -53,6 +57,11 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--output", metavar="DIR", required=True, help="A new folder.")
     add_flags(export, ModelOptions)
 
+    space = command("space", "Write a folder that deploys as a Hugging Face Space, and print how to upload it.")
+    space.add_argument("folder", metavar="DIR", help="A new folder.")
+    space.add_argument("--hardware", choices=["cpu", "zerogpu"], default="cpu", help="Default: cpu.")
+    add_flags(space, ModelOptions)
+
     command("doctor", "Report devices, kernels, compilers and memory, and what each missing piece costs.")
     return parser
 
@@ -70,6 +79,7 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments = build_parser().parse_args(words)
     # Read by these libraries when they are imported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # a plain download can be cancelled
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     from specgui.cli.terminal import start_logging
 
@@ -77,6 +87,10 @@ def main(words: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply can hold characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="replace")
     try:
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # started by torchrun
+            os.environ["SPECGUI_TENSOR_PARALLEL"] = os.environ["WORLD_SIZE"]
+            if os.environ["RANK"] != "0":
+                return import_module("specgui.follower").main()
         import_module(f"specgui.cli.{arguments.command}").run(arguments)
     except SpecguiError as error:
         sys.exit(f"specgui: {error}")

@@ -3,39 +3,79 @@
 import argparse
 import errno
 import logging
+import os
 import signal
 import socket
 import sys
 import threading
+import time
+from urllib.parse import quote
 
 from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
-from specgui.host import ModelHost
+from specgui.files import data_folder
+from specgui.loading import Loader
+from specgui.model.catalog import CPU_DEFAULT
+from specgui.serving.access import on_a_space
+from specgui.serving.host import ModelHost
+from specgui.serving.remote import Remote
+from specgui.serving.service import Service
 from specgui.settings import ModelOptions, ServerOptions
+from specgui.store.model_options import RememberedOptions
 
 log = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options, server = read_flags(arguments, ModelOptions), read_flags(arguments, ServerOptions)
-    settings = read_settings(arguments)
+    server = read_flags(arguments, ServerOptions, ServerOptions(host="0.0.0.0") if on_a_space() else None)
+    options, settings = read_flags(arguments, ModelOptions), read_settings(arguments)
     _require_free_port(server)
+    remembered = RememberedOptions(data_folder(server.data_dir))
+    remote = Remote(server.remote, server.remote_key, server.remote_timeout) if server.remote else None
+    host = ModelHost(options, ProgressLine(), remembered, remote)
+    if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true") and not remote:
+        from specgui.space import zerogpu
+
+        loader = Loader(zerogpu.suited(options), ProgressLine())
+        host.adopt(zerogpu.ForkingGenerator(loader), loader, zerogpu.FIXED)
     from specgui.ui.launch import launch
 
-    host = ModelHost(options, ProgressLine())
-    page = launch(host, server, settings)
-    log.info("Chat at %s", page.local_url)
-    # After the page, so that starting it does not disturb the measuring of passes.
-    host.start_loading(options)
+    service = Service(host, server)
+    page = launch(service, settings)
+    _announce(service, page.local_url or "", page.share_url)
+    if not host.current:
+        # After the page, so that starting it does not disturb the measuring of passes.
+        chosen = {} if remote else remembered.get(options.model or CPU_DEFAULT)
+        host.start_loading(read_flags(arguments, ModelOptions, ModelOptions.parse(chosen)))
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     while not stopping.wait(0.5):  # on Windows, an endless wait would not see Ctrl-C
         pass
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    host.close()  # replies end, and their handlers save them
+    host.cancel()
+    host.close()
+    deadline = time.monotonic() + 5
+    while service.running and time.monotonic() < deadline:  # their handlers save them, and tell the clients
+        time.sleep(0.05)
     page.close(verbose=False)
+
+
+def _announce(service: Service, address: str, link: str | None) -> None:
+    access = service.access
+    log.info("Chat at %s", address)
+    if link:
+        import segno
+
+        log.info("Share this link, which lasts a week at most: %s", link)
+        if sys.stderr.isatty():
+            segno.make(link).terminal(sys.stderr, compact=True)
+    if access.logins:
+        log.info("The login %s is the owner's. Give visitors another, with a second --auth.", access.logins[0][0])
+    if access.is_public and not service.options.owner_token:  # one that the owner chose stays out of the log
+        home = f"https://{os.environ['SPACE_HOST']}/" if os.environ.get("SPACE_HOST") else address
+        log.info("Browsers are visitors. You are the owner at %s#owner=%s", home, quote(access.owner_token))
 
 
 def _require_free_port(server: ServerOptions) -> None:

@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from specgui.events import Stats
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -33,3 +35,12 @@ class ProgressLine:
 
     def clear(self) -> None:
         print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+
+
+def describe_stats(stats: Stats) -> str:
+    drafts = f", {stats.accepted} of {stats.drafted} guesses accepted" if stats.drafted else ""
+    return (
+        f"{stats.completion_tokens} tokens at {stats.tokens_per_second:.1f} tokens/s, "
+        f"first after {stats.time_to_first_token:.2f} s{drafts}, {stats.bytes_per_second / 1e9:.1f} GB/s, "
+        f"peak memory {stats.peak_memory / 1e9:.2f} GB, seed {stats.seed}."
+    )

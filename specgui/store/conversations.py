@@ -1,5 +1,6 @@
 """Conversations in SQLite."""
 
+import copy
 import json
 import sqlite3
 import threading
@@ -11,36 +12,42 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from specgui.errors import SpecguiError
+from specgui.errors import OverLimitError, SpecguiError
 from specgui.store.records import Conversation, Message, Outline
 
-SCHEMA_VERSION = 1
 APPLICATION_ID = 0x53504743
-SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS conversations (
-    id TEXT PRIMARY KEY, title TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL,
-    system_prompt TEXT NOT NULL, settings TEXT NOT NULL, current TEXT, candidates TEXT NOT NULL);
-CREATE INDEX IF NOT EXISTS by_update ON conversations (updated);
-CREATE TABLE IF NOT EXISTS messages (
-    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
-    conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
-    parent TEXT, role TEXT NOT NULL, created REAL NOT NULL, content TEXT NOT NULL,
-    attachments TEXT NOT NULL, recipe TEXT NOT NULL, marks TEXT NOT NULL);
-CREATE INDEX IF NOT EXISTS by_conversation ON messages (conversation, number, id, parent);
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {SCHEMA_VERSION};
-COMMIT;
-"""
+# The statements that bring a database from each version to the next. Never change one that has been released.
+MIGRATIONS = (
+    (
+        """CREATE TABLE conversations (
+            id TEXT PRIMARY KEY, title TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL,
+            system_prompt TEXT NOT NULL, settings TEXT NOT NULL, current TEXT, candidates TEXT NOT NULL)""",
+        "CREATE INDEX by_update ON conversations (updated)",
+        """CREATE TABLE messages (
+            number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+            conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
+            parent TEXT, role TEXT NOT NULL, created REAL NOT NULL, content TEXT NOT NULL,
+            attachments TEXT NOT NULL, recipe TEXT NOT NULL, marks TEXT NOT NULL)""",
+        "CREATE INDEX by_conversation ON messages (conversation, number, id, parent)",
+        f"PRAGMA application_id = {APPLICATION_ID}",
+    ),
+    (
+        "ALTER TABLE conversations ADD COLUMN visitor TEXT NOT NULL DEFAULT ''",
+        "DROP INDEX by_update",
+        "CREATE INDEX by_visitor ON conversations (visitor, updated)",
+    ),
+)
+SCHEMA_VERSION = len(MIGRATIONS)
+MOST_FOR_A_VISITOR = 500
 JSON_COLUMNS = {"settings", "candidates", "attachments", "recipe", "marks"}
 
 
 class Conversations:
-    """Safe to share between threads, and between servers that use one data folder."""
+    """The owner's, or one visitor's. Safe to share between threads, and between servers that use one data folder."""
 
     def __init__(self, folder: Path | None) -> None:
         """With no folder, nothing outlasts the process. A file that cannot be used is not touched."""
-        self._lock = threading.Lock()
+        self._lock, self._visitor = threading.Lock(), ""
         path = folder and folder / "conversations.db"
         try:
             if path and path.exists():
@@ -48,31 +55,39 @@ class Conversations:
             elif folder:
                 folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             self._db = sqlite3.connect(path or ":memory:", timeout=10, check_same_thread=False)
-            self._db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; {SCHEMA}")
+            _migrate(self._db)
         except (OSError, sqlite3.OperationalError) as error:
             raise SpecguiError(f"Cannot use {path} ({error}). Check its permissions, or use --data-dir.") from error
         self._db.row_factory = sqlite3.Row
         self._db.create_function("folded", 1, str.casefold, deterministic=True)
 
+    def of(self, visitor: str) -> "Conversations":
+        """The same store, showing only that visitor's conversations. The owner's name is empty."""
+        view = copy.copy(self)
+        view._visitor = visitor
+        return view
+
     def listing(self, search: str = "", most: int = 50) -> list[tuple[str, str]]:
         """Ids and titles, latest first. `search` looks in titles and messages, in any letter case."""
         query = """
             SELECT id, title FROM conversations c
-            WHERE :words = '' OR instr(folded(title), :words)
-               OR EXISTS (SELECT 1 FROM messages WHERE conversation = c.id AND instr(folded(content), :words))
+            WHERE visitor = :visitor AND (:words = '' OR instr(folded(title), :words)
+               OR EXISTS (SELECT 1 FROM messages WHERE conversation = c.id AND instr(folded(content), :words)))
             ORDER BY updated DESC LIMIT :most"""
         with self._transaction() as db:
-            return [tuple(row) for row in db.execute(query, {"words": search.strip().casefold(), "most": most})]
+            rows = db.execute(query, {"words": search.strip().casefold(), "most": most, "visitor": self._visitor})
+            return list(map(tuple, rows))
 
     def get(self, conversation: str | None) -> Conversation | None:
+        query = f"SELECT {', '.join(Conversation.model_fields)} FROM conversations WHERE id = ? AND visitor = ?"
         with self._transaction() as db:
-            row = db.execute("SELECT * FROM conversations WHERE id = ?", [conversation]).fetchone()
+            row = db.execute(query, [conversation, self._visitor]).fetchone()
         return Conversation(**_decoded(row)) if row else None
 
     def outline(self, conversation: str) -> Outline:
         with self._transaction() as db:
             rows = db.execute("SELECT id, parent FROM messages WHERE conversation = ? ORDER BY number", [conversation])
-            return Outline(dict(map(tuple, rows)))
+            return Outline(dict(map(tuple, rows)) if self._has(conversation) else {})
 
     def messages(self, ids: Sequence[str], leave_out: Iterable[str] = ()) -> list[Message]:
         """`leave_out` names bulky fields that the caller will not look at."""
@@ -85,19 +100,25 @@ class Conversations:
         """All of them, or none."""
         with self._transaction() as db:
             for conversation, messages in conversations:
-                _insert(db, "conversations", conversation.model_dump())
+                _insert(db, "conversations", conversation.model_dump() | {"visitor": self._visitor})
                 for message in messages:
                     _insert(db, "messages", message.model_dump() | {"conversation": conversation.id})
+            counting = "SELECT count(*) FROM conversations WHERE visitor = ?"
+            if self._visitor and db.execute(counting, [self._visitor]).fetchone()[0] > MOST_FOR_A_VISITOR:
+                raise OverLimitError(f"A visitor can keep {MOST_FOR_A_VISITOR} conversations. Delete some first.")
 
     def append(self, conversation: str, messages: Sequence[Message], **changes: Any) -> None:
         with self._transaction() as db:
+            if not self._has(conversation):
+                raise SpecguiError("The conversation was deleted in another tab. Start a new one.")
             for message in messages:
                 _insert(db, "messages", message.model_dump() | {"conversation": conversation})
             _update(db, "conversations", conversation, changes | {"updated": time.time()})
 
     def update(self, conversation: str, **changes: Any) -> None:
         with self._transaction() as db:
-            _update(db, "conversations", conversation, changes)
+            if self._has(conversation):
+                _update(db, "conversations", conversation, changes)
 
     def update_replies(self, replies: Iterable[Message], fields: set[str]) -> None:
         """Only for replies that are still being written: a finished message never changes."""
@@ -107,7 +128,11 @@ class Conversations:
 
     def delete(self, conversation: str) -> None:
         with self._transaction() as db:
-            db.execute("DELETE FROM conversations WHERE id = ?", [conversation])
+            db.execute("DELETE FROM conversations WHERE id = ? AND visitor = ?", [conversation, self._visitor])
+
+    def _has(self, conversation: str) -> bool:
+        query = "SELECT 1 FROM conversations WHERE id = ? AND visitor = ?"
+        return self._db.execute(query, [conversation, self._visitor]).fetchone() is not None
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -118,6 +143,15 @@ class Conversations:
             raise SpecguiError(
                 f"The conversations could not be read or saved ({error}). Check the disk and the data folder."
             ) from error
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    db.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON;")
+    with db:
+        db.execute("BEGIN IMMEDIATE")  # the version is read under the lock, since another server may be starting
+        for version in range(db.execute("PRAGMA user_version").fetchone()[0], SCHEMA_VERSION):
+            for statement in (*MIGRATIONS[version], f"PRAGMA user_version = {version + 1}"):
+                db.execute(statement)
 
 
 def _inspect(path: Path) -> None:

@@ -1,15 +1,14 @@
 """What the chat does when the user acts. Each action yields the parts of the page that change."""
 
-import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from html import escape
 from typing import Any
 
-from specgui.errors import InputError
-from specgui.generator import Generator
-from specgui.host import ModelHost
+from specgui.errors import InputError, SpecguiError
+from specgui.serving.host import AnyGenerator
+from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import title_from
@@ -34,15 +33,21 @@ SHAPING_OPTIONS = (
     "rope_scale",
     "rope_alpha",
     "trained_context",
+    "lora",
+    "chat_format",
+    "experts_per_token",
 )
 
 
 class Chat:
-    def __init__(self, host: ModelHost, store: Conversations) -> None:
-        self._host, self._store = host, store
+    def __init__(self, service: Service, store: Conversations) -> None:
+        self._service, self._host, self._store = service, service.host, store
+
+    def store_of(self, session: Session) -> Conversations:
+        return self._store.of(session.caller.visitor)
 
     def send(self, session: Session, form: Form, text: str) -> Iterator[Changes]:
-        conversation = self._store.get(session.conversation)
+        conversation = self.store_of(session).get(session.conversation)
         files = [file for file, _ in session.attachments]
         asked = Message(
             role="user", content=clean(text), attachments=files, parent=conversation.current if conversation else None
@@ -59,7 +64,8 @@ class Chat:
         if old.role == "user":
             yield from self._write(session, new.id, self._recipes(form), new, form)
         else:
-            self._store.append(self._open(session).id, [new], current=new.id, candidates=[])
+            self._service.allowance.count(session.caller)
+            self.store_of(session).append(self._open(session).id, [new], current=new.id, candidates=[])
             yield self.redraw(session)
 
     def regenerate(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
@@ -86,9 +92,9 @@ class Chat:
         return {"live": lens.render_prompt([(token, generator.decode([token])) for token in tokens])}
 
     def race(self, session: Session, form: Form, with_draft: bool) -> Iterator[Changes]:
-        conversation = self._store.get(session.conversation)
+        conversation = self.store_of(session).get(session.conversation)
         path = self._path(session, conversation.current if conversation else None)
-        settings, last = form.settings, self._store.messages([m.id for m in path[-1:]], ("marks",))
+        settings, last = form.settings, self.store_of(session).messages([m.id for m in path[-1:]], ("marks",))
         if last and last[0].recipe and settings.seed in (None, -1):  # race the reply that is showing
             settings = settings.changed(seed=last[0].recipe.settings.get("seed"))
         while path and path[-1].role != "user":
@@ -97,7 +103,7 @@ class Chat:
             raise InputError("There is nothing to race yet. Send a message first.")
         messages, cancel = self._for_model(path, form.system_prompt), session.begin()
         try:
-            for card in race.run(self._host, messages, _seeded(settings), with_draft, cancel):
+            for card in race.run(self._service, session.caller, messages, settings.seeded(), with_draft, cancel):
                 if session.is_latest(cancel):
                     yield {"live": card, "alert": "", "busy": True}
         finally:
@@ -108,9 +114,9 @@ class Chat:
         """Show the latest branch under a message, or under the root."""
         session.require_idle()
         conversation = self._open(session)
-        outline = self._store.outline(conversation.id)
+        outline = self.store_of(session).outline(conversation.id)
         current = outline.latest_under(self._message(session, target).id if target else None)
-        self._store.update(conversation.id, current=current, candidates=[])
+        self.store_of(session).update(conversation.id, current=current, candidates=[])
         return self.redraw(session)
 
     def undo(self, session: Session, typed: str) -> Changes:
@@ -120,14 +126,16 @@ class Chat:
         asked = [message for message in self._path(session, conversation.current) if message.role == "user"]
         if not asked:
             raise InputError("There is nothing to undo.")
-        self._store.update(conversation.id, current=asked[-1].parent, candidates=[])
+        self.store_of(session).update(conversation.id, current=asked[-1].parent, candidates=[])
         if typed.strip() or session.attachments:
             return self.redraw(session)
         session.attachments = [(file, self.token_cost(file.text)) for file in asked[-1].attachments]
         return self.redraw(session) | {"message": asked[-1].content, "files": self.render_files(session)}
 
     def token_cost(self, text: str) -> int | None:
-        return len(generator.encode(text)) if (generator := self._host.current) else None
+        with suppress(SpecguiError):  # no model, or one that does not show its tokens
+            return len(self._host.generator().encode(text))
+        return None
 
     def render_files(self, session: Session) -> str:
         context = self._host.current.context if self._host.current else None
@@ -141,19 +149,19 @@ class Chat:
 
     def redraw(self, session: Session) -> Changes:
         changes = {"live": "", "alert": "", "busy": session.is_busy}
-        if not (conversation := self._store.get(session.conversation)):
+        if not (conversation := self.store_of(session).get(session.conversation)):
             return changes | {"history": f'<div data-conversation="">{transcript.render_welcome()}</div>', "stats": ""}
-        outline = self._store.outline(conversation.id)
+        outline = self.store_of(session).outline(conversation.id)
         path, unread = outline.path_to(conversation.current), () if session.lens else ("marks",)
         # While replies stream they are drawn apart, so that a redraw never touches the history.
         settled = path[:-1] if session.is_writing or conversation.candidates else path
         # The window's start moves in steps, so that the text seldom shifts under a reader.
         start = max(0, len(path) - session.shown) // PAGE * PAGE
-        messages = self._store.messages(settled[start:], unread)
+        messages = self.store_of(session).messages(settled[start:], unread)
         parts = [f'<p class="more">{transcript.button(f"Show {start} earlier messages", "earlier")}</p>' * bool(start)]
         parts += [transcript.render_message(message, outline, session.lens) for message in messages]
         if conversation.candidates and not session.is_writing:
-            messages = self._store.messages(conversation.candidates, unread)
+            messages = self.store_of(session).messages(conversation.candidates, unread)
             parts.append(transcript.render_candidates(messages, session.lens))
         elif outline.children(conversation.current):
             parts.append(f'<p class="more">{transcript.button("Redo", "switch", conversation.current)}</p>')
@@ -176,7 +184,7 @@ class Chat:
         writing = Writing([Message(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes])
         cancel = session.begin(writes=True)
         try:
-            events = generator.chat(messages, _for_page(recipes, session, generator), cancel=cancel)
+            events = self._service.generate(session.caller, messages, _for_page(recipes, session, generator), cancel)
             self._keep(session, asked, writing.replies, form)
             yield self.redraw(session) | {
                 "live": transcript.render_live(writing.replies, session.lens, None),
@@ -187,40 +195,45 @@ class Chat:
                 for event in events:
                     writing.add(event)
                     now = time.monotonic()
-                    if now - saved > SAVE_SECONDS and any(reply.marks for reply in writing.replies):
-                        self._store.update_replies(writing.replies, {"content"})
+                    if now - saved > SAVE_SECONDS and any(reply.content for reply in writing.replies):
+                        self.store_of(session).update_replies(writing.replies, {"content"})
                         saved = now
                     # Several samples arrive in a burst; one redraw serves them all.
-                    if now - drawn > REDRAW_SECONDS / 2 and session.is_latest(cancel):
+                    if (
+                        now - drawn > REDRAW_SECONDS / 2 or writing.reading and writing.reading.place
+                    ) and session.is_latest(cancel):
                         yield {"live": transcript.render_live(writing.replies, session.lens, writing.reading)}
                         drawn = now
         finally:
             cancel.set()
             writing.close()
-            self._store.update_replies(writing.replies, {"content", "recipe", "marks"})
+            self.store_of(session).update_replies(writing.replies, {"content", "recipe", "marks"})
         if session.is_latest(cancel):
             yield self.redraw(session)
 
     def _keep(self, session: Session, asked: Message | None, replies: Sequence[Message], form: Form | None) -> None:
-        if not (conversation := self._store.get(session.conversation)):
-            assert asked
+        if not (conversation := self.store_of(session).get(session.conversation)):
+            if not asked:
+                raise InputError("The conversation was deleted in another tab. Start a new one.")
             conversation = Conversation(title=title_from(asked.content or asked.for_model))
-            self._store.create([(conversation, [])])
+            self.store_of(session).create([(conversation, [])])
             session.conversation = conversation.id
         candidates = [reply.id for reply in replies] if len(replies) > 1 else []
         messages = [asked, *replies] if asked else replies
-        self._store.append(
+        self.store_of(session).append(
             conversation.id, messages, current=replies[0].id, candidates=candidates, **form.stored if form else {}
         )
 
     def _recipes(self, form: Form, begun: str = "") -> list[Recipe]:
-        generator, settings = self._host.generator(), _seeded(form.settings).model_dump(mode="json")
+        generator, settings = self._host.generator(), form.settings.seeded().model_dump(mode="json")
         return [
             Recipe(
                 model=generator.model,
                 draft=generator.draft,
                 backend=generator.description,
-                options=self._host.options.model_dump(exclude_defaults=True, exclude={"profile", "model", "draft"}),
+                options=self._host.options.model_dump(
+                    mode="json", exclude_defaults=True, exclude={"profile", "model", "draft"}
+                ),
                 settings=settings,
                 system_prompt=form.system_prompt,
                 sample=sample,
@@ -237,19 +250,19 @@ class Chat:
         return reply.recipe
 
     def _open(self, session: Session) -> Conversation:
-        if not (conversation := self._store.get(session.conversation)):
+        if not (conversation := self.store_of(session).get(session.conversation)):
             raise InputError("No conversation is open, or it was deleted in another tab. Send a message to start one.")
         return conversation
 
     def _message(self, session: Session, target: str) -> Message:
         session.require_idle()
-        if target not in self._store.outline(self._open(session).id).parents:
+        if target not in self.store_of(session).outline(self._open(session).id).parents:
             raise InputError("That message is not in this conversation. Reload the page.")
-        return self._store.messages([target], ("marks",))[0]
+        return self.store_of(session).messages([target], ("marks",))[0]
 
     def _path(self, session: Session, last: str | None) -> list[Message]:
-        ids = self._store.outline(session.conversation).path_to(last) if session.conversation else []
-        return self._store.messages(ids, ("marks", "recipe"))
+        ids = self.store_of(session).outline(session.conversation).path_to(last) if session.conversation else []
+        return self.store_of(session).messages(ids, ("marks", "recipe"))
 
     @staticmethod
     def _for_model(path: Sequence[Message], system_prompt: str, begun: str = "") -> list[dict[str, str]]:
@@ -261,11 +274,7 @@ class Chat:
         return [{"role": role, "content": content} for role, content in turns]
 
 
-def _seeded(settings: Settings) -> Settings:
-    return settings.changed(seed=secrets.randbelow(2**31)) if settings.seed in (None, -1) else settings
-
-
-def _for_page(recipes: Sequence[Recipe], session: Session, generator: Generator) -> Settings:
+def _for_page(recipes: Sequence[Recipe], session: Session, generator: AnyGenerator) -> Settings:
     """None of these changes alters a reply."""
     settings = Settings.parse(recipes[0].settings)
     # On a GPU, reading each row of logits back is slow, so it is done only while the lens is on.

@@ -13,7 +13,7 @@ from specgui.ui.chat import Changes, Chat
 from specgui.ui.session import PAGE, Form, Session
 from specgui.ui.settings_panel import SettingsPanel, Values
 from specgui.ui.transcript import render_alert
-from specgui.ui.widgets import QUIET, live_html
+from specgui.ui.widgets import QUIET, live_html, visiting
 
 
 class ChatPanel:
@@ -50,6 +50,14 @@ class ChatPanel:
             "message": self.message,
         }
         self.outputs = [*self._parts.values(), self._send, self._stop]
+        self.speculation_tools = [self._race, self._lens, self.message]
+
+    def lacking(self, reason: str) -> dict[Any, Any]:
+        return {
+            self._race: gr.update(interactive=False),
+            self._lens: gr.update(interactive=False, value=False),
+            self.message: gr.update(placeholder=f"Write a message. {reason}, so the lens and the race are off."),
+        }
 
     def updates(self, changes: Changes) -> dict[Any, Any]:
         updates = {component: changes[name] for name, component in self._parts.items() if name in changes}
@@ -65,8 +73,8 @@ class ChatPanel:
     ) -> None:
         state = self._state
 
-        def run(values: Values, action: str, target: str = "", text: str = "") -> Iterator[Any]:
-            session, typed = values[state], values[self.message] or ""
+        def run(values: Values, request: gr.Request, action: str, target: str = "", text: str = "") -> Iterator[Any]:
+            session, typed = visiting(values[state], request), values[self.message] or ""
             try:
                 with closing(
                     self._perform(
@@ -84,15 +92,15 @@ class ChatPanel:
                 )
                 yield self.updates({"busy": session.is_busy})
 
-        def doing(action: str) -> Callable[[Values], Iterator[Any]]:
-            def handler(values: Values) -> Iterator[Any]:
-                yield from run(values, action)
+        def doing(action: str) -> Callable[..., Iterator[Any]]:
+            def handler(values: Values, request: gr.Request) -> Iterator[Any]:
+                yield from run(values, request, action)
 
             return handler
 
-        def act(values: Values, event: gr.EventData) -> Iterator[Any]:
+        def act(values: Values, event: gr.EventData, request: gr.Request) -> Iterator[Any]:
             action, target, text = (str(event._data.get(key) or "") for key in ("action", "id", "text"))
-            yield from run(values | {self.message: ""}, action, target, text)  # type: ignore[operator]
+            yield from run(values | {self.message: ""}, request, action, target, text)  # type: ignore[operator]
 
         wiring: dict[str, Any] = {
             "inputs": {state, self.message, race_draft, *settings.components},
@@ -152,7 +160,8 @@ class ChatPanel:
         except SpecguiError:
             return {}
 
-    def _add_files(self, session: Session, paths: list[str]) -> Any:
+    def _add_files(self, session: Session, paths: list[str], request: gr.Request) -> Any:
+        visiting(session, request)
         faults = []
         for path in paths:
             try:
@@ -164,6 +173,6 @@ class ChatPanel:
                 faults.append(str(error))
         return self.updates({"files": self._chat.render_files(session), "alert": render_alert(" ".join(faults))})
 
-    def _toggle_lens(self, session: Session, on: bool) -> Any:
-        session.lens = on
+    def _toggle_lens(self, session: Session, on: bool, request: gr.Request) -> Any:
+        visiting(session, request).lens = on
         return self.updates({"history": self._chat.redraw(session)["history"]})

@@ -1,16 +1,19 @@
 """Starts the server: the page, with the API's routes beside it."""
 
+import contextlib
+import io
 import logging
 
 import gradio as gr
 from starlette.middleware import Middleware
 
-from specgui.api.guard import SameSiteOnly, is_loopback
+from specgui.api.gate import Gate
 from specgui.api.routes import routes
 from specgui.errors import SpecguiError
 from specgui.files import data_folder, shipped_folder
-from specgui.host import ModelHost
-from specgui.settings import ServerOptions, Settings
+from specgui.runner import MOST_REPLIES
+from specgui.serving.service import Service
+from specgui.settings import Settings
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import LARGEST_IMPORT
 from specgui.store.presets import Presets
@@ -19,7 +22,8 @@ from specgui.ui.page import build_page
 log = logging.getLogger(__name__)
 
 
-def launch(host: ModelHost, options: ServerOptions, initial: Settings) -> gr.Blocks:
+def launch(service: Service, initial: Settings) -> gr.Blocks:
+    options, access = service.options, service.access
     folder, assets = data_folder(options.data_dir), shipped_folder("assets")
     presets = Presets(folder)
     warnings = presets.faults()
@@ -30,29 +34,34 @@ def launch(host: ModelHost, options: ServerOptions, initial: Settings) -> gr.Blo
         warnings.append(f"{error} Until then, new conversations are not saved; export any that you want to keep.")
     for warning in warnings:
         log.warning("%s", warning)
-    is_local = is_loopback(options.host)
-    if not is_local:
-        log.warning("There is no login: whoever can reach %s can read your chats and load models.", options.host)
-    page = build_page(host, store, presets, initial, warnings)
+    page = build_page(service, store, presets, initial, warnings)
     style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
-    page.launch(
-        server_name=options.host,
-        server_port=options.port,
-        share=False,  # or GRADIO_SHARE could open a link
-        ssr_mode=False,  # its proxy does not forward /v1
-        run_history=False,
-        enable_monitoring=False,
-        footer_links=[],
-        quiet=True,
-        prevent_thread_lock=True,
-        max_file_size=LARGEST_IMPORT,
-        blocked_paths=[str(folder)],
-        app_kwargs={"routes": routes(host), "middleware": [Middleware(SameSiteOnly)] if is_local else []},
-        theme=_theme(),
-        favicon_path=assets / "logo.svg",
-        # In the head, because Gradio rewrites the selectors of `css`.
-        head=f"<style>{style}</style><script>{script}</script>",
-    )
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        page.launch(
+            server_name=options.host,
+            server_port=options.port,
+            share=options.share,  # always given, or GRADIO_SHARE could open a link
+            auth=access.is_login if access.logins else None,
+            ssr_mode=False,  # its proxy does not forward /v1
+            mcp_server=False,
+            run_history=False,
+            enable_monitoring=False,
+            footer_links=[],
+            quiet=True,
+            prevent_thread_lock=True,
+            max_threads=MOST_REPLIES + 64,  # each waiting reply holds one, and Stop must still get through
+            max_file_size=LARGEST_IMPORT,
+            state_session_capacity=2000,
+            blocked_paths=[str(folder)],
+            app_kwargs={"routes": routes(service), "middleware": [Middleware(Gate, service)]},
+            theme=_theme(),
+            favicon_path=assets / "logo.svg",
+            # In the head, because Gradio rewrites the selectors of `css`.
+            head=f"<style>{style}</style><script>{script}</script>",
+        )
+    if options.share and not page.share_url:
+        reason = " ".join(said.getvalue().split()).removeprefix("Could not create share link.").strip()
+        log.warning("The share link could not be opened, so only the address below is served. %s", reason[:600])
     return page
 
 

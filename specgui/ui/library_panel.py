@@ -8,21 +8,21 @@ from typing import Any
 import gradio as gr
 
 from specgui.errors import InputError
+from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store import exchange
-from specgui.store.conversations import Conversations
 from specgui.text.prompts import clean
 from specgui.ui.chat import Chat
 from specgui.ui.chat_panel import ChatPanel
 from specgui.ui.session import Session
 from specgui.ui.settings_panel import SettingsPanel
 from specgui.ui.transcript import button
-from specgui.ui.widgets import QUIET, live_html, warning_on_error
+from specgui.ui.widgets import QUIET, live_html, visiting, warning_on_error
 
 
 class LibraryPanel:
-    def __init__(self, store: Conversations, chat: Chat, state: gr.State) -> None:
-        self._store, self._chat, self._state = store, chat, state
+    def __init__(self, service: Service, chat: Chat, state: gr.State) -> None:
+        self._service, self._chat, self._state = service, chat, state
         self._new = gr.Button("New chat", size="md", elem_id="new-chat")
         self._search = gr.Textbox(
             label="Search chats",
@@ -43,7 +43,7 @@ class LibraryPanel:
         self._remembered, self._download = gr.Textbox(visible=False), [gr.Textbox(visible=False) for _ in range(2)]
 
     def render(self, session: Session) -> str:
-        entries = self._store.listing(session.search, session.listed + 1)
+        entries = self._chat.store_of(session).listing(session.search, session.listed + 1)
         rows = "".join(
             f'<li data-id="{escape(key)}"{" aria-current=true" * (key == session.conversation)}>'
             f"{button(escape(title), 'open', key)}"
@@ -61,20 +61,26 @@ class LibraryPanel:
         self._panel, self._settings, state = panel, settings, self._state
         outputs = [self.listing, *panel.outputs, *settings.components]
         page.load(
-            self._open, [state, self._remembered], outputs, js="(state) => [state, specgui.remembered()]", **QUIET
+            self._resume, [state, self._remembered], outputs, js="(state) => [state, specgui.remembered()]", **QUIET
         )
-        gr.on([self._new.click, panel.clear.click], partial(self._open, key=None), state, outputs, **QUIET)
+        gr.on([self._new.click, panel.clear.click], self._begin, state, outputs, **QUIET)
         self.listing.act(self._act, state, outputs, trigger_mode="multiple", **QUIET)
         self._search.change(self._find, [state, self._search], self.listing, trigger_mode="always_last", **QUIET)
         self._import.upload(self._bring_in, [state, self._import], outputs, **QUIET)
         for suffix, export in self._exports.items():
-            made = export.click(partial(self._export, suffix=suffix), state, self._download, **QUIET)
+            made = export.click(partial(self._export, suffix), state, self._download, **QUIET)
             made.then(None, self._download, js="(name, text) => specgui.download(name, text)", **QUIET)
+
+    def _resume(self, session: Session, key: str | None, request: gr.Request) -> Any:
+        return self._open(visiting(session, request), key)
+
+    def _begin(self, session: Session, request: gr.Request) -> Any:
+        return self._open(visiting(session, request), None)
 
     def _open(self, session: Session, key: str | None) -> Any:
         """A new chat keeps the panel as it is; an old one brings its own settings back."""
         with warning_on_error():
-            conversation = self._store.get(key)
+            conversation = self._chat.store_of(session).get(key)
             session.open(conversation.id if conversation else None)
             updates = self._panel.updates(self._chat.redraw(session)) | {self.listing: self.render(session)}
             if conversation:
@@ -83,39 +89,44 @@ class LibraryPanel:
             return updates
         return gr.skip()
 
-    def _act(self, session: Session, event: gr.EventData) -> Any:
+    def _act(self, session: Session, event: gr.EventData, request: gr.Request) -> Any:
+        visiting(session, request)
         action, key, text = (str(event._data.get(name) or "") for name in ("action", "id", "text"))
         with warning_on_error():
             if action == "open":
                 return self._open(session, key)
             if action == "rename":
-                self._store.update(key, title=exchange.title_from(clean(text)))
+                self._chat.store_of(session).update(key, title=exchange.title_from(clean(text)))
             elif action == "more":
                 session.listed += 200
             elif action == "delete":
-                self._store.delete(key)
+                self._chat.store_of(session).delete(key)
                 if key == session.conversation:
                     return self._open(session, None)
             return {self.listing: self.render(session)}
         return gr.skip()
 
-    def _find(self, session: Session, words: str) -> str:
-        session.search = clean(words or "")
+    def _find(self, session: Session, words: str, request: gr.Request) -> str:
+        visiting(session, request).search = clean(words or "")
         return self.render(session)
 
-    def _bring_in(self, session: Session, path: str) -> Any:
+    def _bring_in(self, session: Session, path: str, request: gr.Request) -> Any:
         with warning_on_error():
+            self._service.allowance.count(visiting(session, request).caller)
             wholes = exchange.read_import(Path(path))
-            self._store.create(wholes)
+            self._chat.store_of(session).create(wholes)
             gr.Info(f"Imported {len(wholes):,} conversation{'s' * (len(wholes) > 1)}.", duration=4)
             return self._open(session, wholes[-1][0].id)
         return gr.skip()
 
-    def _export(self, session: Session, suffix: str) -> tuple[str, str]:
+    def _export(self, suffix: str, session: Session, request: gr.Request) -> tuple[str, str]:
+        visiting(session, request)
         with warning_on_error():
-            if not (conversation := self._store.get(session.conversation)):
+            if not (conversation := self._chat.store_of(session).get(session.conversation)):
                 raise InputError("There is nothing to export. Open a conversation first.")
-            messages = self._store.messages(list(self._store.outline(conversation.id).parents))
+            messages = self._chat.store_of(session).messages(
+                list(self._chat.store_of(session).outline(conversation.id).parents)
+            )
             write = exchange.to_json if suffix == ".json" else exchange.to_markdown
             return exchange.file_name(conversation.title, suffix), write(conversation, messages)
         return "", ""

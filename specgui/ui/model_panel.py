@@ -1,73 +1,114 @@
 """The model and draft selectors, and the status line that follows a load."""
 
+from collections.abc import Callable
 from html import escape
 from typing import Any
 
 import gradio as gr
 
-from specgui.host import ModelHost
-from specgui.model import catalog, hub
+from specgui.model import catalog
+from specgui.serving.access import Caller
+from specgui.serving.service import Service
 from specgui.ui.transcript import render_alert
-from specgui.ui.widgets import QUIET, warning_on_error
+from specgui.ui.widgets import QUIET, caller_of, for_owner, warning_on_error
 
 DRAFT_WORDS = ("auto", "none", "self")
+Updates = dict[Any, Any]
 
 
 class ModelPanel:
-    def __init__(self, host: ModelHost, status: gr.HTML) -> None:
-        self._host, self._status = host, status
-        self._model = gr.Dropdown(
-            label="Model", info="Or type a Hugging Face id or a folder.", allow_custom_value=True, elem_id="model"
-        )
+    def __init__(self, service: Service, status: gr.HTML) -> None:
+        self._service, self._host, self._status = service, service.host, status
+        self._model = gr.Dropdown(label="Model", allow_custom_value=True, elem_id="model")
         self._draft = gr.Dropdown(label="Draft", allow_custom_value=True, elem_id="draft")
         self._timer = gr.Timer(0.5, active=False)
 
-    def wire(self, page: gr.Blocks) -> None:
-        selectors = [self._model, self._draft]
-        outputs: list[Any] = [self._status, self._timer, *selectors]
-        page.load(self._refresh, None, outputs, **QUIET)
-        self._timer.tick(self._tick, None, outputs, **QUIET)
-        gr.on([self._model.input, self._draft.input], self._choose, selectors, outputs, **QUIET)
+    def wire(self, page: gr.Blocks, dependents: list[Any], update_them: Callable[[Caller], Updates]) -> None:
+        """`dependents` are other components that change with the model."""
+        self._update_dependents = update_them
+        self.outputs: list[Any] = [self._status, self._timer, self._model, self._draft, *dependents]
+        page.load(self._show, None, self.outputs, **QUIET)
+        self._timer.tick(self._tick, None, self.outputs, **QUIET)
+        self._model.input(self._choose_model, self._model, self.outputs, **QUIET)
+        self._draft.input(self._choose_draft, self._draft, self.outputs, **for_owner("draft"))
 
-    def _choose(self, model: str | None, draft: str | None) -> Any:
-        host, wanted = self._host, ((model or "").strip(), (draft or "").strip() or "auto")
-        if wanted == self._selected() and (host.current or host.status.loading):
+    def refresh(self, caller: Caller) -> Updates:
+        host, loading, (model, draft) = self._host, self._host.status.loading, self._selected()
+        is_local_owner, can_change = caller.is_owner and not host.remote, not (loading or host.fixed)
+        # While a model loads, reading every tokenizer on the disk would slow it, and spoil its timings.
+        listed = [] if loading else self._service.models_for(caller)
+        names = list(dict.fromkeys([*catalog.SUGGESTED * is_local_owner, *listed, *filter(None, [model])]))
+        drafts = self._service.library.drafts() if is_local_owner and not loading else []
+        return self._update_dependents(caller) | {
+            self._status: self._describe(caller),
+            self._timer: gr.Timer(active=loading),
+            self._model: gr.update(
+                choices=names,
+                value=model or None,
+                interactive=can_change and (caller.is_owner or len(names) > 1),
+                info="Or type a Hugging Face id, a folder or a GGUF file." if is_local_owner else host.fixed,
+            ),
+            self._draft: gr.update(
+                choices=[
+                    *DRAFT_WORDS,
+                    *((f"{name} ({against})" if against else name, name) for name, against in drafts),
+                ],
+                value=draft,
+                interactive=can_change and is_local_owner,
+                info="The remote server chooses its draft." if host.remote else None,
+            ),
+        }
+
+    def _show(self, request: gr.Request) -> Updates:
+        return self.refresh(caller_of(request))
+
+    def _tick(self, request: gr.Request) -> Updates:
+        caller = caller_of(request)
+        return {self._status: self._describe(caller)} if self._host.status.loading else self.refresh(caller)
+
+    def _choose_model(self, name: str | None, request: gr.Request) -> Any:
+        name = (name or "").strip()
+        if not name or (name == self._selected()[0] and (self._host.current or self._host.status.loading)):
             return gr.skip()
         with warning_on_error():
-            host.start_loading(host.options.changed(model=wanted[0] or None, draft=wanted[1]))
-        return self._refresh()
+            self._service.load(caller_of(request), name, {})
+        return self.refresh(caller_of(request))
+
+    def _choose_draft(self, name: str | None, request: gr.Request) -> Any:
+        with warning_on_error():
+            caller_of(request).require_owner("change the draft")
+            if (name := (name or "").strip() or "auto") == self._selected()[1]:
+                return gr.skip()
+            self._service.load(caller_of(request), None, {"draft": name})
+        return self.refresh(caller_of(request))
 
     def _selected(self) -> tuple[str, str]:
         host = self._host
-        options = host.wanted if host.status.loading or not host.current else host.options
-        return options.model or (host.current.model if host.current else ""), options.draft
+        if host.current and not host.status.loading:
+            return host.current.model, host.options.draft
+        return (host.wanted.model or "") * bool(host.status.loading or host.status.error), host.wanted.draft
 
-    def _tick(self) -> Any:
-        return {self._status: self._describe()} if self._host.status.loading else self._refresh()
-
-    def _refresh(self) -> Any:
-        loading, (model, draft) = self._host.status.loading, self._selected()
-        names = list(dict.fromkeys([*catalog.SUGGESTED, *hub.cached_models(), *filter(None, [model])]))
-        return (
-            self._describe(),
-            gr.Timer(active=loading),
-            gr.update(choices=names, value=model or None, interactive=not loading),
-            gr.update(choices=[*DRAFT_WORDS, *names], value=draft, interactive=not loading),
-        )
-
-    def _describe(self) -> str:
+    def _describe(self, caller: Caller) -> str:
+        """Errors can name paths, so only the owner sees them."""
         status, generator = self._host.status, self._host.current
+        error = status.error if caller.is_owner else None
         if status.loading:
             value = "" if status.fraction is None else f' value="{status.fraction:.2f}"'
-            return f'<p class="state" role="status"><progress{value}></progress> {escape(status.activity)}</p>'
+            activity = escape(status.activity) if caller.is_owner else "Loading a model"
+            return f'<p class="state" role="status"><progress{value}></progress> {activity}</p>'
         if not generator:
-            return render_alert(f"{status.error} Choose a model in the settings panel.")
-        model, draft = (
-            escape((name or "none").rstrip("/").rpartition("/")[2]) for name in (generator.model, generator.draft)
-        )
+            return render_alert(
+                f"{error or 'No model is loaded.'}{' Choose a model under Settings.' * caller.is_owner}"
+            )
+        model, draft = (escape(short_name(name or "none")) for name in (generator.model, generator.draft))
+        adapters = f" · LoRA: {escape(', '.join(map(short_name, generator.adapters)))}" if generator.adapters else ""
         return (
             f'<p class="state ready" role="status">'
-            f'<b data-tip="{escape(generator.description)}">{model}</b> <span>draft: {draft}</span></p>'
-            + render_alert(status.error or "")
-            + "".join(f'<p class="note">{escape(notice)}</p>' for notice in generator.notices)
+            f'<b data-tip="{escape(generator.description)}">{model}</b> <span>draft: {draft}{adapters}</span></p>'
+            + render_alert(error or "")
+            + "".join(f'<p class="note">{escape(notice)}</p>' for notice in generator.notices if caller.is_owner)
         )
+
+
+def short_name(name: str) -> str:
+    return name.replace("\\", "/").rstrip("/").rpartition("/")[2]

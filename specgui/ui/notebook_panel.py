@@ -8,18 +8,18 @@ from typing import Any
 import gradio as gr
 
 from specgui.events import Finished, Text
-from specgui.host import ModelHost
+from specgui.serving.service import Service
 from specgui.store.records import Figures
 from specgui.ui.chat import REDRAW_SECONDS
 from specgui.ui.session import Session
 from specgui.ui.settings_panel import SettingsPanel, Values
 from specgui.ui.transcript import render_stats
-from specgui.ui.widgets import QUIET, warn, warning_on_error
+from specgui.ui.widgets import QUIET, visiting, warn, warning_on_error
 
 
 class NotebookPanel:
-    def __init__(self, host: ModelHost) -> None:
-        self._host, self._state = host, gr.State(Session())
+    def __init__(self, service: Service) -> None:
+        self._service, self._state = service, gr.State(Session())
         self._text = gr.Textbox(
             label="Text to continue", placeholder="Once upon a time", lines=16, max_lines=22, elem_id="notebook"
         )
@@ -29,9 +29,11 @@ class NotebookPanel:
         self._stats = gr.HTML(elem_id="notebook-stats", apply_default_css=False)
 
     def wire(self, settings: SettingsPanel) -> None:
-        def go(values: Values) -> Iterator[Any]:
+        def go(values: Values, request: gr.Request) -> Iterator[Any]:
             with warning_on_error():
-                yield from self._continue(values[self._state], values[self._text] or "", settings, values)
+                yield from self._continue(
+                    visiting(values[self._state], request), values[self._text] or "", settings, values
+                )
             yield {self._text: gr.update(interactive=True)}
 
         self._go.click(go, {self._state, self._text, *settings.components}, [self._text, self._stats], **QUIET)
@@ -42,7 +44,7 @@ class NotebookPanel:
         settings = settings.changed(n=1, stream_interval=max(settings.stream_interval, REDRAW_SECONDS))
         cancel = session.begin()
         try:
-            with closing(self._host.generator().complete(text, settings, cancel=cancel)) as events:
+            with closing(self._service.generate(session.caller, text, settings, cancel, is_chat=False)) as events:
                 for event in events:
                     if isinstance(event, Text):
                         text += event.text

@@ -2,58 +2,88 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import gradio as gr
 
 from specgui.errors import SpecguiError
 from specgui.files import shipped_folder
-from specgui.host import ModelHost
+from specgui.serving.access import Caller
+from specgui.serving.remote import NOT_OURS, RemoteGenerator
+from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store.conversations import Conversations
 from specgui.store.presets import Presets
+from specgui.ui import sharing
 from specgui.ui.chat import Chat
 from specgui.ui.chat_panel import ChatPanel
+from specgui.ui.client_api import add_client_api
 from specgui.ui.library_panel import LibraryPanel
-from specgui.ui.model_panel import ModelPanel
+from specgui.ui.model_panel import ModelPanel, Updates
+from specgui.ui.models_tab import ModelsTab
 from specgui.ui.notebook_panel import NotebookPanel
 from specgui.ui.session import Session
 from specgui.ui.settings_panel import SettingsPanel, Values
-from specgui.ui.transcript import render_alert
-from specgui.ui.widgets import QUIET
+from specgui.ui.widgets import QUIET, caller_of, live_html, visiting
 
 
 def build_page(
-    host: ModelHost, store: Conversations, presets: Presets, initial: Settings, warnings: Sequence[str]
+    service: Service, store: Conversations, presets: Presets, initial: Settings, warnings: Sequence[str]
 ) -> gr.Blocks:
-    chat, logo = Chat(host, store), (shipped_folder("assets") / "logo.svg").read_text(encoding="utf-8")
-    with gr.Blocks(title="specgui", analytics_enabled=False, fill_width=True, delete_cache=(3600, 3600)) as page:
+    chat, logo = Chat(service, store), (shipped_folder("assets") / "logo.svg").read_text(encoding="utf-8")
+    if service.access.is_public:
+        initial = initial.changed(max_tokens=service.allowance.usual_max_tokens(Caller(), initial.max_tokens))
+    with gr.Blocks(title="specgui", analytics_enabled=False, fill_width=True, delete_cache=(600, 600)) as page:
         state = gr.State(Session())
         with gr.Sidebar(label="Chats", width=260, elem_id="library"):
             gr.HTML(f'<h1 class="brand">{logo}specgui</h1>', apply_default_css=False)
-            library = LibraryPanel(store, chat, state)
+            library = LibraryPanel(service, chat, state)
+            role = live_html("role")
         with gr.Column(elem_id="centre"):
             status = gr.HTML(elem_id="status", apply_default_css=False)
-            if warnings:
-                gr.HTML("".join(map(render_alert, warnings)), elem_id="warnings", apply_default_css=False)
+            cautions = gr.HTML(elem_id="warnings", apply_default_css=False, visible=False)
             with gr.Tabs(elem_id="views"):
                 with gr.Tab("Chat"):
                     panel = ChatPanel(chat, state)
                 with gr.Tab("Notebook"):
-                    notebook = NotebookPanel(host)
+                    notebook = NotebookPanel(service)
+                models_tab = ModelsTab(service)
         with gr.Sidebar(label="Settings", position="right", width=330, elem_id="settings"):
-            models = ModelPanel(host, status)
+            models = ModelPanel(service, status)
             settings = SettingsPanel(presets, initial)
             race_draft = gr.Checkbox(label="Race the draft alone too", elem_id="race-draft")
             gr.Button("Light or dark", size="sm").click(None, js="() => specgui.toggleTheme()", **QUIET)
 
-        def keep_settings(values: Values) -> None:
+        def keep_settings(values: Values, request: gr.Request) -> None:
             with suppress(SpecguiError):  # a half-typed value is reported when it is used
-                if conversation := values[state].conversation:
-                    store.update(conversation, **settings.read(values).stored)
+                session = visiting(values[state], request)
+                if session.conversation:
+                    chat.store_of(session).update(session.conversation, **settings.read(values).stored)
 
-        models.wire(page)
+        def greet(request: gr.Request) -> Any:
+            caller = caller_of(request)
+            shown = sharing.render_warnings(caller, warnings)
+            return (
+                sharing.render_role(caller, service.access.is_public, page.share_url),
+                gr.update(value=shown, visible=bool(shown)),
+                gr.update(visible=caller.is_owner and not (service.host.remote or service.host.fixed)),
+            )
+
+        def follow_model(caller: Caller) -> Updates:
+            current = service.host.current
+            if isinstance(current, RemoteGenerator) and not current.is_specgui:
+                return models_tab.updates(caller) | settings.lacking(current.lacks, NOT_OURS) | panel.lacking(NOT_OURS)
+            return models_tab.updates(caller)
+
+        remote_dependents = [*settings.components, settings.switch, *panel.speculation_tools] * bool(
+            service.host.remote
+        )
+        page.load(greet, None, [role, cautions, race_draft], **QUIET)
+        models.wire(page, [*models_tab.outputs, *remote_dependents], follow_model)
+        models_tab.wire(models)
         settings.wire(page, {"fn": keep_settings, "inputs": {state, *settings.components}, **QUIET})
         panel.wire(settings, race_draft, library.listing, library.render)
         library.wire(page, panel, settings)
         notebook.wire(settings)
+        add_client_api(service)
     return page

@@ -7,9 +7,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from html import escape
 
+from specgui.errors import InputError
 from specgui.events import Finished, Text
 from specgui.generator import Generator
-from specgui.host import ModelHost, draft_alone
+from specgui.loading import Loader
+from specgui.pacing import Events
+from specgui.progress import report_nothing
+from specgui.serving.access import Caller
+from specgui.serving.remote import NOT_OURS, RemoteGenerator
+from specgui.serving.service import Service
 from specgui.settings import Settings
 
 LONGEST_REPLY = 256
@@ -27,22 +33,35 @@ class Run:
 
 
 def run(
-    host: ModelHost, messages: list[dict[str, str]], settings: Settings, with_draft: bool, cancel: threading.Event
+    service: Service,
+    caller: Caller,
+    messages: list[dict[str, str]],
+    settings: Settings,
+    with_draft: bool,
+    cancel: threading.Event,
 ) -> Iterator[str]:
     """Yields what to show. Nothing is drawn during a run, so that the browser takes no time from it."""
-    generator = host.generator()
+    generator, loader = service.host.generator(), service.host.loader
+    if isinstance(generator, RemoteGenerator) and not generator.is_specgui:
+        raise InputError(f"{NOT_OURS}, so its speculation cannot be turned off for a race.")
+    if with_draft:
+        caller.require_owner("race the draft alone, which loads it as a model")
     fair = settings.changed(
         n=1, cache_prompt=False, stream_interval=0, max_tokens=min(settings.max_tokens, LONGEST_REPLY)
     )
     plain = fair.changed(speculation="off")
     entries = [("With speculation", fair.changed(speculation="auto") if fair == plain else fair), ("Without", plain)]
-    entries += [("The draft alone", plain)] if with_draft and generator.draft else []
+    entries += (
+        [("The draft alone", plain)] if with_draft and generator.draft and loader and not service.host.fixed else []
+    )
     runs: list[Run] = []
     with ExitStack() as loaded:
         for number, (label, its_settings) in enumerate(entries, 1):
             yield _card(f'<p class="waiting" role="status">Run {number} of {len(entries)}: {label.lower()}</p>')
-            model = loaded.enter_context(draft_alone(host.options, generator)) if number == 3 else generator
-            runs.append(_record(label, model, messages, its_settings, cancel))
+            model = generator
+            if loader and number == 3:
+                model = loaded.enter_context(Generator(Loader(loader.draft_alone(), report_nothing)))
+            runs.append(_record(label, service.generate(caller, messages, its_settings, cancel, generator=model)))
             if runs[-1].end.reason == "cancelled":
                 yield _card('<p class="note">The race was stopped.</p>')
                 return
@@ -52,11 +71,9 @@ def run(
     yield _card(_result(runs, list(dict.fromkeys(notices))))
 
 
-def _record(
-    label: str, model: Generator, messages: list[dict[str, str]], settings: Settings, cancel: threading.Event
-) -> Run:
+def _record(label: str, events: Events) -> Run:
     chunks = []
-    for event in model.chat(messages, settings, cancel=cancel):
+    for event in events:
         if isinstance(event, Text):
             chunks.append((time.perf_counter(), event.text))
     assert isinstance(event, Finished)

@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, field
 
 from specgui.errors import InputError
+from specgui.serving.access import Caller
 from specgui.settings import Settings
 from specgui.store.records import Attachment
 
@@ -12,6 +13,7 @@ PAGE = 20  # messages that are drawn at first, and added by "Show earlier"
 
 @dataclass
 class Session:
+    caller: Caller = Caller()
     conversation: str | None = None
     attachments: list[tuple[Attachment, int | None]] = field(default_factory=list)  # each with its token cost
     lens: bool = False

@@ -1,7 +1,7 @@
 """The system prompt, presets, and a control for each setting in the schema."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from specgui.settings import Described, Settings
 from specgui.store.presets import Preset, Presets, read_preset
 from specgui.text.prompts import clean
 from specgui.ui.session import Form
-from specgui.ui.widgets import QUIET, warn, warning_on_error
+from specgui.ui.widgets import QUIET, caller_of, for_owner, warn, warning_on_error
 
 Values = Mapping[Any, Any]  # by component
 
@@ -25,7 +25,7 @@ class SettingsPanel:
         self.system_prompt = gr.Textbox(
             label="System prompt", placeholder="The model's own", lines=2, max_lines=8, elem_id="system-prompt"
         )
-        self._switch = gr.Checkbox(
+        self.switch = gr.Checkbox(
             initial.speculation != "off",
             label="Speculate",
             info="Guess ahead. The reply stays the same.",
@@ -55,12 +55,18 @@ class SettingsPanel:
             for name, control in self.controls.items()
         }
 
+    def lacking(self, lacks: Callable[[str], bool], reason: str) -> dict[Any, Any]:
+        controls = [self.switch, *(control for name, control in self.controls.items() if lacks(name))]
+        return {
+            control: gr.update(interactive=False, info=f"{reason}, and has no such setting.") for control in controls
+        }
+
     def wire(self, page: gr.Blocks, keep: dict[str, Any]) -> None:
         """`keep` is the event that stores the panel with the open conversation."""
         controls, mode, rule = list(self.controls.values()), self.controls["speculation"], self.controls["acceptance"]
         gr.on([component.input for component in self.components], trigger_mode="always_last", **keep)
-        self._switch.input(lambda on: "auto" if on else "off", self._switch, mode, **QUIET).then(**keep)
-        mode.change(lambda value: value != "off", mode, self._switch, **QUIET)
+        self.switch.input(lambda on: "auto" if on else "off", self.switch, mode, **QUIET).then(**keep)
+        mode.change(lambda value: value != "off", mode, self.switch, **QUIET)
         rule.change(
             lambda name: gr.update(value=ACCEPTANCE_NOTICES.get(name), visible=name in ACCEPTANCE_NOTICES),
             rule,
@@ -69,9 +75,9 @@ class SettingsPanel:
         )
         self._preset.select(self._choose, self._preset, controls, **QUIET).then(**keep)
         self._upload.upload(self._open_file, self._upload, controls, **QUIET).then(**keep)
-        self._save.click(self._store, {self._name, *self.components}, self._preset, **QUIET)
-        self._delete.click(self._remove, self._preset, self._preset, **QUIET)
-        page.load(self._listing, None, self._preset, **QUIET)
+        self._save.click(self._store, {self._name, *self.components}, self._preset, **for_owner("save_preset"))
+        self._delete.click(self._remove, self._preset, self._preset, **for_owner("delete_preset"))
+        page.load(self._listing, None, [self._preset, self._name, self._save, self._delete], **QUIET)
 
     def _choose(self, name: str) -> Any:
         with warning_on_error():
@@ -88,21 +94,24 @@ class SettingsPanel:
             warn(notice)
         return self.showing(preset.settings)
 
-    def _store(self, values: Values) -> Any:
+    def _store(self, values: Values, request: gr.Request) -> Any:
         with warning_on_error():
+            caller_of(request).require_owner("save presets, which everyone shares")
             name = self._presets.save(values[self._name] or "", self.read(values).settings)
             gr.Info("The preset was saved.", duration=3)
             return gr.update(choices=self._presets.names(), value=name)
         return gr.skip()
 
-    def _remove(self, name: str | None) -> Any:
+    def _remove(self, name: str | None, request: gr.Request) -> Any:
         with warning_on_error():
+            caller_of(request).require_owner("delete presets, which everyone shares")
             self._presets.delete(name or "")
             return gr.update(choices=self._presets.names(), value=None)
         return gr.skip()
 
-    def _listing(self) -> Any:
-        return gr.update(choices=self._presets.names())
+    def _listing(self, request: gr.Request) -> Any:
+        shown = [gr.update(visible=caller_of(request).is_owner) for _ in range(3)]
+        return gr.update(choices=self._presets.names()), *shown
 
 
 def _is_slider(field: Described) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
+from specgui.events import Progress
 from specgui.store.records import Figures, Message, Outline
 from specgui.ui import lens
 from specgui.ui.markup import render_markdown
@@ -48,6 +49,8 @@ def describe_figures(figures: Figures) -> str:
 def render_stats(figures: Figures | None) -> str:
     if not figures:
         return ""
+    if not figures.context:  # a remote server need not say
+        return f'<p class="summary"><span class="latest">{describe_figures(figures)}</span></p>'
     used = min(figures.context, figures.prompt_tokens + figures.completion_tokens)
     return (
         f'<p class="summary"><span class="latest">{describe_figures(figures)}</span>'
@@ -63,9 +66,12 @@ def render_reply(reply: Message, with_lens: bool) -> str:
     return f'<div class="text">{render_markdown(reply.content)}</div>'
 
 
-def render_live(replies: Sequence[Message], with_lens: bool, reading: float | None) -> str:
+def render_live(replies: Sequence[Message], with_lens: bool, reading: Progress | None) -> str:
     if not any(reply.content or reply.marks for reply in replies):
-        bar = "" if reading is None else f'<progress value="{reading:.2f}"></progress> {reading:.0%}'
+        if reading and reading.place:
+            return f'<p class="waiting" role="status">Waiting: you are number {reading.place} in the queue</p>'
+        done = reading and reading.computed / reading.total
+        bar = "" if done is None else f'<progress value="{done:.2f}"></progress> {done:.0%}'
         return f'<p class="waiting" role="status">Reading the prompt {bar}</p>'
     articles = "".join(f'<article class="assistant">{render_reply(reply, with_lens)}</article>' for reply in replies)
     return f'<div class="candidates">{articles}</div>' if len(replies) > 1 else articles

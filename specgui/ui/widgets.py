@@ -8,9 +8,30 @@ from typing import Any
 import gradio as gr
 
 from specgui.errors import SpecguiError
+from specgui.serving.access import Caller
+from specgui.ui.session import Session
 
 # No spinners, and no listing in Gradio's API page: these events belong to this page alone.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
+
+
+def for_owner(name: str) -> dict[str, Any]:
+    """Like QUIET. The name is only a label for the tests: each such handler checks the caller itself."""
+    return QUIET | {"api_name": f"owner_{name}"}
+
+
+def caller_of(request: gr.Request) -> Caller:
+    return request.state.caller
+
+
+def visiting(session: Session, request: gr.Request) -> Session:
+    """Each request says who sent it, and what their tab has open, which a restarted server has forgotten."""
+    caller = caller_of(request)
+    if caller.visitor != session.caller.visitor:
+        session.open(request.headers.get("x-specgui-conversation") or None)
+        session.attachments = []
+    session.caller = caller
+    return session
 
 
 def live_html(elem_id: str) -> Any:

@@ -12,15 +12,16 @@ from specgui.store.records import Figures, Mark, Message
 class Writing:
     def __init__(self, replies: Sequence[Message]) -> None:
         self.replies = replies
-        self.reading: float | None = None
+        self.reading: Progress | None = None
         self._by_sample = {reply.recipe.sample: reply for reply in replies if reply.recipe}
         self._decoders = {sample: codecs.getincrementaldecoder("utf-8")("replace") for sample in self._by_sample}
 
     def add(self, event: Event) -> None:
         reply = self._by_sample.get(event.sample)
         if isinstance(event, Progress):
-            self.reading = event.computed / event.total
+            self.reading = event
         elif reply and isinstance(event, Text):
+            self.reading = None
             reply.content += event.text
             reply.marks += [self._mark(token, event.sample) for token in event.tokens]
         elif reply and reply.recipe and isinstance(event, Finished):

@@ -1,6 +1,6 @@
 /* x86 with AVX2, FMA and F16C. */
 #define LANES 8
-#define TILE_ROWS 6
+#define TILE_ROWS 5
 #define TILE_QUERIES 3
 #define SHORT_SUMS 1
 #include "vector.h"

@@ -23,6 +23,7 @@ enum {
     GROUP = 32,         /* inputs that share a scale */
     PANEL = 32,         /* outputs stored side by side */
     STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
+    MAX_PARTS = 3,      /* in which a group is summed */
     MAX_ROWS = 256,     /* in one pass */
     MAX_HEAD = 256,     /* values in one attention head */
     MAX_QUERIES = 64,   /* query heads that read the keys together */
@@ -44,7 +45,7 @@ enum { SHIFTED = 16, HALVED = 32 };
 typedef struct {
     int8_t values[GROUP];
     float scale, total;
-    int32_t starts[2]; /* of the sum over each part of the group: they undo the weights' zero point */
+    int32_t starts[MAX_PARTS]; /* of the sum over each part of the group: they undo the weights' zero point */
 } Packet;
 
 enum {

@@ -19,7 +19,7 @@ INLINE void store_halves(void *to, vf a);
 INLINE vf load_bytes(const int8_t *from);
 INLINE void store_bytes(int8_t *to, vi a);
 INLINE void transpose(vf square[LANES]);
-/* A dot product over a group, or half of one: start, steps of four bytes a lane, finish. Weights come
+/* A dot product over a group, or a part of one: start, steps of four bytes a lane, finish. Weights come
  * as stored. The start is given for the first two bytes of every step, and for the last two. */
 INLINE int32_t dot_start(int bits, int32_t front, int32_t back);
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations);

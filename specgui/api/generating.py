@@ -1,0 +1,100 @@
+"""The routes that generate, and those that show tokens."""
+
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing
+from functools import partial
+
+import anyio
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from specgui.api.responses import EventStream, as_json, read_body, switch
+from specgui.api.wire import Completion, Json, read_prompt, read_settings
+from specgui.errors import InputError, TooLargeError
+from specgui.events import Event
+from specgui.pacing import Events
+from specgui.serving.service import Service
+from specgui.settings import Settings
+
+LONGEST_TEXT = 1_000_000  # characters to encode, or tokens to decode
+
+
+async def answer(service: Service, request: Request, is_chat: bool) -> Response:
+    body, caller, cancel = await read_body(request), request.state.caller, threading.Event()
+    settings, generator = read_settings(body, is_chat), service.host.generator()
+    if "max_tokens" not in settings.model_fields_set:
+        settings = settings.changed(max_tokens=service.allowance.usual_max_tokens(caller, settings.max_tokens))
+    completion = Completion(generator.model, settings, is_chat, switch(body, "token_details", False))
+    streams, options = switch(body, "stream", False), body.get("stream_options")
+    with_usage = isinstance(options, dict) and switch(options, "include_usage", False)
+    start = partial(service.generate, caller, read_prompt(body, is_chat), settings, cancel, is_chat, generator)
+    with ExitStack() as ending:
+        ending.callback(cancel.set)
+        events = _awaited(await anyio.to_thread.run_sync(start), cancel)
+        if streams:
+            ending.pop_all()
+            return EventStream(_chunks(completion, events, with_usage), cancel)
+        async with aclosing(events):
+            async for event in events:
+                completion.add(event)
+                if await request.is_disconnected():
+                    raise ClientDisconnect
+    return as_json(completion.whole())
+
+
+async def encode(service: Service, request: Request) -> Response:
+    body, generator = await read_body(request), service.host.generator()
+    service.allowance.count(request.state.caller)
+    given, bos = body.get("text"), switch(body, "add_bos_token", True)
+    if not isinstance(given, (str, list)):
+        raise InputError("text must be a string, or a list of messages.")
+    _require_short(given)
+    shaping = {name: body[name] for name in ("max_tokens", "generate_window") if name in body}
+    settings, specials = Settings.parse(shaping | {"add_bos_token": bos}), switch(body, "encode_special_tokens", True)
+
+    def work() -> Json:
+        tokens = generator.encode(given, settings, bos=bos, special_tokens=specials)
+        return {"tokens": tokens, "length": len(tokens), "pieces": [generator.decode([token]) for token in tokens]}
+
+    return as_json(await anyio.to_thread.run_sync(work))
+
+
+async def decode(service: Service, request: Request) -> Response:
+    body, generator = await read_body(request), service.host.generator()
+    service.allowance.count(request.state.caller)
+    tokens, specials = body.get("tokens"), switch(body, "decode_special_tokens", True)
+    if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
+        raise InputError("tokens must be a list of whole numbers.")
+    _require_short(tokens)
+    if loader := service.host.loader:
+        for token in (token for token in tokens if not 0 <= token < loader.target.config.vocabulary):
+            raise InputError(f"There is no token {token}. Its ids go up to {loader.target.config.vocabulary - 1}.")
+    return as_json({"text": await anyio.to_thread.run_sync(partial(generator.decode, tokens, special_tokens=specials))})
+
+
+def _require_short(given: str | list[object]) -> None:
+    if len(given) > LONGEST_TEXT:
+        raise TooLargeError(f"The limit is {LONGEST_TEXT:,} characters or tokens. Send it in parts.")
+
+
+async def _awaited(events: Events, cancel: threading.Event) -> AsyncGenerator[Event, None]:
+    # A thread of its own: requests that wait their turn must not use up the pool that the page needs.
+    limiter = anyio.CapacityLimiter(1)
+    try:
+        while event := await anyio.to_thread.run_sync(next, events, None, abandon_on_cancel=True, limiter=limiter):
+            yield event
+    finally:
+        cancel.set()
+
+
+async def _chunks(completion: Completion, events: AsyncIterator[Event], with_usage: bool) -> AsyncIterator[Json]:
+    usage = {"usage": None} if with_usage else {}
+    for opening in completion.opening_chunks():
+        yield usage | opening
+    async for event in events:
+        completion.add(event)
+        if chunk := completion.chunk(event):
+            yield usage | chunk
+    if with_usage:
+        yield completion.usage_chunk()

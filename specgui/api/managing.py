@@ -1,0 +1,90 @@
+"""The routes that list, load and unload models and adapters. Slow ones can stream their progress."""
+
+import threading
+from collections.abc import AsyncIterator
+
+import anyio
+from starlette.requests import Request
+from starlette.responses import Response
+
+from specgui.api.responses import EventStream, NotFoundError, as_json, read_body, switch
+from specgui.api.wire import Json
+from specgui.errors import InputError
+from specgui.serving.service import Service
+
+
+async def list_models(service: Service, request: Request) -> Response:
+    return as_json({"object": "list", "data": _loaded(service)})
+
+
+async def describe_model(service: Service, request: Request) -> Response:
+    for model in _loaded(service):
+        if model["id"] == request.path_params["name"]:
+            return as_json(model)
+    raise NotFoundError("That model is not loaded. GET /v1/models names the one that is.")
+
+
+async def load_model(service: Service, request: Request) -> Response:
+    request.state.caller.require_owner("load models through the API")
+    body = await read_body(request)
+    if not isinstance(body.get("model"), str):
+        raise InputError("model must name a folder, a GGUF file or a Hugging Face id.")
+    changes = {name: value for name, value in body.items() if name not in ("model", "stream")}
+    streams = switch(body, "stream", False)
+    return await _follow(service, service.load(request.state.caller, body["model"], changes), streams)
+
+
+async def unload_model(service: Service, request: Request) -> Response:
+    request.state.caller.require_owner("unload the model")
+    streams = switch(await read_body(request), "stream", False)
+    return await _follow(service, service.host.start_unloading(), streams)
+
+
+async def load_adapters(service: Service, request: Request) -> Response:
+    request.state.caller.require_owner("load adapters")
+    body = await read_body(request)
+    if not body.get("lora"):
+        raise InputError("lora must list the adapters to use, each as NAME or NAME:SCALE.")
+    return await _set_adapters(service, request, body["lora"], switch(body, "stream", False))
+
+
+async def unload_adapters(service: Service, request: Request) -> Response:
+    request.state.caller.require_owner("unload adapters")
+    return await _set_adapters(service, request, [], switch(await read_body(request), "stream", False))
+
+
+async def _set_adapters(service: Service, request: Request, entries: object, streams: bool) -> Response:
+    service.host.generator()
+    if service.host.options.changed(lora=entries) == service.host.options:
+        return as_json(_done(service))
+    return await _follow(service, service.load(request.state.caller, None, {"lora": entries}), streams)
+
+
+async def _follow(service: Service, job: threading.Thread, streams: bool) -> Response:
+    async def progress() -> AsyncIterator[Json]:
+        shown = None
+        while job.is_alive():
+            if (status := service.host.status).loading and status != shown:
+                shown = status
+                yield {"status": "working", "activity": status.activity, "progress": status.fraction}
+            await anyio.sleep(0.05)
+        if error := service.host.status.error:
+            raise InputError(error)
+        yield _done(service)
+
+    return EventStream(progress()) if streams else as_json([step async for step in progress()][-1])
+
+
+def _done(service: Service) -> Json:
+    return {"status": "done", "model": next(iter(_loaded(service)), None)}
+
+
+def _loaded(service: Service) -> list[Json]:
+    if not (model := service.host.current):
+        return []
+    ours = {"draft": model.draft, "lora": model.adapters, "description": model.description}
+    # max_model_len is vLLM's name for the context, which clients look for.
+    return [
+        {"id": model.model, "object": "model", "created": 0, "owned_by": "specgui", "max_model_len": model.context}
+        | ours
+    ]

@@ -1,0 +1,62 @@
+"""What a visitor may have. The owner has no limits but the server's own."""
+
+import threading
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+
+from specgui.errors import BusyError, OverLimitError
+from specgui.serving.access import Caller
+from specgui.settings import ServerOptions, Settings
+
+MOST_ADDRESSES = 10_000  # remembered at once
+
+
+@dataclass
+class _Use:
+    moments: deque[float] = field(default_factory=deque)
+    running: dict[threading.Event, int] = field(default_factory=dict)  # replies, until the event is set
+
+
+class Allowance:
+    def __init__(self, options: ServerOptions) -> None:
+        self._options, self._lock = options, threading.RLock()
+        self._uses: OrderedDict[str, _Use] = OrderedDict()
+
+    def count(self, caller: Caller) -> None:
+        """One request that costs the server something."""
+        if caller.is_owner:
+            return
+        with self._lock:
+            moments, now, most = self._use(caller).moments, time.monotonic(), self._options.visitor_requests
+            while moments and moments[0] < now - 60:
+                moments.popleft()
+            if len(moments) >= most:
+                raise BusyError(f"You have made {most} requests in a minute, which is the limit. Wait a little.")
+            moments.append(now)
+
+    def admit(self, caller: Caller, settings: Settings, over: threading.Event) -> None:
+        """The replies count as running until `over` is set."""
+        if caller.is_owner:
+            return
+        options = self._options
+        for name, most in (("max_tokens", options.visitor_max_tokens), ("n", options.visitor_replies)):
+            if getattr(settings, name) > most:
+                raise OverLimitError(f"{name} is {getattr(settings, name)}, and the limit here is {most}. Lower it.")
+        with self._lock:
+            use = self._use(caller)
+            use.running = {event: n for event, n in use.running.items() if not event.is_set() and event is not over}
+            if sum(use.running.values()) + settings.n > options.visitor_replies:
+                raise BusyError(f"You can have {options.visitor_replies} replies at once. Wait for one to finish.")
+            self.count(caller)
+            use.running[over] = settings.n
+
+    def usual_max_tokens(self, caller: Caller, wanted: int) -> int:
+        """A default that nobody asked for is lowered, not refused."""
+        return wanted if caller.is_owner else min(wanted, self._options.visitor_max_tokens)
+
+    def _use(self, caller: Caller) -> _Use:
+        use = self._uses[caller.address] = self._uses.pop(caller.address, None) or _Use()
+        if len(self._uses) > MOST_ADDRESSES:
+            self._uses.popitem(last=False)
+        return use

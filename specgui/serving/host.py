@@ -1,0 +1,157 @@
+"""Holds the model that a server's fronts share, and swaps it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from specgui.errors import InputError, NotReadyError, SpecguiError
+from specgui.generator import Generator
+from specgui.loading import Loader
+from specgui.memory import return_memory
+from specgui.model import hub
+from specgui.progress import Report, report_nothing
+from specgui.serving.remote import Remote, RemoteGenerator
+from specgui.settings import ModelOptions
+from specgui.store.model_options import OWN_OPTIONS, RememberedOptions
+from specgui.text import formats
+
+log = logging.getLogger(__name__)
+
+AnyGenerator = Generator | RemoteGenerator
+CHANGED_IN_PLACE = {"lora", "chat_format"}
+
+
+@dataclass(frozen=True)
+class Status:
+    loading: bool = True
+    activity: str = "Starting"
+    fraction: float | None = None
+    error: str | None = None  # of the latest load or download
+
+
+class ModelHost:
+    """One slow job runs at a time, on a thread of its own. Watch `status` for its outcome."""
+
+    def __init__(
+        self,
+        options: ModelOptions,
+        report: Report = report_nothing,
+        remembered: RememberedOptions | None = None,
+        remote: Remote | None = None,
+    ) -> None:
+        self.options = options  # of the model that is loaded
+        self.wanted = options  # of the latest attempt
+        self.status = Status()
+        self.current: AnyGenerator | None = None
+        self.loader: Loader | None = None  # that made `current`, unless it is remote
+        self.remote = remote
+        self.fixed: str | None = None  # why the model cannot be changed
+        self._first, self._report, self._remembered = options, report, remembered
+        self._lock, self._cancelled = threading.Lock(), threading.Event()
+
+    def generator(self) -> AnyGenerator:
+        if current := self.current:
+            return current
+        if self.status.loading:
+            raise NotReadyError(f"The model is still loading ({self.status.activity}). Try again when it is ready.")
+        raise NotReadyError("No model is loaded. The owner can load one on the page, or see the log.")
+
+    def options_for(self, name: str | None) -> ModelOptions:
+        """The server's flags, with what was last chosen for this model. Flags about the first model stay with it."""
+        is_first = name == self._first.model
+        flags = self._first.model_dump(exclude_defaults=True, exclude=set() if is_first else OWN_OPTIONS)
+        remembered = self._remembered.get(name) if self._remembered and name else {}
+        return ModelOptions.parse(flags | remembered | {"model": name})
+
+    def start_loading(self, options: ModelOptions, remember: bool = False) -> threading.Thread:
+        def load() -> None:
+            had_one = self.current is not None
+            try:
+                self._load(options)
+            except Exception:
+                if had_one and not self.current:
+                    self._cancelled.clear()
+                    with suppress(Exception):
+                        self._load(self.options)
+                raise
+            if remember and self._remembered and self.loader:
+                self._remembered.set(self.loader.target.name, options)
+
+        return self._start(load, options)
+
+    def start_download(self, name: str) -> threading.Thread:
+        return self._start(lambda: hub.fetch_weights(name, hub.find_model(name, self._progress), self._progress))
+
+    def start_unloading(self) -> threading.Thread:
+        return self._start(self.close)
+
+    def cancel(self) -> None:
+        """The job stops at its next report of progress."""
+        self._cancelled.set()
+
+    def adopt(self, generator: Generator, loader: Loader, fixed: str) -> None:
+        self.current, self.loader, self.status, self.fixed = generator, loader, Status(loading=False), fixed
+
+    def close(self) -> None:
+        """Replies in progress end as if they had been stopped."""
+        current, self.current, self.loader = self.current, None, None
+        if current:
+            current.close()
+            del current
+            return_memory()
+
+    def _start(self, job: Callable[[], None], wanted: ModelOptions | None = None) -> threading.Thread:
+        if self.fixed:
+            raise InputError(self.fixed)
+        if not self._lock.acquire(blocking=False):
+            raise NotReadyError("Another model is loading. Wait for it, or cancel it.")
+        self._cancelled.clear()
+        self.status, self.wanted = Status(), wanted or self.options
+        thread = threading.Thread(target=self._run, args=(job,), name="specgui-load", daemon=True)
+        thread.start()
+        return thread
+
+    def _run(self, job: Callable[[], None]) -> None:
+        message = None
+        try:
+            job()
+        except SpecguiError as error:
+            log.error("%s", message := str(error))
+        except Exception as error:
+            log.exception("Loading failed")
+            message = f"Loading failed ({type(error).__name__}: {error}). The log has the details; try another model."
+        self.status = Status(loading=False, error=message)
+        self._lock.release()
+
+    def _load(self, options: ModelOptions) -> None:
+        changed = {name for name, value in options if value != getattr(self.options, name)}
+        if self.remote:
+            opened = self.remote.open(options.model)
+            self.close()
+            self.current = opened
+        elif isinstance(self.current, Generator) and changed and changed <= CHANGED_IN_PLACE:
+            self._change(self.current, options)
+        else:
+            # The old model serves on while the new one is checked and downloaded.
+            loader = Loader(options, self._progress, reclaimable=self.loader.memory if self.loader else 0)
+            self.close()
+            self.current, self.loader = Generator(loader), loader
+        self.options = options
+        for notice in self.current.notices:
+            log.warning("%s", notice)
+
+    def _change(self, generator: Generator, options: ModelOptions) -> None:
+        assert self.loader
+        target = self.loader.target
+        chat_format = formats.load_format(target.facts, target.tokenizer, options.chat_format)
+        if options.lora != generator.adapters:
+            generator.use_adapters(*options.lora, on_progress=self._progress)
+        generator._use_format(chat_format)
+
+    def _progress(self, activity: str, fraction: float | None) -> None:
+        if self._cancelled.is_set():
+            raise SpecguiError("Cancelled.")
+        self.status = Status(True, activity, fraction)
+        self._report(activity, fraction)

@@ -1,0 +1,124 @@
+"""The models on this machine: what they are, whether they fit, and which can draft for which."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from specgui.backends import choice
+from specgui.backends.base import Capacity
+from specgui.backends.maker import WORKING_MEMORY, Maker, Model
+from specgui.errors import SpecguiError
+from specgui.loading import DEFAULT_CONTEXT, Files
+from specgui.model import hub, stored
+from specgui.model.families import UnknownFamilyError
+from specgui.model.stored import Stored
+from specgui.serving.host import ModelHost
+from specgui.text.tokenizer import mismatch
+
+DEPTH = 3  # of folders under --models-dir: publisher, model, variant
+STRIDE = 61  # a sample of each vocabulary is enough to list drafts by; loading compares all of it
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # as --model takes it
+    format: str = ""
+    size: int = 0  # on disk
+    needed: int = 0  # of memory, with the server's flags; 0 if that is not known
+    weights: int = 0  # roughly, how many
+    pieces: tuple[bytes, ...] = ()
+    fault: str | None = None
+    is_foreign: bool = False  # whether it needs --backend transformers
+
+
+class Library:
+    def __init__(self, host: ModelHost, folder: str | None) -> None:
+        self._host, self.folder = host, Path(folder).expanduser() if folder else None
+        self._described = lru_cache(256)(self._describe)
+
+    def entries(self) -> list[Entry]:
+        found = [*self._in_folder(self.folder, DEPTH), *self._in_hub_cache()] if self.folder else self._in_hub_cache()
+        return [entry for entry in map(self._entry, found) if entry]
+
+    def fits(self, entry: Entry) -> bool:
+        """In place of the model that is loaded."""
+        loader = self._host.loader
+        return entry.needed + WORKING_MEMORY <= self._maker.available_memory() + (loader.memory if loader else 0)
+
+    def drafts(self) -> list[tuple[str, str | None]]:
+        """Each model with the reason against it as the loaded one's draft. Those with none come first."""
+        loader = self._host.loader
+        if not loader:
+            return []
+        target, pieces = loader.target, loader.target.tokenizer.pieces[::STRIDE]
+
+        def objection(entry: Entry) -> str | None:
+            if entry.is_foreign:
+                return None if loader.options.backend == "transformers" else "needs the transformers back end"
+            if entry.fault:
+                return "cannot be read"
+            if mismatch(pieces, entry.pieces, STRIDE):
+                return "another tokenizer"
+            return (
+                "no smaller than the model" if entry.weights >= target.config.layers * target.config.width**2 else None
+            )
+
+        others = sorted((entry for entry in self.entries() if entry.name != target.name), key=lambda e: e.size)
+        return sorted(((entry.name, objection(entry)) for entry in others), key=lambda pair: pair[1] is not None)
+
+    @cached_property
+    def _maker(self) -> Maker:
+        return choice.choose(self._host.options_for(None))
+
+    def _entry(self, name: str) -> Entry | None:
+        try:
+            if not (found := hub.find_local(name)):
+                return None
+            stamps = tuple((stat.st_size, stat.st_mtime_ns) for stat in (p.stat() for p in found.paths if p.is_file()))
+        except (SpecguiError, OSError) as error:
+            return Entry(name, fault=str(error))
+        return self._described(name, found.folder, found.format, found.names, stamps)
+
+    def _describe(
+        self, name: str, folder: Path, kind: stored.Format, names: tuple[str, ...], stamps: tuple[tuple[int, int], ...]
+    ) -> Entry:
+        """Takes the parts of a `Stored`, so that the cache does not keep a GGUF header alive."""
+        found, size = Stored(folder, kind, names), sum(size for size, _ in stamps)
+        label = f"GGUF {quant}" if kind == "GGUF" and (quant := stored.quant_of(names[0])) != names[0] else kind
+        try:
+            files = Files.read(name, found, found.read_config())
+            if kind != "export":
+                found.open(files.config)
+            options = self._maker.options
+            context = options.context or min(DEFAULT_CONTEXT, files.config.trained_context)
+            model = Model(name, found, files.config, Capacity(context, context, 1), options.quantize, is_draft=False)
+            weights, pieces = files.config.layers * files.config.width**2, tuple(files.tokenizer.pieces[::STRIDE])
+            return Entry(name, label, size, self._maker.memory_needed(model), weights, pieces)
+        except SpecguiError as error:
+            return Entry(name, label, size, fault=str(error), is_foreign=isinstance(error, UnknownFamilyError))
+
+    def _in_folder(self, folder: Path, depth: int) -> Iterator[str]:
+        with suppress(OSError):
+            names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+            yield from (str(folder / name) for name in stored.ggufs(names))
+            has_weights = any(name.endswith((".safetensors", ".pth", ".bin", ".pt2")) for name in names)
+            if has_weights and "adapter_config.json" not in names:
+                yield str(folder)
+            elif depth:
+                for name in names:
+                    yield from self._in_folder(folder / name, depth - 1)
+
+    def _in_hub_cache(self) -> Iterator[str]:
+        for home in sorted(hub.cache_home().glob("models--*")):
+            repo = home.name.removeprefix("models--").replace("--", "/")
+            if not (folder := hub.HubName(repo, None, None).cached()):
+                continue
+            names = hub.names_in(folder)
+            files = stored.ggufs(names)
+            quants = [stored.quant_of(file) for file in files]
+            yield from (f"{repo}:{q if quants.count(q) == 1 else file}" for q, file in zip(quants, files, strict=True))
+            if not files and ("config.json" in names or "params.json" in names):
+                yield repo

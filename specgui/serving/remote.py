@@ -1,0 +1,262 @@
+"""A generator in front of an OpenAI-compatible server."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from typing import Any
+
+from specgui.errors import BusyError, InputError, NotReadyError, SpecguiError
+from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
+from specgui.pacing import EventQueue, Events, paced
+from specgui.settings import Settings
+from specgui.text.prompts import read_messages
+
+Json = dict[str, Any]
+
+STANDARD = ("temperature", "top_p", "max_tokens", "seed", "n", "stop", "presence_penalty", "frequency_penalty")
+LOCAL = ("stream_interval", "logprobs", "top_logprobs")
+_COMMON = {name: name for name in ("top_k", "min_p", "repetition_penalty")} | {"ban_eos_token": "ignore_eos"}
+# Our settings under each kind of server's own names, by the `owned_by` of its models.
+DIALECTS = {"vllm": _COMMON, "sglang": _COMMON, "llamacpp": _COMMON | {"repetition_penalty": "repeat_penalty"}}
+NOT_OURS = "The remote server is not specgui"
+
+
+class Remote:
+    """Its address and key stay in here: messages go to browsers, and name neither."""
+
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+        import openai
+
+        base = url.rstrip("/")
+        self._key, self._timeout = key, timeout
+        self.known: list[str] = []  # its models, when last asked
+        # A key is always given, or the client would send the one in OPENAI_API_KEY.
+        self.client = openai.OpenAI(
+            base_url=base if base.endswith("/v1") else f"{base}/v1",
+            api_key=key or "none",
+            timeout=timeout,
+            max_retries=0,
+        )
+        logging.getLogger("openai").setLevel(logging.WARNING)
+
+    def open(self, name: str | None) -> "RemoteGenerator":
+        with self.explained():
+            models = {model.id: model.to_dict() for model in self.client.models.list()}
+        self.known = list(models)
+        if not models or (name and name not in models):
+            raise SpecguiError(
+                f"The remote server has no model {name or 'loaded'}. It has: {', '.join(models) or 'none'}."
+            )
+        return RemoteGenerator(self, models[name or self.known[0]])
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        import openai
+
+        try:
+            yield
+        except SpecguiError:
+            raise
+        except openai.APIError as error:
+            said = str(error.body.get("message", "") if isinstance(error.body, dict) else error.body or "")
+            said = (said.replace(self._key, "…") if self._key else said)[:300]
+            status = getattr(error, "status_code", None)
+            if isinstance(error, openai.APITimeoutError):
+                raise self._timed_out() from None
+            if isinstance(error, openai.APIConnectionError):
+                raise NotReadyError("The remote server cannot be reached, or hung up. Check that it is up.") from None
+            if status in (401, 403):
+                raise NotReadyError("The remote server refused the key. The owner can check --remote-key.") from None
+            if status == 429:
+                raise BusyError("The remote server is busy (429). Try again in a moment.") from None
+            kind = InputError if status in (400, 413, 422) else NotReadyError
+            raise kind(f"The remote server said: {said or status}") from None
+        except Exception as error:  # from the HTTP library in mid-stream, or an answer of another shape
+            if "Timeout" in type(error).__name__:
+                raise self._timed_out() from None
+            raise NotReadyError(
+                f"The remote server's answer was cut short or unreadable ({type(error).__name__})."
+            ) from None
+
+    def _timed_out(self) -> NotReadyError:
+        return NotReadyError(
+            f"The remote server sent nothing for {self._timeout:g} s. Try again, or raise --remote-timeout."
+        )
+
+
+class RemoteGenerator:
+    """Has what the fronts use of `Generator`."""
+
+    device, adapters, notices = "remote", (), ()
+
+    def __init__(self, remote: Remote, listed: Json) -> None:
+        self._remote, self._closed, kind = remote, threading.Event(), str(listed.get("owned_by"))
+        self.is_specgui = kind == "specgui"
+        self.model: str = listed["id"]
+        self.draft: str | None = listed.get("draft") if self.is_specgui else None
+        self.context = int(listed.get("max_model_len") or 0)
+        self.description = f"remote: {listed.get('description') if self.is_specgui else kind}"
+        self._names = {name: name for name in (Settings.describe() if self.is_specgui else STANDARD)}
+        self._names |= DIALECTS.get(kind, {})
+        self._spellings: dict[int, str] = {}
+
+    def lacks(self, setting: str) -> bool:
+        return setting not in self._names and setting not in LOCAL
+
+    def chat(
+        self, messages: Iterable[Mapping[str, Any]], settings: Settings, *, cancel: threading.Event | None = None
+    ) -> Events:
+        read = [message._asdict() for message in read_messages(messages)]
+        return self._start({"messages": read if read[-1]["content"] else read[:-1]}, settings, cancel)
+
+    def complete(
+        self, text: str | Sequence[int], settings: Settings, *, cancel: threading.Event | None = None
+    ) -> Events:
+        return self._start({"prompt": text}, settings, cancel)
+
+    def encode(
+        self, given: Any, settings: Settings | None = None, *, bos: bool = False, special_tokens: bool = False
+    ) -> list[int]:
+        body = {"text": given, "add_bos_token": bos, "encode_special_tokens": special_tokens}
+        if not isinstance(given, str):
+            chosen = (settings or Settings()).model_dump(include={"add_bos_token", "max_tokens", "generate_window"})
+            body |= chosen
+        answer = self._post("/token/encode", body)
+        self._spellings.update(zip(answer["tokens"], answer["pieces"], strict=True))
+        return answer["tokens"]
+
+    def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
+        if special_tokens and len(tokens) == 1 and tokens[0] in self._spellings:
+            return self._spellings[tokens[0]]
+        return self._post("/token/decode", {"tokens": tokens, "decode_special_tokens": special_tokens})["text"]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _post(self, path: str, body: Json) -> Any:
+        if not self.is_specgui:
+            raise InputError(f"{NOT_OURS}, so its tokens cannot be shown.")
+        with self._remote.explained():
+            return self._remote.client.post(path, body=body, cast_to=object)
+
+    def _start(self, given: Json, settings: Settings, cancel: threading.Event | None) -> Events:
+        values, changed = settings.model_dump(mode="json"), settings.model_dump(exclude_defaults=True)
+        # Defaults are sent too, since the server's own differ; but an empty value is safer left out.
+        body = {theirs: values[ours] for ours, theirs in self._names.items() if values[ours] not in (None, [], {})}
+        body |= (
+            {"token_details": True} if self.is_specgui else {"top_k": values["top_k"] or -1} if "top_k" in body else {}
+        )
+        left_out = [name for name in changed if self.lacks(name)]
+        notices = (f"The remote server has no {', '.join(left_out)}, so that was left out.",) * bool(left_out)
+        events: EventQueue = queue.SimpleQueue()
+        closed, stream = threading.Event(), _Stream(settings, events, notices, self.context)
+        request = given | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        signals = [self._closed, closed, *([cancel] if cancel else [])]
+
+        def start() -> None:
+            reader = threading.Thread(
+                target=stream.read, args=(self._remote, request | {"extra_body": body}), daemon=True
+            )
+            reader.start()
+            threading.Thread(target=stream.stop_on, args=(signals, reader), daemon=True).start()
+
+        return paced(start, events, settings, closed)
+
+
+class _Stream:
+    """Turns one response's chunks into events."""
+
+    def __init__(self, settings: Settings, events: EventQueue, notices: tuple[str, ...], context: int) -> None:
+        self._settings, self._events, self._notices, self._context = settings, events, notices, context
+        self._started = self._first = self._last = time.perf_counter()
+        self._reasons: dict[int, FinishReason] = {}
+        self._counts = [0] * settings.n
+        self._figures: Json = {}
+        self._lock, self._is_over = threading.Lock(), False
+
+    def read(self, remote: Remote, request: Json) -> None:
+        create: Any = (remote.client.chat.completions if "messages" in request else remote.client.completions).create
+        try:
+            with remote.explained(), create(**request) as chunks:
+                for chunk in chunks:
+                    with self._lock:
+                        if self._is_over:
+                            return  # which hangs up, and so stops the server
+                        self._add(chunk.to_dict(warnings=False))
+            if len(self._reasons) < self._settings.n:
+                raise NotReadyError("The remote server's stream was cut short. What arrived is kept; try Continue.")
+        except SpecguiError as error:
+            self._end(error)
+        self._end(None)
+
+    def stop_on(self, signals: Sequence[threading.Event], reader: threading.Thread) -> None:
+        """Stop must work while the reader waits on a silent server."""
+        while reader.is_alive() and not any(signal.is_set() for signal in signals):
+            reader.join(0.05)
+        self._end(None)
+
+    def _add(self, chunk: Json) -> None:
+        self._figures |= {key: chunk[key] for key in ("usage", "stats") if chunk.get(key)}
+        if progress := chunk.get("progress"):
+            self._events.put(Progress(**progress))
+        for choice in chunk.get("choices") or ():
+            sample, delta = range(self._settings.n)[choice.get("index", 0)], choice.get("delta") or {}
+            text, tokens = (
+                delta.get("content") or choice.get("text") or "",
+                tuple(map(_token, choice.get("tokens", ()))),
+            )
+            if text or tokens:
+                self._last = time.perf_counter()
+                self._first = self._first if any(self._counts) else self._last
+                self._counts[sample] += len(tokens) or 1
+                self._events.put(Text(sample=sample, text=text, tokens=tokens))
+            if reason := choice.get("finish_reason"):
+                self._reasons[sample] = "length" if reason == "length" else "stop"
+
+    def _end(self, error: SpecguiError | None) -> None:
+        with self._lock:
+            if self._is_over:
+                return
+            self._is_over = True
+        if error:
+            self._events.put(error)
+            return
+        notices = (*self._notices, *self._figures.get("stats", {}).get("notices", ()))
+        for sample in range(self._settings.n):
+            reason = self._reasons.get(sample, "cancelled")
+            self._events.put(Finished(sample=sample, reason=reason, stats=self._stats(sample), notices=notices))
+
+    def _stats(self, sample: int) -> Stats:
+        """specgui's own figures, or else what the usage and our clock give."""
+        usage, names = self._figures.get("usage", {}), [field.name for field in fields(Stats)]
+        count = (usage.get("completion_tokens") if self._settings.n == 1 else None) or self._counts[sample]
+        values: Json = dict.fromkeys(names, 0) | {
+            "prompt_tokens": usage.get("prompt_tokens") or 0,
+            "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+            "completion_tokens": count,
+            "time_to_first_token": self._first - self._started,
+            "tokens_per_second": (count - 1) / (self._last - self._first) if self._last > self._first else 0,
+            "accepted_lengths": {},
+            "context": self._context,
+            "seed": self._settings.seed or 0,
+        }
+        with suppress(KeyError):
+            values |= {name: self._figures["stats"][name] for name in names} | {"completion_tokens": count}
+        values["accepted_lengths"] = {int(length): n for length, n in values["accepted_lengths"].items()}
+        return Stats(**values)
+
+
+def _token(entry: Json) -> Token:
+    others = (Alternative(id=a["id"], piece=bytes(a["bytes"]), logprob=a["logprob"]) for a in entry["alternatives"])
+    return Token(
+        id=entry["id"],
+        piece=bytes(entry["bytes"]),
+        origin=entry["origin"],
+        rejected=None if entry["rejected"] is None else bytes(entry["rejected"]),
+        logprob=entry["logprob"],
+        alternatives=tuple(others),
+    )

@@ -1,0 +1,79 @@
+"""The one door through which the page and the API generate, so that limits, metrics and logs cover both."""
+
+import json
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from specgui.errors import SpecguiError
+from specgui.events import Finished, Text
+from specgui.pacing import Events
+from specgui.serving.access import Access, Caller
+from specgui.serving.allowance import Allowance
+from specgui.serving.host import AnyGenerator, ModelHost
+from specgui.serving.library import Library
+from specgui.serving.metrics import Metrics
+from specgui.settings import ModelOptions, ServerOptions, Settings
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, host: ModelHost, options: ServerOptions) -> None:
+        self.host, self.options = host, options
+        self.access, self.allowance, self.metrics = Access(options), Allowance(options), Metrics(host)
+        self.library = Library(host, options.models_dir)
+        self.running: set[Events] = set()
+
+    def generate(
+        self,
+        caller: Caller,
+        given: str | Sequence[int] | Sequence[Mapping[str, Any]],
+        settings: Settings,
+        cancel: threading.Event,
+        is_chat: bool = True,
+        generator: AnyGenerator | None = None,
+    ) -> Events:
+        """The caller must set `cancel` when it is done, however that comes about."""
+        try:
+            generator = generator or self.host.generator()
+            self.allowance.admit(caller, settings, cancel)
+            start: Any = generator.chat if is_chat else generator.complete
+            return self._watched(start(given, settings, cancel=cancel), given)
+        except SpecguiError as error:
+            self.metrics.refusals.labels(type(error).__name__.removesuffix("Error").lower()).inc()
+            raise
+
+    def models_for(self, caller: Caller) -> list[str]:
+        """Those that the caller can switch to, apart from any that the owner may name."""
+        if not caller.is_owner:
+            return list(self.options.visitor_models)
+        return self.host.remote.known if self.host.remote else [entry.name for entry in self.library.entries()]
+
+    def load(self, caller: Caller, model: str | None, changes: Mapping[str, Any]) -> threading.Thread:
+        """With no `model`, `changes` apply to the one that is loaded."""
+        host = self.host
+        if changes or model not in self.options.visitor_models:
+            caller.require_owner("load other models, or change how one is loaded")
+        self.allowance.count(caller)
+        is_loaded = host.current and model in (None, host.current.model)
+        base = host.options if is_loaded else host.options_for(model or host.wanted.model)
+        options = ModelOptions.parse(base.model_dump(exclude_defaults=True) | dict(changes))
+        return host.start_loading(options, remember=bool(changes))
+
+    def _watched(self, events: Events, given: object) -> Events:
+        texts: defaultdict[int, str] = defaultdict(str)
+        with closing(events), ExitStack() as ending:
+            self.running.add(events)
+            ending.callback(self.running.discard, events)
+            for event in events:
+                if isinstance(event, Text) and self.options.log_chats:
+                    texts[event.sample] += event.text
+                elif isinstance(event, Finished):
+                    self.metrics.record(event)
+                    if self.options.log_chats:  # as JSON, so that no text can pass for a line of the log
+                        log.info("Chat: %s", json.dumps({"prompt": given, "reply": texts[event.sample]}))
+                yield event

@@ -1,0 +1,1 @@
+"""Hugging Face Spaces: a folder that deploys, and generation under ZeroGPU."""

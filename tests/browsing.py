@@ -1,0 +1,97 @@
+"""Using the page as a person would."""
+
+import json
+import re
+import sqlite3
+from contextlib import closing
+
+from playwright.sync_api import expect
+
+from specgui import Settings
+
+expect.set_options(timeout=30_000)
+
+MESSAGE, REPLIES, QUESTIONS = "#message textarea", "#history article.assistant", "#history article.user .text"
+
+
+def send(page, text):
+    page.fill(MESSAGE, text)
+    page.press(MESSAGE, "Enter")
+
+
+def settled(page, replies):
+    expect(page.locator(REPLIES)).to_have_count(replies)
+    expect(page.locator("#send")).to_be_enabled()
+    return page.locator(REPLIES).last
+
+
+def say(page, text):
+    before = page.locator(REPLIES).count()
+    send(page, text)
+    return raw(settled(page, before + 1))
+
+
+def raw(article):
+    return article.get_attribute("data-raw")
+
+
+def press(article, name):
+    article.get_by_role("button", name=name).first.click()
+
+
+def unfold(page, group):
+    button = page.locator(".sidebar button.label-wrap", has_text=group)
+    if "open" not in button.get_attribute("class").split():
+        button.click()
+
+
+def control(page, name):
+    unfold(page, Settings.describe()[name].group.replace("Common", "Sampling"))
+    return page.locator(f"#setting-{name} :is(input:not([type=range]), textarea)")
+
+
+def change(page, **settings):
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            control(page, name).set_checked(value)
+        elif Settings.describe()[name].choices:
+            control(page, name).and_(page.locator(f"[value={value}]")).check()
+        else:
+            control(page, name).fill(str(value))
+            control(page, name).blur()
+
+
+def choose(page, selector, name):
+    page.click(f"{selector} input")
+    page.get_by_role("option", name=name, exact=True).click()
+
+
+def upload(page, selector, *paths):
+    with page.expect_file_chooser() as chooser:
+        page.click(selector)
+    chooser.value.set_files(paths)
+
+
+def bring_in(page, tmp_path, messages):
+    (tmp_path / "chat.json").write_text(json.dumps([{"role": role, "content": text} for role, text in messages]))
+    unfold(page, "Export and import")
+    upload(page, "#import", tmp_path / "chat.json")
+    expect(page.locator(REPLIES).last).to_have_attribute("data-raw", messages[-1][1])
+
+
+def start_endless_reply(page, text="Tell a long story."):
+    change(page, max_tokens=8000, ban_eos_token=True)
+    send(page, text)
+    expect(page.locator("#live .text")).to_contain_text(re.compile(r"(\S+\s+){8}"))
+
+
+def stored(server, query):
+    with closing(sqlite3.connect(server.folder / "data/conversations.db")) as db:
+        return [row[0] for row in db.execute(query)]
+
+
+def recipes(server):
+    return [
+        json.loads(row)
+        for row in stored(server, "SELECT recipe FROM messages WHERE role = 'assistant' ORDER BY number")
+    ]
