@@ -126,6 +126,7 @@
     watch("value", () => {
       const open = element.querySelector("[data-conversation]"), race = element.querySelector(".race .verdict");
       if (open) remember("specgui-conversation", conversation = open.dataset.conversation);
+      if (open && !element.querySelector("article:last-of-type.assistant")) document.dispatchEvent(new Event("specgui-reply"));
       if (race) replayRace(race.closest(".race"));
       if (!element.querySelector("article")) unfolded.clear();
       for (const index of unfolded) element.querySelectorAll("details")[index]?.setAttribute("open", "");
@@ -158,6 +159,12 @@
 
   window.specgui = {
     connect,
+    // Another tab or visitor may have changed the model. Asking costs little, so it is done when the user returns or sends.
+    followModel(element, watch, send) {
+      const check = () => send({ seen: element.querySelector("[data-changes]")?.dataset.changes });
+      window.addEventListener("focus", check);
+      document.addEventListener("specgui-reply", check);
+    },
     remembered() {
       const theme = recall("specgui-theme");
       if (theme) document.body.classList.toggle("dark", theme === "dark");

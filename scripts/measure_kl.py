@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """Measures how far the CPU kernels' distributions lie from float32 (transformers), over sampled chat replies.
 
-With --gguf, llama.cpp (llama-cpp-python) is measured on the same tokens.
+With --gguf, llama.cpp (llama-cpp-python) is measured on the same tokens. With --stored, the kernels run a GGUF file
+instead, against a float pass over its dequantized weights.
 """
 
 import argparse
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,11 @@ from specgui.model.catalog import CPU_DEFAULT
 from specgui.progress import report_nothing
 from specgui.settings import ModelOptions
 
+Chats = list[tuple[list[int], int]]
+Logits = Callable[[list[int]], Any]
 
-def sample_chats(model: str, tokens: int) -> list[tuple[list[int], int]]:
+
+def sample_chats(model: str, tokens: int) -> Chats:
     """Whole chats as ids, each with the place of its last prompt token."""
     chats, asked, written = list[tuple[list[int], int]](), prompts.read_chats(prompts.BUILT_IN), 0
     with specgui.load(model) as generator:
@@ -51,47 +56,45 @@ def gguf_logits(model: Any, ids: list[int]) -> Any:
     return model.scores[: len(ids)]
 
 
+def our_logits(**options: str) -> Logits:
+    loader = Loader(ModelOptions.parse(options | {"draft": "none", "backend": "cpu"}), report_nothing)
+    return partial(kernel_logits, loader.build_backends()[0])
+
+
+def exact_logprobs(chats: Chats, model: str | Path, **options: str) -> torch.Tensor:
+    reference: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options)
+    with torch.no_grad():
+        return torch.cat([reference(torch.tensor([ids])).logits[0, start:] for ids, start in chats]).log_softmax(1)
+
+
+def measure(name: str, chats: Chats, exact: torch.Tensor, logits: Logits) -> None:
+    actual = torch.cat([torch.tensor(logits(ids)[start:]) for ids, start in chats]).log_softmax(1)
+    divergence = (exact.exp() * (exact - actual)).sum(1).mean()
+    same = (exact.argmax(1) == actual.argmax(1)).float().mean()
+    print(f"{name}: mean KL {divergence:.4f}, same top token {same:.1%}, over {len(exact)} tokens", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=CPU_DEFAULT)
     parser.add_argument("--tokens", type=int, default=2000, help="of replies")
     parser.add_argument("--gguf", action="append", default=[])
+    parser.add_argument("--stored", nargs="+", default=[], type=Path, metavar="GGUF")
     arguments = parser.parse_args()
     chats = sample_chats(arguments.model, arguments.tokens)
-    reference: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    with torch.no_grad():
-        exact = torch.cat([reference(torch.tensor([ids])).logits[0, start:] for ids, start in chats]).log_softmax(1)
-    del reference
-
-    def measure(name: str, logits: Callable[[list[int]], Any]) -> None:
-        actual = torch.cat([torch.tensor(logits(ids)[start:]) for ids, start in chats]).log_softmax(1)
-        divergence, same = (
-            (exact.exp() * (exact - actual)).sum(1).mean(),
-            (exact.argmax(1) == actual.argmax(1)).float().mean(),
-        )
-        print(f"{name}: mean KL {divergence:.4f}, same top token {same:.1%}, over {len(exact)} tokens", flush=True)
-
+    for file in arguments.stored:
+        measure(file.name, chats, exact_logprobs(chats, file.parent, gguf_file=file.name), our_logits(model=str(file)))
+    if arguments.stored:
+        return
+    exact = exact_logprobs(chats, arguments.model)
     for quantize, cache in (("int8", "auto"), ("int8", "8bit"), ("int6", "auto"), ("int4", "auto")):
-        options = {
-            "model": arguments.model,
-            "draft": "none",
-            "backend": "cpu",
-            "quantize": quantize,
-            "cache_dtype": cache,
-        }
-        loader = Loader(ModelOptions.parse(options), report_nothing)
-        measure(
-            f"{quantize}, cache {cache}", partial(kernel_logits, loader.maker.build(loader.models[0], report_nothing))
-        )
+        logits = our_logits(model=arguments.model, quantize=quantize, cache_dtype=cache)
+        measure(f"{quantize}, cache {cache}", chats, exact, logits)
     for path in arguments.gguf:
         from llama_cpp import Llama
 
-        measure(
-            path,
-            partial(
-                gguf_logits, Llama(path, n_ctx=1024, logits_all=True, n_threads=torch.get_num_threads(), verbose=False)
-            ),
-        )
+        theirs = Llama(path, n_ctx=1024, logits_all=True, n_threads=torch.get_num_threads(), verbose=False)
+        measure(path, chats, exact, partial(gguf_logits, theirs))
 
 
 if __name__ == "__main__":

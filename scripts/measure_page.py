@@ -18,9 +18,10 @@ from typing import Any
 import psutil
 from playwright.sync_api import Page, sync_playwright
 
-from specgui import Finished, Settings
+from specgui import Finished, Generator, Settings
 from specgui.bench import prompts, runs
 from specgui.serving.host import ModelHost
+from specgui.serving.service import Service
 from specgui.settings import ModelOptions, ServerOptions
 from specgui.store.conversations import Conversations
 from specgui.store.records import Conversation, Message
@@ -67,9 +68,10 @@ def busy_seconds() -> float:
 
 
 def measure_speed(page: Page, host: ModelHost, store: Conversations) -> None:
-    alone, shown = [], []
+    alone, shown, generator = [], [], host.generator()
+    assert isinstance(generator, Generator)
     for chat in prompts.read_chats(prompts.BUILT_IN):
-        alone.append(runs.timed(host.generator(), chat, SETTINGS).decode_seconds)
+        alone.append(runs.timed(generator, chat, SETTINGS).decode_seconds)
         send(page, chat[0]["content"])
         conversation = store.get(store.listing()[0][0])
         assert conversation and conversation.current

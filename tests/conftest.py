@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 
@@ -5,16 +6,20 @@ import pytest
 from tiny_models import save_llama, save_perturbed
 
 import specgui
+from specgui.cli.main import main
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def own_cache(tmp_path_factory, pytestconfig):
+    cache = tmp_path_factory.mktemp("cache")
+    if hasattr(pytestconfig, "cache"):  # built kernels are named by their source, so they can be kept between runs
+        (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("SPECGUI_") and name != "SPECGUI_CFLAGS"]:
             patch.delenv(name)
-        patch.setenv("SPECGUI_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SPECGUI_CACHE_DIR", str(cache))
         patch.setenv("SPECGUI_DATA_DIR", str(tmp_path_factory.mktemp("data")))
         patch.setenv("SPECGUI_DEVICE", "cpu")
         yield
@@ -47,6 +52,18 @@ def torch_generator(tiny, tiny_draft):
 @pytest.fixture(params=["generator", "torch_generator"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def run(capsys):
+    """A command, in this process."""
+
+    def run(*words):
+        main(list(map(str, words)))
+        return capsys.readouterr()
+
+    yield run
+    logging.getLogger("specgui").handlers.clear()
 
 
 @pytest.fixture(scope="module")

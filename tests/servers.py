@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from contextlib import contextmanager
 import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
-from support import ROOT, eventually
+from support import ROOT, eventually, llama_cpp
 
 from specgui.api.gate import Gate
 from specgui.api.routes import routes
@@ -73,7 +74,7 @@ class Server:
 
     def __exit__(self, *exception):
         self.kill()
-        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+        assert not re.search("Traceback|Warning: Expected", self.log.read_text()), self.log.read_text()
 
 
 def call(url, body=None, **headers):
@@ -130,3 +131,28 @@ def mock_server(respond):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextmanager
+def llama_server(file, *flags):
+    port = free_port()
+    command = [
+        llama_cpp("llama-server"),
+        "-m",
+        file,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "-t",
+        "1",
+        "-c",
+        "1024",
+    ]
+    with subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            eventually(lambda: process.poll() is not None or status_of(f"http://127.0.0.1:{port}/health") == 200, 120)
+            assert process.poll() is None, "llama-server did not start"
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -6,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pytest
+from scipy.special import log_softmax
 
 from specgui import Finished, Settings, Text
 from specgui.backends.base import Segment
@@ -15,6 +18,8 @@ from specgui.progress import report_nothing
 from specgui.settings import ModelOptions
 
 ROOT = Path(__file__).parent.parent
+IDS = np.random.default_rng(0).integers(3, 320, 150).tolist()
+FLOAT32 = {"backend": "torch", "dtype": "float32"}
 
 
 @dataclass
@@ -95,6 +100,23 @@ def logits_of(backend, ids, chunk=64, slots=None):
         part = ids[start : start + chunk]
         rows.append(rows_of(backend, [Segment.chain(slots[:start], part, slots[start : start + len(part)], len(part))]))
     return np.concatenate(rows)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def mean_divergence(actual, expected):
+    """KL, from rows of logits."""
+    ours, theirs = (log_softmax(rows, 1) for rows in (actual, expected))
+    return (np.exp(theirs) * (theirs - ours)).sum(1).mean()
+
+
+def llama_cpp(program):
+    """The path of one of llama.cpp's programs."""
+    if not (path := shutil.which(program)):
+        pytest.skip(f"{program} is not on PATH")
+    return path
 
 
 def specgui_command(*words, env=None, **options):

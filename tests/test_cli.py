@@ -1,7 +1,6 @@
 """The commands, as a user types them."""
 
 import json
-import logging
 import re
 import socket
 
@@ -11,20 +10,10 @@ from support import ROOT, ask, specgui_command
 from specgui import SpecguiError
 from specgui.bench import prompts, runs
 from specgui.cli.flags import read_flags, read_settings
-from specgui.cli.main import build_parser, main
+from specgui.cli.main import build_parser
 from specgui.settings import ModelOptions, Settings
 from specgui.text import formats
 from specgui.text.tokenizer import load_tokenizer
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*words):
-        main(list(map(str, words)))
-        return capsys.readouterr()
-
-    yield run
-    logging.getLogger("specgui").handlers.clear()
 
 
 @pytest.mark.parametrize("source", ["flag", "stdin"])

@@ -38,7 +38,15 @@ def decode_step(folder, device):
     config, device = recognise(folder).read_config(), torch.device(device)
     network = Network(config, recognise(folder).open(config), device, torch.float32)
     target, draft = (
-        TorchBackend(config, network, Capacity(64, 128, 16), empty_cache(config, 128, torch.float32, network.layer_devices), 0, "") for _ in range(2)
+        TorchBackend(
+            config,
+            network,
+            Capacity(64, 128, 16),
+            empty_cache(config, 128, torch.float32, network.layer_devices),
+            0,
+            "",
+        )
+        for _ in range(2)
     )
     rule = Rule(1, 0, temperature=0.8, top_k=20, top_p=0.9, min_p=0.01)
 

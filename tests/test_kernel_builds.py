@@ -8,6 +8,7 @@ import time
 
 import pytest
 from support import ROOT, ask
+from tiny_models import FAMILIES, save_llama
 
 import specgui
 from specgui import machine
@@ -58,6 +59,31 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
     command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
+def test_the_thread_pool_under_the_thread_sanitizer(tmp_path):
+    """Passes, draft trees and packing, on more threads than cores."""
+    library = subprocess.check_output([*build.find_compiler(), "-print-file-name=libtsan.so"], text=True).strip()
+    env = {
+        "TSAN_OPTIONS": "halt_on_error=1 report_thread_leaks=0 report_mutex_bugs=0",
+        "OMP_NUM_THREADS": "1",
+        "SPECGUI_CFLAGS": "-O1 -fsanitize=thread",
+    }
+    folder = save_llama(tmp_path, **FAMILIES["Mixtral"], hidden_size=128)
+    # The sanitizer needs addresses that are not randomised, and must not be preloaded into the compiler.
+    script = "import os, sys; del os.environ['LD_PRELOAD']; from specgui.cli.main import main; main(sys.argv[1:])"
+    command = ["setarch", "-R", "env", f"LD_PRELOAD={library}", sys.executable, "-c", script, "generate"]
+    flags = f"--model {folder} --draft self --threads 4 --n 2 --max-tokens 20 --draft-tokens 6 --context 256"
+    run = subprocess.run(
+        [*command, *flags.split(), "--prompt", "fox " * 50],
+        cwd=ROOT,
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0 and "4 threads" in run.stderr, run.stderr[-3000:]
 
 
 def test_a_path_that_disagrees_is_passed_over(monkeypatch, caplog):

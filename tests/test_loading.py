@@ -1,27 +1,28 @@
 """What loading refuses, what it says, and what it keeps."""
 
 import gc
-import http.server
 import json
 import os
 import shutil
-import threading
 import weakref
-import zlib
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
-from support import ask, config_of, engine_of, specgui_command
-from tiny_models import copy_with, save_llama, save_tokenizer
+from support import ask, config_of, engine_of, user
+from tiny_models import CHATML, SMOLLM, copy_with, save_llama, save_tokenizer
 
 import specgui
 from specgui import SpecguiError, machine
 from specgui.backends.cpu import weights
 from specgui.backends.cpu.maker import CpuMaker
 from specgui.model import catalog
+from specgui.serving.access import Caller
 from specgui.serving.host import ModelHost
-from specgui.settings import ModelOptions
+from specgui.serving.service import Service
+from specgui.settings import ModelOptions, ServerOptions
+from specgui.store.model_options import RememberedOptions
 
 
 def truncate(path):
@@ -89,6 +90,9 @@ def test_a_config_as_people_save_it(tiny, tmp_path):
         ({"device": "cpu", "attention": "efficient"}, "no efficient attention kernel"),
         ({"backend": "torch", "quantize": "int6"}, "only on the CPU kernels"),
         ({"context": 512, "cache_tokens": 100}, "at least the context"),
+        ({"chat_format": "llama3"}, "needs the token"),
+        ({"chat_format": "alpaca"}, "is not a chat format"),
+        ({"experts_per_token": 2}, "has no experts"),
         ({"contxt": 5}, "Did you mean context"),
         ({"draft": "./nowhere"}, "not a model folder"),
         ({"profile": "no/such/folder/trace.json"}, "Cannot write a trace"),
@@ -176,6 +180,8 @@ def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkey
         patch.setattr(weights, "_checksum", full_disk)
         assert load()[1] != reply
     assert set(cache.glob("*.bin")) - before == {file} and not list(cache.glob(".*partial"))
+    os.utime(file, (0, 0))
+    assert load()[0] and not file.exists()  # long unused, it made way
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -206,71 +212,45 @@ def test_a_failed_load_leaves_the_previous_model_serving(tiny, tiny_draft, monke
     host.close()
 
 
-@pytest.fixture
-def mock_hub(tiny):
-    """Serves `us/tiny`, and refuses the rest as the hub does."""
-    commit, files = "a" * 40, {path.name: path.read_bytes() for path in tiny.iterdir()}
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path, headers = self.path.partition("?")[0], {"X-Repo-Commit": commit}
-            name = path.rpartition("/")[2]
-            if "us/tiny" not in path:
-                status, body, headers = 401, b"{}", {"X-Error-Code": "GatedRepo" if "gated" in path else "RepoNotFound"}
-            elif "/tree/" in path:
-                status, body = (
-                    200,
-                    json.dumps(
-                        [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
-                    ).encode(),
-                )
-            elif path.startswith("/api/"):
-                status, body = (
-                    200,
-                    json.dumps(
-                        {"id": "us/tiny", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-                    ).encode(),
-                )
-            elif name in files:
-                status, body, headers = 200, files[name], headers | {"ETag": f'"{zlib.crc32(files[name])}"'}
-            else:
-                status, body, headers = 404, b"", headers | {"X-Error-Code": "EntryNotFound"}
-            self.send_response(status)
-            for key, value in (headers | {"Content-Length": str(len(body))}).items():
-                self.send_header(key, value)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+def test_a_tokenizer_kept_elsewhere(tiny, generator, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (copy_with(tiny, tmp_path) / name).unlink()
+    with specgui.load(tmp_path, tokenizer=tiny) as loaded:
+        assert ask(loaded).ids == ask(generator).ids
 
 
-def test_the_hub_downloads_with_progress_refuses_clearly_and_is_not_needed_twice(mock_hub, tmp_path):
-    env = {
-        "HF_ENDPOINT": f"http://127.0.0.1:{mock_hub.server_port}",
-        "HF_HOME": str(tmp_path),
-        "HF_HUB_CACHE": str(tmp_path),
-        "HF_HUB_OFFLINE": "0",
-    }
+@pytest.mark.parametrize("wanted", ["chatml", "file"])
+def test_a_chosen_chat_format(tiny, tmp_path, wanted):
+    save_tokenizer(copy_with(tiny, tmp_path), template="{{ messages[0].content }}")
+    (tmp_path / "My.JINJA").write_text(CHATML, "utf-8-sig", newline="\r\n")
+    with specgui.load(tmp_path, chat_format=wanted.replace("file", str(tmp_path / "My.JINJA"))) as loaded:
+        assert loaded.decode(loaded.encode(user("Hi"))) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
-    def generate(model):
-        run = specgui_command("generate", "--model", model, "--prompt", "Hi", "--max-tokens", 3, env=env)
-        assert "Traceback" not in run.stderr
-        return run
 
-    assert "us/gated is gated. Accept its terms" in generate("us/gated").stderr
-    assert "No model named us/unknown" in generate("us/unknown").stderr
-    first = generate("us/tiny")
-    assert first.returncode == 0 and "Downloading us/tiny" in first.stderr
-    mock_hub.shutdown()
-    mock_hub.server_close()
-    assert generate("us/tiny").returncode == 0
-    assert "Cannot reach Hugging Face" in generate("us/other").stderr
+def test_a_swap_ends_replies_cleanly_and_remembers_each_models_options(tiny, tiny_draft, tmp_path):
+    def start():
+        return Service(ModelHost(ModelOptions(), remembered=RememberedOptions(tmp_path)), ServerOptions())
+
+    service, owner = start(), Caller(is_owner=True)
+    service.load(owner, str(tiny), {"context": 128, "quantize": "int4"}).join()
+    events = service.host.generator().chat(user("Hi"), specgui.Settings(max_tokens=10**6, ban_eos_token=True))
+    next(events)
+    service.load(owner, str(tiny_draft), {}).join()
+    assert list(events)[-1].reason == "cancelled" and service.host.generator().context == 2048
+    service.host.close()
+    service = start()
+    service.load(owner, str(tiny), {}).join()
+    assert service.host.generator().context == 128 and "int4" in service.host.generator().description
+    service.host.close()
+
+
+@pytest.mark.slow
+def test_ten_loads_and_unloads_leave_memory_flat():
+    host, sizes = ModelHost(ModelOptions(model=SMOLLM, draft="self")), []
+    for _ in range(10):
+        host.start_loading(host.options).join()
+        assert ask(host.generator(), max_tokens=4).ids
+        model_size = host.loader.memory
+        host.start_unloading().join()
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[1] < 0.1 * model_size

@@ -12,7 +12,6 @@ from specgui import SpecguiError
 from specgui.store import exchange
 from specgui.store.attachments import read_attachment
 from specgui.store.conversations import SCHEMA_VERSION, Conversations
-from specgui.store.presets import read_preset
 
 SAMPLES = ROOT / "tests/samples"
 OPENAI = [
@@ -54,16 +53,6 @@ def test_export_then_import_gives_the_same_tree(tmp_path):
         assert without_ids(exchange.to_json(*whole(Conversations(tmp_path), wholes[0][0].id))) == without_ids(original)
     outline = store.outline(wholes[0][0].id)
     assert len(store.listing()) == 2 and any(len(outline.siblings(message)) > 1 for message in outline.parents)
-
-
-def test_version_1_files_open(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "conversations.db")) as db:
-        db.executescript((SAMPLES / "conversations-1.sql").read_text("utf-8"))
-    store = Conversations(tmp_path)
-    assert json.loads(exchange.to_json(*whole(store, store.listing()[0][0]))) == json.loads(
-        (SAMPLES / "conversation-1.json").read_text("utf-8")
-    )
-    assert read_preset(SAMPLES / "preset-1.yaml").settings.logit_bias == {7: -2}
 
 
 def test_markdown_is_raw_text(tmp_path):

@@ -111,7 +111,7 @@ def test_llama2_follows_metas_format(llama2, pieces_folder):
 def test_a_template_gives_the_ids_of_the_tokenizer_file():
     from transformers import AutoTokenizer
 
-    folder = hub.find_description(SMOLLM, report_nothing)
+    folder = hub.find_model(SMOLLM, report_nothing).folder
     theirs, file = AutoTokenizer.from_pretrained(SMOLLM), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     for dialog in (DIALOG, DIALOG[1:]):
         text = theirs.apply_chat_template([m._asdict() for m in dialog], tokenize=False, add_generation_prompt=True)

@@ -3,19 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from support import ask, backend_for, config_of, logits_of, rows_of, user
-from tiny_models import SMOLLM, copy_with, oracle, save_llama
+from support import FLOAT32, IDS, ask, backend_for, config_of, logits_of, relative_error, rows_of, user
+from tiny_models import LLAMA3_ROPE, SMOLLM, copy_with, expected_logits, oracle, save_llama
 
 import specgui
 from specgui.backends.base import Segment
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 SHAPES = {
     "grouped queries": {},
     "tied, one KV head": {"tie_word_embeddings": True, "num_key_value_heads": 1},
@@ -23,7 +16,6 @@ SHAPES = {
         "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4},
         "shard_size": "100KB",
     },
-    "llama3 scaling": {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
     "odd sizes": {
         "hidden_size": 66,
         "intermediate_size": 101,
@@ -33,17 +25,6 @@ SHAPES = {
         "vocab_size": 331,
     },
 }
-IDS = np.random.default_rng(0).integers(3, 320, 150).tolist()
-FLOAT32 = {"backend": "torch", "dtype": "float32"}
-
-
-def expected_logits(folder, ids):
-    with torch.no_grad():
-        return oracle(folder)(torch.tensor([ids])).logits[0].numpy()
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def assert_same_greedy_reply(model, text):
@@ -106,8 +87,9 @@ def test_trees_and_shared_prompts_on_torch_match_transformers(tiny):
 
 
 def test_older_configs_spell_rope_differently(tiny, tmp_path):
-    new = copy_with(tiny, tmp_path / "new", rope_parameters=LLAMA3 | {"rope_theta": 5e5})
-    old = copy_with(tiny, tmp_path / "old", rope_parameters=None, rope_scaling=LLAMA3, rope_theta=5e5)
+    new = copy_with(tiny, tmp_path / "new", rope_parameters=LLAMA3_ROPE)
+    scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
+    old = copy_with(tiny, tmp_path / "old", rope_parameters=None, rope_scaling=scaling, rope_theta=5e5)
     assert config_of(old) == config_of(new) != config_of(tiny)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,40 @@ CHATML = (
 )
 CORPUS = "system user assistant Hello there friend, the quick brown fox jumps over the lazy dog: hello world http://a"
 END = 2
+_LOCAL = {"sliding_window": 24, "head_dim": 32, "query_pre_attn_scalar": 32, "tie_word_embeddings": True}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "Llama 2": {"num_key_value_heads": 4},
+    "Llama 3": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+    "Llama 3.1": {"rope_parameters": LLAMA3_ROPE},
+    "Llama 3.2": {"rope_parameters": LLAMA3_ROPE | {"factor": 32.0}, "tie_word_embeddings": True},
+    "Code Llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "vocab_size": 336},
+    "Llama with biases": {"attention_bias": True, "mlp_bias": True},
+    "Mistral": {"family": "mistral", "sliding_window": 24},
+    "Mixtral": {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "Qwen 2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    "Qwen 2.5": {
+        "family": "qwen2",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+    "Qwen 3": {"family": "qwen3", "head_dim": 32},
+    "Gemma": {"family": "gemma", "head_dim": 32, "num_key_value_heads": 1},
+    "Gemma 2": {"family": "gemma2", "attn_logit_softcapping": 5.0, "final_logit_softcapping": 4.0} | _LOCAL,
+    "Gemma 3": {"family": "gemma3_text", "num_hidden_layers": 6} | _LOCAL,
+    "Phi-3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 24},
+}
 
 
 def save_tokenizer(folder, corpus=CORPUS, template=CHATML):
@@ -30,8 +65,8 @@ def save_tokenizer(folder, corpus=CORPUS, template=CHATML):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def save_llama(folder, seed=0, shard_size="1GB", **changes):
-    from transformers import LlamaConfig, LlamaForCausalLM
+def save_llama(folder, seed=0, shard_size="1GB", family="llama", **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = {
         "vocab_size": 320,
@@ -44,12 +79,13 @@ def save_llama(folder, seed=0, shard_size="1GB", **changes):
         "eos_token_id": END,
     }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**shape | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            # Norm weights start at 1, which would hide one that is left out.
+            # Norm weights and biases start at 1 or 0, which would hide one that is left out.
             gain = 3 if "lm_head" in name else 1
-            weight.normal_(*((1, 0.2) if weight.ndim == 1 else (0, gain * weight.shape[1] ** -0.5)))
+            centre = 0 if family.startswith("gemma") else 1  # Gemma adds the 1 itself
+            weight.normal_(*((centre, 0.2) if weight.ndim == 1 else (0, gain * weight.shape[-1] ** -0.5)))
     model.save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return folder
@@ -70,7 +106,36 @@ def save_perturbed(source, folder, change=None, **config):
     return folder
 
 
-def oracle(folder):
+def oracle(folder, **options):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).eval()
+
+
+def expected_logits(model, ids):
+    """`model` is a folder, or a model of transformers' or peft's."""
+    with torch.no_grad():
+        # Only eager attention caps Gemma 2's scores.
+        model = model if callable(model) else oracle(model, attn_implementation="eager")
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def save_adapter(base, folder, seed=0, **options):
+    """A PEFT adapter with both matrices random: the second starts at 0, which would hide a missing one."""
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | options)
+    model = peft.get_peft_model(oracle(base), config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "lora_" in name:
+                weight.normal_(0, 0.3 * weight.shape[-1] ** -0.5)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return folder
+
+
+def smollm_folder():
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(SMOLLM, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]))

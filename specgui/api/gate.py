@@ -16,8 +16,10 @@ from specgui.store.exchange import LARGEST_IMPORT
 LARGEST_BODY = 8 << 20
 FORM_OVERHEAD = 64 << 10
 # The page uses none of these, and with them closed no file on this machine can be served.
-CLOSED = ("file", "proxy", "stream", "deep_link", "run-history", "runs", "vibe", "undo-vibe", "profiling", "dev")
-CLOSED += ("process_recording", "component_server", "monitoring")
+CLOSED = tuple(
+    "file proxy stream deep_link run-history runs vibe undo-vibe profiling dev process_recording component_server "
+    "monitoring".split()
+)
 
 
 class Gate:

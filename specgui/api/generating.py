@@ -13,6 +13,7 @@ from specgui.api.responses import EventStream, as_json, read_body, switch
 from specgui.api.wire import Completion, Json, read_prompt, read_settings
 from specgui.errors import InputError, TooLargeError
 from specgui.events import Event
+from specgui.generator import Generator
 from specgui.pacing import Events
 from specgui.serving.service import Service
 from specgui.settings import Settings
@@ -67,9 +68,8 @@ async def decode(service: Service, request: Request) -> Response:
     if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
         raise InputError("tokens must be a list of whole numbers.")
     _require_short(tokens)
-    if loader := service.host.loader:
-        for token in (token for token in tokens if not 0 <= token < loader.target.config.vocabulary):
-            raise InputError(f"There is no token {token}. Its ids go up to {loader.target.config.vocabulary - 1}.")
+    if isinstance(generator, Generator):  # a remote server checks for itself
+        generator._require_known(tokens)
     return as_json({"text": await anyio.to_thread.run_sync(partial(generator.decode, tokens, special_tokens=specials))})
 
 

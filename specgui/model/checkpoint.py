@@ -119,7 +119,7 @@ class TensorFile:
             try:
                 content = torch.load(self._path, "cpu", weights_only=True, mmap=maps)
             except Exception as error:
-                if "Unsupported global" not in str(error):
+                if "unsupported global" not in str(error).lower():
                     raise ValueError(type(error).__name__) from error
                 raise SpecguiError(
                     f"{self._path} holds code as well as weights, and will not be run. Use a safetensors copy."

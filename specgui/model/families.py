@@ -159,7 +159,7 @@ def _windowed_layers(config: ModelConfig, family: str, raw: Raw) -> frozenset[in
 
 def _with_ropes(config: ModelConfig, family: str, raw: Raw) -> ModelConfig:
     # transformers 5 writes rope_parameters; older versions wrote rope_theta and rope_scaling.
-    given = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    given: Raw = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
     outer = {key: raw.get(key) for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")}
     values = outer | given.get("full_attention", given)
     rotated = int(config.head_size * _positive(values, "partial_rotary_factor", 1, most=1)) // 2 * 2

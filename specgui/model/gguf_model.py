@@ -226,5 +226,7 @@ def _scales(kind: str, raw: NDArray[np.uint8]) -> NDArray[np.float32]:
     if kind == "Q6_K":
         return halves(-2, None) * blocks[:, -18:-2].view(np.int8)
     if kind in ("Q4_K", "Q5_K"):
-        return np.stack(Q4_K.get_scale_min(blocks[:, 4:16]), 2) * (halves(0, 4) * np.float32([1, -1]))[:, None]
+        return (
+            np.stack(Q4_K.get_scale_min(blocks[:, 4:16]), 2) * (halves(0, 4) * np.array([1, -1], np.float32))[:, None]
+        )
     return halves(0, 4 if PACKINGS[kind] & SHIFTED else 2)

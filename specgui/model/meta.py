@@ -46,7 +46,9 @@ def read_config(paths: Sequence[Path]) -> ModelConfig:
         # params.json gives these two only by way of a formula and the tokenizer.
         mlp, words = (sum(s[f"{name}.weight"][0] for s in shapes) for name in ("layers.0.feed_forward.w1", "output"))
     with blaming(folder / "params.json"):
-        return read_family(_translated(params, mlp, words), folder / "params.json")
+        config = read_family(_translated(params, mlp, words), folder / "params.json")
+    MetaCheckpoint(paths, config)  # or a missing last shard would pass for a smaller vocabulary
+    return config
 
 
 def _translated(params: Raw, mlp_width: int, vocabulary: int) -> Raw:

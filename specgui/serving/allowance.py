@@ -56,7 +56,7 @@ class Allowance:
         return wanted if caller.is_owner else min(wanted, self._options.visitor_max_tokens)
 
     def _use(self, caller: Caller) -> _Use:
-        use = self._uses[caller.address] = self._uses.pop(caller.address, None) or _Use()
+        use = self._uses[caller.address] = self._uses.pop(caller.address, _Use())
         if len(self._uses) > MOST_ADDRESSES:
             self._uses.popitem(last=False)
         return use

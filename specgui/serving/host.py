@@ -47,6 +47,7 @@ class ModelHost:
         self.current: AnyGenerator | None = None
         self.loader: Loader | None = None  # that made `current`, unless it is remote
         self.remote = remote
+        self.changes = 0  # jobs begun, so that a page can tell that it is out of date
         self.fixed: str | None = None  # why the model cannot be changed
         self._first, self._report, self._remembered = options, report, remembered
         self._lock, self._cancelled = threading.Lock(), threading.Event()
@@ -108,7 +109,7 @@ class ModelHost:
         if not self._lock.acquire(blocking=False):
             raise NotReadyError("Another model is loading. Wait for it, or cancel it.")
         self._cancelled.clear()
-        self.status, self.wanted = Status(), wanted or self.options
+        self.status, self.wanted, self.changes = Status(), wanted or self.options, self.changes + 1
         thread = threading.Thread(target=self._run, args=(job,), name="specgui-load", daemon=True)
         thread.start()
         return thread

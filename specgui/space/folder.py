@@ -17,12 +17,13 @@ from specgui.settings import ModelOptions
 ZEROGPU_TORCH, CPU_TORCH = "2.11.0", "2.13.0"  # ZeroGPU admits only certain releases
 APP = '''"""Serves specgui with the flags in specgui.yaml. A SPECGUI_* variable of the Space overrides any of them."""
 
+import sys
 from pathlib import Path
 
 from specgui.cli.main import main
 
 if __name__ == "__main__":
-    main(["serve", "--config", str(Path(__file__).with_name("specgui.yaml"))])
+    main(["serve", "--config", str(Path(__file__).with_name("specgui.yaml")), *sys.argv[1:]])
 '''
 ABOUT = """
 Chat with {model}. A small model guesses ahead, so the reply arrives sooner and never changes.
@@ -72,7 +73,7 @@ def write_space(destination: Path, options: ModelOptions, is_zerogpu: bool) -> N
         folder.rename(destination)
 
 
-def _yaml(content: dict[str, object]) -> str:
+def _yaml(content: object) -> str:
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 

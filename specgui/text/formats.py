@@ -155,7 +155,8 @@ class TemplateFormat(ChatFormat):
 
     def _render(self, messages: Sequence[Message], open_reply: bool = True) -> str:
         try:
-            return self._template.render(messages=[m._asdict() for m in messages], add_generation_prompt=open_reply)
+            text = self._template.render(messages=[m._asdict() for m in messages], add_generation_prompt=open_reply)
+            return text.encode(errors="replace").decode()  # JSON can give a template half a surrogate pair
         except Exception as error:  # a template can raise anything
             raise InputError(f"The model's chat template refused these messages: {error}. Change them.") from error
 

@@ -1,8 +1,10 @@
 """Starts the server: the page, with the API's routes beside it."""
 
+import asyncio
 import contextlib
 import io
 import logging
+import sys
 
 import gradio as gr
 from starlette.middleware import Middleware
@@ -34,6 +36,7 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
         warnings.append(f"{error} Until then, new conversations are not saved; export any that you want to keep.")
     for warning in warnings:
         log.warning("%s", warning)
+    _ignore_dropped_loops()
     page = build_page(service, store, presets, initial, warnings)
     style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
     with contextlib.redirect_stdout(io.StringIO()) as said:
@@ -63,6 +66,12 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
         reason = " ".join(said.getvalue().split()).removeprefix("Could not create share link.").strip()
         log.warning("The share link could not be opened, so only the address below is served. %s", reason[:600])
     return page
+
+
+def _ignore_dropped_loops() -> None:
+    """Gradio makes event loops and drops them unclosed. Collecting one can print a traceback that means nothing."""
+    usual = sys.unraisablehook
+    sys.unraisablehook = lambda fault: None if fault.object is asyncio.BaseEventLoop.__del__ else usual(fault)  # type: ignore[attr-defined]
 
 
 def _theme() -> gr.themes.Base:

@@ -1,6 +1,5 @@
 """The list of conversations: open, search, rename, delete, export and import."""
 
-from functools import partial
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -68,7 +67,7 @@ class LibraryPanel:
         self._search.change(self._find, [state, self._search], self.listing, trigger_mode="always_last", **QUIET)
         self._import.upload(self._bring_in, [state, self._import], outputs, **QUIET)
         for suffix, export in self._exports.items():
-            made = export.click(partial(self._export, suffix), state, self._download, **QUIET)
+            made = export.click(self._export, [gr.State(suffix), state], self._download, **QUIET)
             made.then(None, self._download, js="(name, text) => specgui.download(name, text)", **QUIET)
 
     def _resume(self, session: Session, key: str | None, request: gr.Request) -> Any:

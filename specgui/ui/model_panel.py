@@ -17,7 +17,7 @@ Updates = dict[Any, Any]
 
 
 class ModelPanel:
-    def __init__(self, service: Service, status: gr.HTML) -> None:
+    def __init__(self, service: Service, status: Any) -> None:
         self._service, self._host, self._status = service, service.host, status
         self._model = gr.Dropdown(label="Model", allow_custom_value=True, elem_id="model")
         self._draft = gr.Dropdown(label="Draft", allow_custom_value=True, elem_id="draft")
@@ -28,6 +28,7 @@ class ModelPanel:
         self._update_dependents = update_them
         self.outputs: list[Any] = [self._status, self._timer, self._model, self._draft, *dependents]
         page.load(self._show, None, self.outputs, **QUIET)
+        self._status.act(self._catch_up, None, self.outputs, **QUIET)
         self._timer.tick(self._tick, None, self.outputs, **QUIET)
         self._model.input(self._choose_model, self._model, self.outputs, **QUIET)
         self._draft.input(self._choose_draft, self._draft, self.outputs, **for_owner("draft"))
@@ -62,6 +63,9 @@ class ModelPanel:
     def _show(self, request: gr.Request) -> Updates:
         return self.refresh(caller_of(request))
 
+    def _catch_up(self, event: gr.EventData, request: gr.Request) -> Any:
+        return gr.skip() if event._data.get("seen") == str(self._host.changes) else self._show(request)
+
     def _tick(self, request: gr.Request) -> Updates:
         caller = caller_of(request)
         return {self._status: self._describe(caller)} if self._host.status.loading else self.refresh(caller)
@@ -89,6 +93,9 @@ class ModelPanel:
         return (host.wanted.model or "") * bool(host.status.loading or host.status.error), host.wanted.draft
 
     def _describe(self, caller: Caller) -> str:
+        return f'<div data-changes="{self._host.changes}">{self._state(caller)}</div>'
+
+    def _state(self, caller: Caller) -> str:
         """Errors can name paths, so only the owner sees them."""
         status, generator = self._host.status, self._host.current
         error = status.error if caller.is_owner else None

@@ -19,6 +19,7 @@ from specgui.ui.transcript import button
 from specgui.ui.widgets import caller_of, for_owner, live_html, warning_on_error
 
 FIRST_SHOWN = ("quantize", "context", "chat_format", "lora")
+BUTTONS: dict[str, Any] = {"load": "primary", "download": "secondary", "unload": "secondary", "cancel": "stop"}
 
 
 class ModelsTab:
@@ -34,13 +35,8 @@ class ModelsTab:
             )
             with gr.Row(elem_classes="toolbar"):
                 self._buttons = {
-                    action: gr.Button(action.capitalize(), size="sm", variant=variant, elem_id=f"model-{action}")
-                    for action, variant in (
-                        ("load", "primary"),
-                        ("download", "secondary"),
-                        ("unload", "secondary"),
-                        ("cancel", "stop"),
-                    )
+                    action: gr.Button(action.capitalize(), size="sm", variant=look, elem_id=f"model-{action}")
+                    for action, look in BUTTONS.items()
                 }
             with gr.Row(elem_classes="options"):
                 self._controls = {name: _control(self._fields[name]) for name in FIRST_SHOWN}

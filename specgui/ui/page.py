@@ -1,10 +1,13 @@
 """Lays the page out, and connects its panels."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import gradio as gr
+from gradio.utils import get_upload_folder, is_in_or_equal
+from gradio_client.utils import is_file_obj, is_http_url_like, traverse
 
 from specgui.errors import SpecguiError
 from specgui.files import shipped_folder
@@ -27,20 +30,34 @@ from specgui.ui.settings_panel import SettingsPanel, Values
 from specgui.ui.widgets import QUIET, caller_of, live_html, visiting
 
 
+class Page(gr.Blocks):
+    """Gradio would download any URL that a request gives as a file, whatever its size."""
+
+    async def preprocess_data(self, block_fn: Any, inputs: list[Any], *others: Any, **options: Any) -> Any:
+        traverse(inputs, _require_uploaded, is_file_obj)
+        return await super().preprocess_data(block_fn, inputs, *others, **options)
+
+
+def _require_uploaded(file: dict[str, Any]) -> None:
+    path = os.path.abspath(file["path"])
+    if is_http_url_like(file["path"]) or not (is_in_or_equal(path, get_upload_folder()) and os.path.isfile(path)):
+        raise gr.Error("Only a file that was just uploaded can be used. Upload it.", print_exception=False)
+
+
 def build_page(
     service: Service, store: Conversations, presets: Presets, initial: Settings, warnings: Sequence[str]
 ) -> gr.Blocks:
     chat, logo = Chat(service, store), (shipped_folder("assets") / "logo.svg").read_text(encoding="utf-8")
     if service.access.is_public:
         initial = initial.changed(max_tokens=service.allowance.usual_max_tokens(Caller(), initial.max_tokens))
-    with gr.Blocks(title="specgui", analytics_enabled=False, fill_width=True, delete_cache=(600, 600)) as page:
+    with Page(title="specgui", analytics_enabled=False, fill_width=True, delete_cache=(600, 600)) as page:
         state = gr.State(Session())
         with gr.Sidebar(label="Chats", width=260, elem_id="library"):
             gr.HTML(f'<h1 class="brand">{logo}specgui</h1>', apply_default_css=False)
             library = LibraryPanel(service, chat, state)
             role = live_html("role")
         with gr.Column(elem_id="centre"):
-            status = gr.HTML(elem_id="status", apply_default_css=False)
+            status = live_html("status", "followModel")
             cautions = gr.HTML(elem_id="warnings", apply_default_css=False, visible=False)
             with gr.Tabs(elem_id="views"):
                 with gr.Tab("Chat"):

@@ -34,9 +34,9 @@ def visiting(session: Session, request: gr.Request) -> Session:
     return session
 
 
-def live_html(elem_id: str) -> Any:
-    """HTML whose buttons send an `act` event."""
-    script = "specgui.connect(element, watch, (data) => trigger('act', data));"
+def live_html(elem_id: str, behaviour: str = "connect") -> Any:
+    """HTML that sends `act` events: by default, from its buttons. `behaviour` is a function in page.js."""
+    script = f"specgui.{behaviour}(element, watch, (data) => trigger('act', data));"
     return gr.HTML(elem_id=elem_id, js_on_load=script, apply_default_css=False)
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import time
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 LAYOUT_VERSION = 3  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
+UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def lay_out(weights: Sequence[Weight], precision: Precision, source: WeightSourc
 
 
 def _runs(weight: Weight, precision: Precision, source: WeightSource | None) -> Iterator[tuple[Weight, int, bool]]:
-    packings = {part: source and source.packing(part) for part in weight.parts} if weight.is_matrix else {}
+    packings = {part: source.packing(part) for part in weight.parts} if source and weight.is_matrix else {}
     bits = precision.head if weight.kind in ("embedding", "head", "router") else precision.weights
     if not (precision.as_stored and any(packings.values())):
         yield weight, bits if weight.is_matrix else 0, False
@@ -86,6 +89,8 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
     file = cache_folder() / "weights" / f"{key}.bin"
     report("Reading weights", None)
     if source.identity and _read_cached(file, memory):
+        with suppress(OSError):
+            file.touch()
         return memory
     for placed in places(layout):
         report("Quantizing", placed.start / len(memory))
@@ -98,6 +103,9 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
 
 def _save(file: Path, memory: Bytes) -> None:
     try:
+        for other in file.parent.glob("*.bin"):
+            if other.stat().st_mtime < time.time() - UNUSED_SECONDS:
+                other.unlink(missing_ok=True)
         with replacing(file) as partial, partial.open("wb") as out:
             out.write(memory.data)
             out.write(_checksum(memory))
@@ -133,4 +141,4 @@ def _copy(placed: Placed, source: WeightSource, kernels: Kernels, into: Bytes) -
     for part in placed.weight.parts:
         for packed in source.read_packed(part):
             kernels.place(packed, placed.packing, into)
-            into = into[packed_size(*packed.levels.shape, placed.packing) :]
+            into = into[packed_size(len(packed.levels), packed.levels.shape[1], placed.packing) :]

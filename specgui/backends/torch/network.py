@@ -160,7 +160,7 @@ class _Operations:
         return total
 
     def sum_ranks(self, x: Tensor) -> Tensor:
-        assert self._network.sum_ranks
+        assert self._network.sum_ranks is not None
         return self._network.sum_ranks(x)
 
     def outputs(self, x: Tensor) -> Tensor:

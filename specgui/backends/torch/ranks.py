@@ -65,6 +65,7 @@ class Session:
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
         self.lost: int | None = None
         self._group = distributed.new_group(backend="nccl" if on_gpus else "gloo", timeout=STALLED)
+        self._group_name = self._group.group_name  # a compiled pass can hold this, but not the group
         self._lifeline = distributed.new_group(backend="gloo", timeout=IDLE)
         self._on_gpus, self._peers = on_gpus, [0] if self.rank else list(range(1, self.count))
         self._watchers = [threading.Thread(target=self._watch, args=(peer,), daemon=True) for peer in self._peers]
@@ -72,7 +73,7 @@ class Session:
             watcher.start()
 
     def sum_ranks(self, x: Tensor) -> Tensor:
-        return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", self._group))
+        return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", self._group_name))
 
     def share(self, tensors: Sequence[Tensor]) -> None:
         """Fill these with rank 0's."""
@@ -113,7 +114,6 @@ class Ranks:
     """Rank 0's hold on the others. Unless torchrun has started them, it starts them, and ends them."""
 
     def __init__(self, count: int, on_gpus: bool) -> None:
-        self._stack = ExitStack()
         self._failure: str | None = None
         self.session: Session | None = None
         with ExitStack() as self._stack:
@@ -164,7 +164,7 @@ class Ranks:
             children.append(
                 subprocess.Popen(
                     [sys.executable, "-m", "specgui.follower"],
-                    env=os.environ | given,
+                    env=os.environ | given | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,

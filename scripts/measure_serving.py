@@ -1,0 +1,123 @@
+#!/usr/bin/env python3
+"""Measures serving: eight chats at once, start-up, the peak of a load, and how work grows with its size."""
+
+import argparse
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+import tracemalloc
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+import specgui
+from specgui import machine
+from specgui.bench import prompts, runs
+from specgui.model.catalog import SMOLLM2_DRAFT
+from specgui.store.conversations import Conversations
+from specgui.store.records import Conversation, Message
+from specgui.ui.markup import render_markdown
+
+PARAGRAPH = "The tide comes in twice a day, and the **boats** go out with it. Is `x = 1` so?\n\n"
+
+
+def chats(model: str | None) -> None:
+    """Eight different chats, each of 128 tokens. Rates count from the first token to the last."""
+    asked = prompts.read_chats(prompts.BUILT_IN)[:8]
+    settings = specgui.Settings(seed=0, max_tokens=128, ban_eos_token=True, cache_prompt=False)
+    alone, together = [], []
+    with specgui.load(model) as generator, ThreadPoolExecutor(8) as threads:
+        runs.timed(generator, runs.BURN_IN, settings)
+        for half in (asked[:4], asked[4:]):  # in turns, so that a change in the machine's load hits both
+            alone += [runs.timed(generator, chat, settings.changed(speculation="off")) for chat in half]
+            together.append(list(threads.map(partial(runs.timed, generator, settings=settings), asked)))
+    one = runs.summarize(alone)["tokens_per_second"]
+    seconds = sum(
+        max(r.seconds for r in batch) - min(r.stats[0].time_to_first_token for r in batch) for batch in together
+    )
+    eight = sum(run.decoded for batch in together for run in batch) / seconds
+    same = all([run.texts for run in batch] == [run.texts for run in alone] for batch in together)
+    print(f"One plain chat {one:.1f} tokens/s, eight at once {eight:.1f}: {eight / one:.2f}x. Same replies: {same}.")
+
+
+def start(model: str | None) -> None:
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "specgui", "--help"], capture_output=True, check=True)
+    print(f"--help: {time.perf_counter() - started:.2f} s")
+    for attempt in ("First start", "Second start"):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["--port", str(port), "--data-dir", folder, *(["--model", model] if model else [])]
+            started, is_ready = time.perf_counter(), False
+            with subprocess.Popen(
+                [sys.executable, "-m", "specgui", "serve", *flags], stderr=subprocess.DEVNULL
+            ) as server:
+                while not is_ready and server.poll() is None:
+                    time.sleep(0.2)
+                    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                        is_ready = True
+                print(f"{attempt}: {'ready' if is_ready else 'failed'} after {time.perf_counter() - started:.1f} s")
+                server.kill()
+
+
+def load(model: str | None) -> None:
+    """A first load, with nothing quantized yet."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["SPECGUI_CACHE_DIR"] = cache
+        with specgui.load(model):
+            peak, loaded = machine.peak_memory(), psutil.Process().memory_info().rss
+    print(f"Loaded: {loaded / 1e9:.2f} GB. Peak: {peak / 1e9:.2f} GB, {peak / loaded:.2f}x.")
+
+
+def growth(model: str | None) -> None:
+    def conversations(count: int) -> Callable[[], object]:
+        store = Conversations(None)
+        store.create((Conversation(), [Message(role="user", content=PARAGRAPH * 20)]) for _ in range(count))
+        return lambda: store.listing("found nowhere")
+
+    def history(turns: int) -> Callable[[], object]:
+        roles = ["user", "assistant"] * turns + ["user"]
+        return partial(generator.encode, [{"role": role, "content": PARAGRAPH * 5} for role in roles])
+
+    jobs: dict[str, tuple[Callable[[int], Callable[[], object]], int]] = {
+        "Encoding a message of {} paragraphs": (lambda n: partial(generator.encode, prompts.asking(PARAGRAPH * n)), 14),
+        "Drawing a reply of {} paragraphs": (lambda n: partial(render_markdown, PARAGRAPH * n), 20),
+        "Fitting a history of {} turns": (history, 50),
+        "Searching {} conversations": (conversations, 500),
+    }
+    with specgui.load(model or SMOLLM2_DRAFT) as generator:
+        for name, (prepare, usual) in jobs.items():
+            (seconds, memory), (more_seconds, more_memory) = (_cost(prepare(size)) for size in (usual, 10 * usual))
+            time_ratio, memory_ratio = more_seconds / seconds, more_memory / memory
+            print(f"{name.format(usual)}, times ten: {time_ratio:.1f}x the time, {memory_ratio:.1f}x the memory")
+
+
+def _cost(job: Callable[[], object]) -> tuple[float, int]:
+    seconds = min(timeit.repeat(job, number=1, repeat=7))
+    tracemalloc.start()
+    job()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak
+
+
+def main() -> None:
+    measures = {measure.__name__: measure for measure in (chats, start, load, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("--model")
+    arguments = parser.parse_args()
+    measures[arguments.measure](arguments.model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Rewrites a Hugging Face folder in other programs' formats."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import torch
+from safetensors.torch import load_file
+from support import llama_cpp
+
+META_NAMES = {
+    "model.embed_tokens": "tok_embeddings",
+    "model.": "",
+    "lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    r"self_attn\.(.)_proj": r"attention.w\1",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+}
+
+
+def read_folder(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config.setdefault("head_dim", None)
+    config["head_dim"] = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
+    rope = config.get("rope_parameters") or config
+    return config | {"rope_theta": rope.get("full_attention", rope)["rope_theta"]}, load_file(
+        folder / "model.safetensors"
+    )
+
+
+def interleaved(name, weight, size):
+    """Queries and keys as Meta has them: rows i and i + size / 2 of each head become neighbours."""
+    if not re.search(r"[qk]_proj", name):
+        return weight
+    order = [
+        head + i + half for head in range(0, len(weight), size) for i in range(size // 2) for half in (0, size // 2)
+    ]
+    return weight[order]
+
+
+def _with_metas_names(source, folder):
+    config, weights = read_folder(source)
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"].clone())
+    renamed = {}
+    for name, weight in weights.items():
+        new = name
+        for theirs, metas in META_NAMES.items():
+            new = re.sub(theirs, metas, new)
+        renamed[new] = interleaved(name, weight, config["head_dim"])
+    params = {
+        "dim": config["hidden_size"],
+        "n_layers": config["num_hidden_layers"],
+        "n_heads": config["num_attention_heads"],
+        "n_kv_heads": config["num_key_value_heads"],
+        "vocab_size": -1,
+        "multiple_of": 32,
+        "norm_eps": config["rms_norm_eps"],
+        "rope_theta": config["rope_theta"],
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / "params.json").write_text(json.dumps(params))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
+    return renamed
+
+
+def save_meta(source, folder, shards, embedding_axis=1):
+    weights = _with_metas_names(source, folder)
+    for number in range(shards):
+        shard = {}
+        for name, weight in weights.items():
+            axis = embedding_axis if "embeddings" in name else int(name.split(".")[-2] in ("wo", "w2"))
+            shard[name] = weight if weight.ndim == 1 else weight.chunk(shards, axis)[number].clone()
+        torch.save(shard, folder / f"consolidated.{number:02}.pth")
+    return folder
+
+
+def save_gpt_fast(source, folder, int8=False):
+    weights = _with_metas_names(source, folder)
+    for name in [name for name in weights if ".wq." in name]:
+        parts = [weights.pop(name.replace("wq", kind)) for kind in ("wq", "wk", "wv")]
+        weights[name.replace("wq", "wqkv")] = torch.cat(parts)
+    for name, weight in list(weights.items()) if int8 else ():
+        if weight.ndim == 2 and "embeddings" not in name:
+            scales = weights[name.replace(".weight", ".scales")] = (weight.abs().amax(1) / 127.5).bfloat16()
+            weights[name] = (weight.float() / scales[:, None]).round().clamp(-128, 127).to(torch.int8)
+    torch.save(weights, path := folder / ("model_int8.pth" if int8 else "model.pth"))
+    return path
+
+
+def save_gguf(source, path, add_vocabulary=None, **writing):
+    """By llama.cpp's conventions, with the gguf package's own table of names."""
+    config, weights = read_folder(source)
+    family, size = config["model_type"], config["head_dim"]
+    architecture = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"}.get(family, family)
+    writer = gguf.GGUFWriter(path, architecture, **writing)
+    for key, write in {
+        "max_position_embeddings": writer.add_context_length,
+        "hidden_size": writer.add_embedding_length,
+        "intermediate_size": writer.add_feed_forward_length,
+        "num_hidden_layers": writer.add_block_count,
+        "num_attention_heads": writer.add_head_count,
+        "num_key_value_heads": writer.add_head_count_kv,
+        "rms_norm_eps": writer.add_layer_norm_rms_eps,
+        "rope_theta": writer.add_rope_freq_base,
+        "sliding_window": writer.add_sliding_window,
+        "num_local_experts": writer.add_expert_count,
+        "num_experts_per_tok": writer.add_expert_used_count,
+        "attn_logit_softcapping": writer.add_attn_logit_softcapping,
+        "final_logit_softcapping": writer.add_final_logit_softcapping,
+    }.items():
+        if config.get(key):
+            write(config[key])
+    writer.add_key_length(size)
+    writer.add_value_length(size)
+    if add_vocabulary:
+        add_vocabulary(writer)
+    else:
+        _add_json_vocabulary(writer, source, config)
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
+    for name in [name for name in weights if ".experts.0." in name]:
+        stack = [weights.pop(name.replace("experts.0", f"experts.{n}")) for n in range(config["num_local_experts"])]
+        weights[re.sub(r"model\.(.*)block_sparse_moe.experts.0", r"\1feed_forward.experts", name)] = torch.stack(stack)
+    for name, weight in weights.items():
+        weight = interleaved(name, weight, size) if architecture == "llama" else weight
+        weight = weight.float() + (architecture.startswith("gemma") and name.endswith("norm.weight"))
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight.numpy())
+    if (config.get("rope_parameters") or {}).get("rope_type") == "llama3":
+        from transformers import AutoConfig
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        scaled = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.from_pretrained(source))[0]
+        plain = config["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+        writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    return path
+
+
+def _add_json_vocabulary(writer, source, config):
+    file, chat = (
+        json.loads((source / name).read_text("utf-8")) for name in ("tokenizer.json", "tokenizer_config.json")
+    )
+    spellings = {token: name for name, token in file["model"]["vocab"].items()}
+    kinds = dict.fromkeys(spellings, gguf.TokenType.NORMAL)
+    kinds |= {added["id"]: gguf.TokenType.CONTROL for added in file["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm" if "Digits" in str(file["pre_tokenizer"]) else "gpt-2")
+    writer.add_token_list([spellings.get(token, f"[PAD{token}]") for token in range(config["vocab_size"])])
+    writer.add_token_types([kinds.get(token, gguf.TokenType.UNUSED) for token in range(config["vocab_size"])])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in file["model"]["merges"]])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(chat["chat_template"])
+
+
+def quantized(path, kind):
+    result = path.with_name(f"{path.stem}-{kind}.gguf")
+    subprocess.run([llama_cpp("llama-quantize"), path, result, kind, "2"], check=True, capture_output=True)
+    return result

@@ -1,0 +1,193 @@
+"""Seeded mutations of good input. Each is read, or refused with a sentence: nothing else is raised.
+
+FUZZ_ROUNDS and FUZZ_SEED make a longer hunt.
+"""
+
+import json
+import os
+import random
+import re
+import shutil
+
+import pytest
+from rewriting import save_gguf, save_meta
+from support import ROOT, logits_of, pdf_with, user
+from tiny_models import FAMILIES, save_adapter, save_llama
+
+from specgui import SpecguiError
+from specgui.api.wire import read_prompt, read_settings
+from specgui.bench.prompts import read_chats
+from specgui.cli.flags import read_flags
+from specgui.cli.main import build_parser
+from specgui.loading import Loader
+from specgui.model.hub import find_local
+from specgui.progress import report_nothing
+from specgui.serving.access import Access
+from specgui.settings import ModelOptions, ServerOptions, Settings
+from specgui.store.attachments import read_attachment
+from specgui.store.conversations import Conversations
+from specgui.store.exchange import read_import
+from specgui.store.model_options import RememberedOptions
+from specgui.store.presets import read_preset
+from specgui.text.formats import Message
+from specgui.ui.markup import render_markdown
+from specgui.ui.transcript import render_message
+
+SAMPLES = ROOT / "tests/samples"
+ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 60)), os.environ.get("FUZZ_SEED", "")
+ODD_VALUES = [None, True, 0, -1, 1, 3, 0.5, 2**31, 10**30, 1e308, -1e308, float("nan"), float("inf"), "", "x", "7"]
+ODD_VALUES += ["\ud800", "\0", [], [[]], [None], [1, "a"], {}, {"": {}}, {"role": 1}]
+ODD_BYTES = [b"\0", b"\xff" * 8, b"\x01", b"\n", b"[", b"{", b'"', b": ", b"- ", b"!!", b"&a ", b"1e999", b"$$", b"\\"]
+
+
+def mutated_bytes(data, chance, reach=None):
+    data = bytearray(data)
+    for _ in range(chance.randint(1, 3)):
+        at, new = (
+            chance.randrange(min(reach or len(data), len(data)) + 1),
+            chance.choice([*ODD_BYTES, chance.randbytes(1)]),
+        )
+        data[at : at + (len(new) if reach else chance.choice([0, 1, 9]))] = new
+    return bytes(data)
+
+
+def mutated_value(value, chance):
+    if not (isinstance(value, (dict, list)) and value) or chance.random() < 0.05:
+        return chance.choice(ODD_VALUES)
+    value = value.copy()
+    key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if chance.random() < 0.15:
+        del value[key]
+    else:
+        value[key] = mutated_value(value[key], chance)
+    return value
+
+
+def hunt(make, read):
+    refused = 0
+    for round_ in range(ROUNDS):
+        case = make(random.Random(f"{SEED}{round_}"))
+        try:
+            read(case)
+        except SpecguiError:
+            refused += 1
+        except Exception as error:
+            raise AssertionError(f"Round {round_}: {repr(case)[:1500]}") from error
+    return refused
+
+
+def hunt_in_file(path, read, reach=None):
+    good = path.read_bytes()
+    read()
+
+    def make(chance):
+        by_value = path.suffix in (".json", ".jsonl") and chance.random() < 0.8
+        return (
+            json.dumps(mutated_value(json.loads(good), chance)).encode()
+            if by_value
+            else mutated_bytes(good, chance, reach)
+        )
+
+    return hunt(make, lambda data: (path.write_bytes(data), read()))
+
+
+def import_and_show(path):
+    store, wholes = Conversations(None), read_import(path)
+    store.create(wholes)
+    outline = store.outline(wholes[0][0].id)
+    for message in store.messages(list(outline.parents)):
+        render_message(message, outline, with_lens=True)
+
+
+def read_config(path):
+    arguments = PARSER.parse_args(["serve", "--config", str(path)])
+    for schema in (ModelOptions, ServerOptions, Settings):
+        read_flags(arguments, schema)
+
+
+PARSER = build_parser()
+
+
+@pytest.mark.parametrize(
+    ("sample", "read"),
+    [("preset-1.yaml", read_preset), ("config-1.yaml", read_config), ("conversation-1.json", import_and_show)],
+)
+def test_files_that_users_write(tmp_path, sample, read):
+    path = shutil.copy(SAMPLES / sample, tmp_path / sample)
+    assert hunt_in_file(path, lambda: read(path))
+
+
+def test_other_files_that_users_bring(tmp_path):
+    chats, pdf = tmp_path / "chats.jsonl", pdf_with(tmp_path / "a.pdf", "Tides")
+    for read in (read_chats, import_and_show):
+        chats.write_text(json.dumps({"messages": [{"role": "user", "content": [{"text": "Hi"}]}], "turns": ["a"]}))
+        assert hunt_in_file(chats, lambda read=read: read(chats))
+    assert hunt_in_file(pdf, lambda: read_attachment(pdf))
+    remembered = shutil.copy(SAMPLES / "model-options-1.json", tmp_path / "model-options.json")
+    assert not hunt_in_file(remembered, lambda: RememberedOptions(tmp_path).get("owner/model"))
+
+
+def run_a_pass(model, **options):
+    """As far as C, so that the sanitizers see whatever shape a file gets past the checks."""
+    loader = Loader(ModelOptions(model=str(model), backend="cpu", context=64, **options), report_nothing)
+    ids = loader.chat_format.encode([Message("user", "Hello")])
+    logits_of(
+        loader.build_backends()[0], [token for token in ids if token < loader.target.config.vocabulary][:40] or [0]
+    )
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json", "model.safetensors"])
+def test_a_models_own_files(tmp_path, file):
+    save_llama(tmp_path, **FAMILIES["Gemma 2"])
+    assert hunt_in_file(tmp_path / file, lambda: run_a_pass(tmp_path), reach=2000 * ("model" in file))
+
+
+def test_gguf_headers(tiny, tmp_path):
+    file = save_gguf(tiny, tmp_path / "model.gguf")
+    assert hunt_in_file(file, lambda: run_a_pass(file), reach=file.read_bytes().rindex(b".weight") + 40)
+
+
+def test_params_and_adapter_configs(tiny, tmp_path):
+    meta, adapter = save_meta(tiny, tmp_path / "meta", 1), save_adapter(tiny, tmp_path / "adapter")
+    assert hunt_in_file(meta / "params.json", lambda: run_a_pass(meta))
+    assert hunt_in_file(adapter / "adapter_config.json", lambda: run_a_pass(tiny, lora=[str(adapter)]))
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_requests(generator, is_chat):
+    body = Settings(max_tokens=2, stop=["a"], logit_bias={1: 1}, stop_token_ids=[3]).model_dump(mode="json")
+
+    def answer(request):
+        if isinstance(request, dict):
+            settings, start = read_settings(request, is_chat), generator.chat if is_chat else generator.complete
+            try:
+                list(start(read_prompt(request, is_chat), settings.changed(max_tokens=2, stream_interval=0)))
+            except SpecguiError as error:
+                assert "Generation failed" not in str(error)
+                raise
+
+    given = (
+        {"messages": [{"role": "system", "content": [{"text": "a"}]}, *user("Hi")]} if is_chat else {"prompt": [5, 6]}
+    )
+    assert hunt(
+        lambda chance: (value if isinstance(value := mutated_value(body, chance), dict) else {}) | given, answer
+    )
+    assert hunt(lambda chance: mutated_value(given, chance), answer)
+
+
+def test_names_headers_and_markdown():
+    def text_like(good):
+        return lambda chance: mutated_bytes(good, chance).decode("latin-1")
+
+    assert hunt(text_like(b"hf.co/owner/model@v1:Q4_K_M"), find_local)
+    access = Access(ServerOptions(auth=["me:a"], api_key="key", public=True))
+    names = ("authorization", "x-forwarded-for", "x-specgui-owner", "x-specgui-browser")
+
+    def identify(value):
+        assert not access.identify(dict.fromkeys(names, value), "", None).is_owner
+
+    def render(text):
+        assert not re.search(r"<(script|img)|<a href=\"javascript", render_markdown(text))
+
+    hunt(text_like(b"Basic eW91OmI=, 1.2.3.4"), identify)
+    hunt(text_like(b"<think>$\\frac{a}{<img>}$ [a](javascript:x) \\[x\\]\n```py\n<script>\n```\n|a|\n|-|\n"), render)

@@ -1,0 +1,66 @@
+"""Downloading models by name."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from mock_hub import TOKEN, files_of, mock_hub, padded
+from rewriting import save_gguf
+from support import ROOT, specgui_command
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def hub(tiny, tiny_draft, tmp_path):
+    gguf = save_gguf(tiny, tmp_path / "tiny.gguf").read_bytes()
+    repos = {
+        "us/tiny@main": files_of(tiny),
+        "us/tiny@v2": files_of(tiny_draft),
+        "us/gated@main": files_of(tiny),
+        "us/large@main": padded(files_of(tiny), 30),
+        "us/tiny-GGUF@main": {"tiny-Q4_K_M.gguf": b"not wanted", "tiny-Q8_0.gguf": gguf},
+    }
+    with mock_hub(repos, tmp_path / "home") as running:
+        yield running
+
+
+def generate(hub, model, **env):
+    done = specgui_command(
+        "generate", "--model", model, "--prompt", "Hi", "--seed", 1, "--max-tokens", 30, env=hub.env | env
+    )
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def test_revisions_quants_and_offline_use(hub):
+    first = generate(hub, "us/tiny")
+    assert first.returncode == 0 and "Downloading us/tiny" in first.stderr
+    assert generate(hub, "us/tiny@v2").stdout not in ("", first.stdout)
+    assert generate(hub, "us/tiny-GGUF:q8_0").stdout == first.stdout and "tiny-Q4_K_M.gguf" not in hub.fetched
+    hub.fetched.clear()
+    for name in ("us/tiny", "us/tiny-GGUF:Q8_0"):
+        assert generate(hub, name, HF_HUB_OFFLINE="1").stdout == first.stdout
+    assert "Cannot reach Hugging Face" in generate(hub, "us/other", HF_HUB_OFFLINE="1").stderr and not hub.fetched
+
+
+def test_refusals_say_what_to_do(hub):
+    for name, cause in {
+        "us/gated": "us/gated is gated. Accept its terms",
+        "us/unknown": "No model named us/unknown",
+        "us/tiny@v9": "no such revision",
+        "us/tiny-GGUF:Q2_K": "There are: Q4_K_M, Q8_0",
+    }.items():
+        assert cause in generate(hub, name).stderr
+    assert generate(hub, "us/gated", HF_TOKEN=TOKEN).returncode == 0
+
+
+def test_a_kill_during_a_download_leaves_the_next_start_working(hub):
+    hub.flowing.clear()
+    command = [sys.executable, "-m", "specgui", "generate", "--model", "us/large", "--prompt", "Hi"]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | hub.env, stderr=subprocess.DEVNULL) as process:
+        assert hub.trickling.wait(60)
+        process.kill()
+    hub.flowing.set()
+    assert generate(hub, "us/large").stdout == generate(hub, "us/tiny").stdout != ""

@@ -1,0 +1,43 @@
+"""The package as it is installed, and on systems that lack POSIX's modules."""
+
+import ast
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from servers import Server, call
+from support import ROOT, ask, user
+
+
+@pytest.mark.slow
+def test_the_wheel_serves_a_chat_with_its_kernels_presets_and_assets(tiny, generator, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    check = f"import specgui; assert specgui.__file__.startswith({str(tmp_path)!r})\n"
+    (tmp_path / "app.py").write_text(check + (ROOT / "app.py").read_text())
+    with Server(tmp_path, "--model", tiny, "--preset", "Precise", "--backend", "cpu", cwd=tmp_path) as server:
+        answer = call(
+            f"{server.url}/v1/chat/completions", {"messages": user("Hello there"), "seed": 1, "max_tokens": 32}
+        )
+        assert answer[1]["choices"][0]["message"]["content"] == ask(generator).text
+        assert "specgui-browser" in call(server.url)[1]
+
+
+def test_our_modules_import_without_those_that_windows_lacks():
+    """Only POSIX has these, so each must be imported where it is used, behind a check."""
+    posix_only = {"fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"}
+    for path in (ROOT / "specgui").rglob("*.py"):
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                names = {getattr(node, "module", None), *(alias.name for alias in node.names)}
+                assert not names & posix_only, path
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "specgui", "--help"], cwd=ROOT, capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "specgui.settings" in imported and not imported & {"torch", "gradio", "numpy", "huggingface_hub"}

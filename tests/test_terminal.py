@@ -1,0 +1,102 @@
+"""`specgui chat`."""
+
+import io
+import os
+import re
+import select
+import sys
+
+import pytest
+from support import ROOT, answers, ask, eventually, user
+
+from specgui import Settings
+from specgui.cli.chat import COMMANDS, CONTROLS
+
+
+@pytest.fixture
+def chat(run, tiny, tiny_draft, monkeypatch):
+    def chat(*lines):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+        return run("chat", "--model", tiny, "--draft", tiny_draft, "--seed", 1, "--max-tokens", 12, "--context", 256)
+
+    return chat
+
+
+def test_turns_the_system_prompt_and_clearing(chat, generator):
+    system = [{"role": "system", "content": "Be brief."}]
+    first = ask(generator, system + user("Hi"), max_tokens=12).text
+    second = ask(
+        generator, [*system, *user("Hi"), {"role": "assistant", "content": first}, *user("/etc")], max_tokens=5
+    ).text
+    shown = chat(
+        "/system Be brief.", "Hi", "/length 5", "//etc", "/clear", "/set max-tokens 12", "Hi", "/bye", "Unread"
+    )
+    assert shown.out == f"{first}\n{second}\n{first}\n".translate(CONTROLS)
+
+
+def test_settings_and_mistakes(chat):
+    lines = ["/help", "/preset precise", "/gamma 3", "/speculative off", "/cache", '/set stop "a", "b"', "/set"]
+    said = chat(*lines, "/set top_p 7", "/set top_q 1", "/preset nope", "/debug maybe", "/nope", "/quit").err
+    assert all(f"/{usage}" in said for usage in COMMANDS)
+    assert re.search(
+        r"temperature = 0.25.*speculation = off, draft_tokens = 3.*stop = \['a', 'b'\].*cache_prompt = False", said
+    )
+    for cause in ("from 0 to 1", "Did you mean top_", "no preset named", "Say on or off", "no command /nope"):
+        assert cause in said
+
+
+def test_raw_text_colours_and_comparing(chat, generator):
+    raw = answers(generator.complete("the quick", Settings(seed=1, max_tokens=12)))[0].text
+    assert chat("/chat off", "the quick").out == raw.translate(CONTROLS) + "\n"
+    assert "\x1b[38;5;39m" in chat("/gamma 3", "/length 40", "/debug", "Hi").out
+    assert re.search("--- speculative.*--- target.*--- draft.*the texts match", chat("/compare", "Hi").err, re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_line_editing_and_ctrl_c_in_a_real_terminal(tiny):
+    import pty
+    import subprocess
+
+    ours, theirs = pty.openpty()
+    take_terminal = (
+        "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY); from specgui.cli.main import main; main()"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        take_terminal,
+        "chat",
+        "--model",
+        tiny,
+        "--ban-eos-token",
+        "--max-tokens",
+        "1000000",
+    ]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+
+    def type_until(keys, expected):
+        os.write(ours, keys)
+        seen = bytearray()
+
+        def has_appeared():
+            seen.extend(os.read(ours, 1 << 16) if select.select([ours], [], [], 0)[0] else b"")
+            return re.search(expected, seen, re.DOTALL)
+
+        eventually(has_appeared, 120)
+
+    with subprocess.Popen(
+        command, cwd=ROOT, start_new_session=True, env=os.environ | {"TERM": "xterm"}, **streams
+    ) as chat:
+        try:
+            type_until(b"", rb"Ctrl-C stops a reply.*>")
+            type_until(b'/set logit_bias "70": 100\r', rb"logit_bias = .*>")
+            type_until(b"Hi\r", rb"d{50}")
+            type_until(b"\x03", rb"Stopped.*>")
+            type_until(b"ength 3\x01/l\r", rb"max_tokens = 3.*>")  # Ctrl-A goes to the line's start
+            type_until(b"/clear\r", rb"new conversation.*>")
+            type_until(b"Again\r", rb"3 tokens at.*>")
+            os.write(ours, b"\x04")
+            assert chat.wait(30) == 0
+        finally:
+            chat.kill()
