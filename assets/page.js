@@ -126,7 +126,8 @@
     watch("value", () => {
       const open = element.querySelector("[data-conversation]"), race = element.querySelector(".race .verdict");
       if (open) remember("specgui-conversation", conversation = open.dataset.conversation);
-      if (open && !element.querySelector("article:last-of-type.assistant")) document.dispatchEvent(new Event("specgui-reply"));
+      const seen = one("#status [data-changes]")?.dataset.changes;
+      if (Number(open?.dataset.changes) > Number(seen)) document.dispatchEvent(new Event("specgui-stale"));
       if (race) replayRace(race.closest(".race"));
       if (!element.querySelector("article")) unfolded.clear();
       for (const index of unfolded) element.querySelectorAll("details")[index]?.setAttribute("open", "");
@@ -159,11 +160,11 @@
 
   window.specgui = {
     connect,
-    // Another tab or visitor may have changed the model. Asking costs little, so it is done when the user returns or sends.
+    // Another tab or visitor may have changed the model. It is checked when the user returns, or the chat is redrawn.
     followModel(element, watch, send) {
       const check = () => send({ seen: element.querySelector("[data-changes]")?.dataset.changes });
       window.addEventListener("focus", check);
-      document.addEventListener("specgui-reply", check);
+      document.addEventListener("specgui-stale", check);
     },
     remembered() {
       const theme = recall("specgui-theme");

@@ -179,8 +179,7 @@ def test_the_models_tab(visit, tiny, tmp_path):
     ):
         page = visit(server)
         page.click("#draft input")
-        options = [re.compile(text) for text in ("auto", "none", "self", r"small\s*$", "", "", "")]
-        expect(page.get_by_role("option")).to_have_text(options)
+        expect(page.get_by_role("option").nth(3)).to_contain_text(re.compile(r"small\s*$"))  # after auto, none and self
         for reason in ("another tokenizer", "cannot be read", "no smaller than the model"):
             expect(page.get_by_role("option").filter(has_text=reason)).to_have_count(1)
         page.keyboard.press("Escape")

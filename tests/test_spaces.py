@@ -19,6 +19,8 @@ SPACE = {"SPACE_ID": "us/chat", "SPACE_HOST": "us-chat.hf.space", "CPU_CORES": "
 # The real package, but for its need of a CUDA build, and the two steps in a child that need a GPU.
 WITHOUT_A_GPU = """import torch
 torch.version.cuda = torch.version.cuda or "12.8"
+vars(torch._C).setdefault("_cuda_init", None)
+torch.cuda._is_in_bad_fork = bool
 import spaces.zero.torch as zero
 zero.init = zero.move = lambda *_, **__: None
 """
@@ -109,4 +111,4 @@ def test_zerogpu_generates_in_a_forked_process(visit, tiny, tiny_draft, torch_ge
             say(visit(server, strict=False), "Hello")
             calls.append("no quota")
             status, answer = call(chat, body)
-            assert status == 503 and "quota" in answer["error"]["message"]
+            assert status == 503 and "GPU limit" in answer["error"]["message"]

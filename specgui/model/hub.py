@@ -135,7 +135,9 @@ def _progress_bar(name: str, report: Report | None) -> Any:
             options.update(file=io.StringIO(), disable=False)
             super().__init__(*args, **options)
 
-        def display(self, *args: Any, **options: Any) -> None:
+        def update(self, n: float | None = 1) -> None:
+            """Not from `display`, where a report that cancels would leave tqdm's lock held for good."""
+            super().update(n)
             if report and self.total:
                 report(f"Downloading {name} ({self.total / 1e9:.2f} GB)", self.n / self.total)
 

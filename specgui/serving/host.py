@@ -47,6 +47,7 @@ class ModelHost:
         self.current: AnyGenerator | None = None
         self.loader: Loader | None = None  # that made `current`, unless it is remote
         self.remote = remote
+        self.recent: list[str] = []  # models that have been loaded, to go back to
         self.changes = 0  # jobs begun, so that a page can tell that it is out of date
         self.fixed: str | None = None  # why the model cannot be changed
         self._first, self._report, self._remembered = options, report, remembered
@@ -139,7 +140,7 @@ class ModelHost:
             loader = Loader(options, self._progress, reclaimable=self.loader.memory if self.loader else 0)
             self.close()
             self.current, self.loader = Generator(loader), loader
-        self.options = options
+        self.options, self.recent = options, list(dict.fromkeys([self.current.model, *self.recent]))[:10]
         for notice in self.current.notices:
             log.warning("%s", notice)
 

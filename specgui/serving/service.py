@@ -51,7 +51,9 @@ class Service:
         """Those that the caller can switch to, apart from any that the owner may name."""
         if not caller.is_owner:
             return list(self.options.visitor_models)
-        return self.host.remote.known if self.host.remote else [entry.name for entry in self.library.entries()]
+        if self.host.remote:
+            return self.host.remote.known
+        return [*self.host.recent, *self.options.visitor_models, *(entry.name for entry in self.library.entries())]
 
     def load(self, caller: Caller, model: str | None, changes: Mapping[str, Any]) -> threading.Thread:
         """With no `model`, `changes` apply to the one that is loaded."""

@@ -166,7 +166,8 @@ class Chat:
         elif outline.children(conversation.current):
             parts.append(f'<p class="more">{transcript.button("Redo", "switch", conversation.current)}</p>')
         figures = next((m.recipe.figures for m in reversed(messages) if m.recipe and m.recipe.figures), None)
-        history = f'<div data-conversation="{escape(conversation.id)}">{"".join(parts)}</div>'
+        marks = f'data-conversation="{escape(conversation.id)}" data-changes="{self._host.changes}"'
+        history = f"<div {marks}>{''.join(parts)}</div>"
         return changes | {"history": history, "stats": transcript.render_stats(figures)}
 
     def _write(

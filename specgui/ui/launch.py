@@ -62,6 +62,7 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
             # In the head, because Gradio rewrites the selectors of `css`.
             head=f"<style>{style}</style><script>{script}</script>",
         )
+    page.share = False  # the link stays open, but the page's scripts come from here and not from Gradio's CDN
     if options.share and not page.share_url:
         reason = " ".join(said.getvalue().split()).removeprefix("Could not create share link.").strip()
         log.warning("The share link could not be opened, so only the address below is served. %s", reason[:600])

@@ -1,6 +1,6 @@
 """The model and draft selectors, and the status line that follows a load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any
 
@@ -14,6 +14,7 @@ from specgui.ui.widgets import QUIET, caller_of, for_owner, warning_on_error
 
 DRAFT_WORDS = ("auto", "none", "self")
 Updates = dict[Any, Any]
+Updater = Callable[[Caller], Updates]
 
 
 class ModelPanel:
@@ -23,9 +24,9 @@ class ModelPanel:
         self._draft = gr.Dropdown(label="Draft", allow_custom_value=True, elem_id="draft")
         self._timer = gr.Timer(0.5, active=False)
 
-    def wire(self, page: gr.Blocks, dependents: list[Any], update_them: Callable[[Caller], Updates]) -> None:
-        """`dependents` are other components that change with the model."""
-        self._update_dependents = update_them
+    def wire(self, page: gr.Blocks, dependents: list[Any], update_them: Updater, list_models: Updater) -> None:
+        """`dependents` are other components that change with the model, or list models too."""
+        self._update_dependents, self._list_elsewhere = update_them, list_models
         self.outputs: list[Any] = [self._status, self._timer, self._model, self._draft, *dependents]
         page.load(self._show, None, self.outputs, **QUIET)
         self._status.act(self._catch_up, None, self.outputs, **QUIET)
@@ -33,58 +34,61 @@ class ModelPanel:
         self._model.input(self._choose_model, self._model, self.outputs, **QUIET)
         self._draft.input(self._choose_draft, self._draft, self.outputs, **for_owner("draft"))
 
-    def refresh(self, caller: Caller) -> Updates:
+    def refresh(self, caller: Caller) -> Iterator[Updates]:
+        """The state, and then the lists. Those can take seconds, by when the state may have changed."""
         host, loading, (model, draft) = self._host, self._host.status.loading, self._selected()
         is_local_owner, can_change = caller.is_owner and not host.remote, not (loading or host.fixed)
-        # While a model loads, reading every tokenizer on the disk would slow it, and spoil its timings.
-        listed = [] if loading else self._service.models_for(caller)
-        names = list(dict.fromkeys([*catalog.SUGGESTED * is_local_owner, *listed, *filter(None, [model])]))
-        drafts = self._service.library.drafts() if is_local_owner and not loading else []
-        return self._update_dependents(caller) | {
+        yield self._update_dependents(caller) | {
             self._status: self._describe(caller),
             self._timer: gr.Timer(active=loading),
             self._model: gr.update(
-                choices=names,
                 value=model or None,
-                interactive=can_change and (caller.is_owner or len(names) > 1),
+                interactive=can_change and (caller.is_owner or bool(self._service.options.visitor_models)),
                 info="Or type a Hugging Face id, a folder or a GGUF file." if is_local_owner else host.fixed,
             ),
             self._draft: gr.update(
-                choices=[
-                    *DRAFT_WORDS,
-                    *((f"{name} ({against})" if against else name, name) for name, against in drafts),
-                ],
                 value=draft,
                 interactive=can_change and is_local_owner,
                 info="The remote server chooses its draft." if host.remote else None,
             ),
         }
+        if loading:  # reading every tokenizer on the disk would slow the load, and spoil its timings
+            return
+        names = [*catalog.SUGGESTED * is_local_owner, *self._service.models_for(caller), *filter(None, [model])]
+        drafts = self._service.library.drafts() if is_local_owner else []
+        labelled = ((f"{name} ({against})" if against else name, name) for name, against in drafts)
+        yield self._list_elsewhere(caller) | {
+            self._model: gr.update(choices=list(dict.fromkeys(names))),
+            self._draft: gr.update(choices=[*DRAFT_WORDS, *labelled]),
+        }
 
-    def _show(self, request: gr.Request) -> Updates:
-        return self.refresh(caller_of(request))
+    def _show(self, request: gr.Request) -> Iterator[Updates]:
+        yield from self.refresh(caller_of(request))
 
-    def _catch_up(self, event: gr.EventData, request: gr.Request) -> Any:
-        return gr.skip() if event._data.get("seen") == str(self._host.changes) else self._show(request)
+    def _catch_up(self, event: gr.EventData, request: gr.Request) -> Iterator[Any]:
+        yield from [gr.skip()] if event._data.get("seen") == str(self._host.changes) else self._show(request)
 
-    def _tick(self, request: gr.Request) -> Updates:
+    def _tick(self, request: gr.Request) -> Iterator[Updates]:
         caller = caller_of(request)
-        return {self._status: self._describe(caller)} if self._host.status.loading else self.refresh(caller)
+        yield from [{self._status: self._describe(caller)}] if self._host.status.loading else self.refresh(caller)
 
-    def _choose_model(self, name: str | None, request: gr.Request) -> Any:
+    def _choose_model(self, name: str | None, request: gr.Request) -> Iterator[Any]:
         name = (name or "").strip()
         if not name or (name == self._selected()[0] and (self._host.current or self._host.status.loading)):
-            return gr.skip()
+            yield gr.skip()
+            return
         with warning_on_error():
             self._service.load(caller_of(request), name, {})
-        return self.refresh(caller_of(request))
+        yield from self._show(request)
 
-    def _choose_draft(self, name: str | None, request: gr.Request) -> Any:
+    def _choose_draft(self, name: str | None, request: gr.Request) -> Iterator[Any]:
         with warning_on_error():
             caller_of(request).require_owner("change the draft")
             if (name := (name or "").strip() or "auto") == self._selected()[1]:
-                return gr.skip()
+                yield gr.skip()
+                return
             self._service.load(caller_of(request), None, {"draft": name})
-        return self.refresh(caller_of(request))
+        yield from self._show(request)
 
     def _selected(self) -> tuple[str, str]:
         host = self._host

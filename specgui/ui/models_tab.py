@@ -1,6 +1,6 @@
 """The owner's Models tab: what is on this machine, downloads, and how each model is loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any
 
@@ -19,6 +19,7 @@ from specgui.ui.transcript import button
 from specgui.ui.widgets import caller_of, for_owner, live_html, warning_on_error
 
 FIRST_SHOWN = ("quantize", "context", "chat_format", "lora")
+FOR_FOREIGN = {"backend": "transformers", "draft": "none"}
 BUTTONS: dict[str, Any] = {"load": "primary", "download": "secondary", "unload": "secondary", "cancel": "stop"}
 
 
@@ -46,44 +47,51 @@ class ModelsTab:
 
     def updates(self, caller: Caller) -> Updates:
         host = self._host
-        if not caller.is_owner or host.remote or host.fixed:
+        if not self._is_for(caller):
             return {self._tab: gr.update(visible=False)}
         loading = host.status.loading
         updates: Updates = {self._tab: gr.update(visible=True)}
         for action, control in self._buttons.items():
             updates[control] = gr.update(interactive=loading == (action == "cancel"))
-        if not loading:
-            updates[self._table] = self._render()
         if host.current and not loading and not host.status.error:  # after a failure, what was typed stays
             updates |= self._showing(host.current.model, host.options)
         return updates
 
+    def listing(self, caller: Caller) -> Updates:
+        return {self._table: self._render()} if self._is_for(caller) else {}
+
     def wire(self, panel: ModelPanel) -> None:
         def handler(action: str) -> Callable[..., Any]:
-            def run(values: Values, request: gr.Request) -> Any:
+            def run(values: Values, request: gr.Request) -> Iterator[Any]:
+                steps: Any = [gr.skip()]
                 with warning_on_error():
                     self._perform(caller_of(request), action, values)
-                    return panel.refresh(caller_of(request))
-                return gr.skip()
+                    steps = panel.refresh(caller_of(request))
+                yield from steps
 
             return run
 
-        def act(event: gr.EventData, request: gr.Request) -> Any:
+        def act(event: gr.EventData, request: gr.Request) -> Iterator[Any]:
             caller, name = caller_of(request), str(event._data.get("id") or "")
+            steps: Any = [gr.skip()]
             with warning_on_error():
                 caller.require_owner("choose models here")
+                options = self._host.options_for(name)
                 foreign = any(e.is_foreign and e.name == name for e in self._service.library.entries())
-                changes = {"backend": "transformers", "draft": "none"} if foreign else {}
+                changes = FOR_FOREIGN if foreign and options.backend != "transformers" else {}
                 if event._data.get("action") == "options":
-                    return self._showing(name, self._host.options_for(name).changed(**changes))
-                is_set = self._host.options_for(name).backend == "transformers"
-                self._service.load(caller, name, {} if is_set else changes)
-                return panel.refresh(caller)
-            return gr.skip()
+                    steps = [self._showing(name, options.changed(**changes))]
+                else:
+                    self._service.load(caller, name, changes)
+                    steps = panel.refresh(caller)
+            yield from steps
 
         for action, control in self._buttons.items():
             control.click(handler(action), {self._name, *self._controls.values()}, panel.outputs, **for_owner(action))
         self._table.act(act, None, panel.outputs, **for_owner("model_row"))
+
+    def _is_for(self, caller: Caller) -> bool:
+        return caller.is_owner and not (self._host.remote or self._host.fixed)
 
     def _perform(self, caller: Caller, action: str, values: Values) -> None:
         caller.require_owner(f"{action} models" if action != "cancel" else "cancel a load")

@@ -29,6 +29,8 @@ from specgui.ui.session import Session
 from specgui.ui.settings_panel import SettingsPanel, Values
 from specgui.ui.widgets import QUIET, caller_of, live_html, visiting
 
+WAITING_EVENTS = 2048
+
 
 class Page(gr.Blocks):
     """Gradio would download any URL that a request gives as a file, whatever its size."""
@@ -96,11 +98,11 @@ def build_page(
             service.host.remote
         )
         page.load(greet, None, [role, cautions, race_draft], **QUIET)
-        models.wire(page, [*models_tab.outputs, *remote_dependents], follow_model)
+        models.wire(page, [*models_tab.outputs, *remote_dependents], follow_model, models_tab.listing)
         models_tab.wire(models)
         settings.wire(page, {"fn": keep_settings, "inputs": {state, *settings.components}, **QUIET})
         panel.wire(settings, race_draft, library.listing, library.render)
         library.wire(page, panel, settings)
         notebook.wire(settings)
         add_client_api(service)
-    return page
+    return page.queue(max_size=WAITING_EVENTS)  # always given: on ZeroGPU the default is 1, and a page load sends more
