@@ -18,7 +18,7 @@ static void read_task(const void *job, int chunk, int thread) {
     for (int at = 0; at < length; at += 256)
         for (int stream = 0; stream < reading->streams; stream++) {
             const uint8_t *from = start + stream * length + at;
-            UNROLL for (int i = 0; i < 256; i += 64) __builtin_prefetch((const void *)((uintptr_t)from + 4096 + i));
+            UNROLL for (int i = 0; i < 256; i += 64) prefetch((uintptr_t)from + 4096 + i);
             UNROLL for (int i = 0; i < 256; i += sizeof(vi)) seen |= (vi)load(from + i);
         }
     volatile vi kept = seen;

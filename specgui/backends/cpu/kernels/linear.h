@@ -3,14 +3,17 @@
 #pragma once
 #include "vector.h"
 
-enum { TILE_VECTORS = 4 };
+enum { TILE_VECTORS = 4, NEAR_FETCH = 4096 };
 
 /* Few rows leave registers for a wider tile, which reads the weights in one sweep. */
 INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / LANES) : 2; }
 
-/* A core reads memory faster in several places at once. So while some strips are multiplied, as many
- * of the next are fetched side by side. With more rows, two leave more of the L1 cache to the work. */
-INLINE int streams_for(int rows) { return rows <= 2 ? 4 : 2; }
+/* Some cores read memory faster in several places at once. There, while some strips are multiplied, as
+ * many of the next are fetched side by side. With more rows, two leave more of the cache to the work. */
+INLINE int streams_for(int rows) { return MIN(STREAMS, rows <= 2 ? 4 : 2); }
+
+/* With few rows and one stream, memory sets the pace, and it is read fastest evenly and from close by. */
+INLINE int fetches_evenly(int rows) { return rows <= 2 && STREAMS == 1; }
 
 /* Packets lie strip by strip, then row by row, so that a tile reads one run of memory. */
 INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
@@ -90,8 +93,9 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
     const uint8_t *block = strip->blocks;
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
-        for (due += strip->pace; fetch < due; fetch += 64)
-            UNROLL for (int s = 0; s < streams_for(rows); s++) __builtin_prefetch((const void *)(fetch + s * STRIP * BLOCK_BYTES(format)));
+        if (!fetches_evenly(rows))
+            for (due += strip->pace; fetch < due; fetch += 64)
+                UNROLL for (int s = 0; s < streams_for(rows); s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
         const uint8_t *words = block + 4 * column;
         __asm__("" : "+r"(words)); /* or GCC keeps an offset for each load in a register of its own */
         vi sum[TILE_ROWS][TILE_VECTORS], earlier[TILE_ROWS][TILE_VECTORS];
@@ -100,6 +104,8 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
             UNROLL for (int turn = 0; turn < MIN(steps, STEPS - part * steps); turn++) {
                 /* Steps that share a word run together, so that it need not be held in a register. */
                 int step = bits == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
+                if (fetches_evenly(rows))
+                    for (due += CEIL_DIV(strip->pace, STEPS); fetch < due; fetch += 64) prefetch(fetch);
                 vi weights[TILE_VECTORS];
                 UNROLL for (int v = 0; v < vectors; v++) weights[v] = unpack(format, words, v * LANES, step);
                 EACH_SUM {
@@ -148,7 +154,7 @@ static void linear_task(const void *job, int task, int thread) {
     for (int group = 0; group < groups; group += STRIP) {
         Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), 0};
         size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
-        strip.fetch = (uintptr_t)op->table + (at / window + 1) * window + at % window / streams;
+        strip.fetch = (uintptr_t)op->table + (fetches_evenly(rows) ? at + NEAR_FETCH : (at / window + 1) * window + at % window / streams);
         strip.pace = CEIL_DIV(bytes, streams * sweeps);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
             int count = CEIL_DIV(rows - row, tiles - tile);

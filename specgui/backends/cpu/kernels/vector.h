@@ -40,6 +40,9 @@ INLINE vf load(const void *from) {
 
 INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
 
+/* Into the L2 cache, which can have more lines on their way than the L1 can. Any address is harmless. */
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
 /* The weights for inputs 4 * step to 4 * step + 3, a byte each, for LANES outputs from `column`. */
 INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
 #define WORD(index) (vu) load(block + HEADER_BYTES(format) + ((index) * PANEL + column) * 4)
