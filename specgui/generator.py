@@ -1,6 +1,8 @@
 """Messages and settings in, a Python generator of events out."""
 
+import json
 import logging
+import os
 import queue
 import threading
 import time
@@ -49,17 +51,7 @@ class Job:
 
 def load(model: str | Path | None = None, *, on_progress: Report = report_nothing, **options: Any) -> "Generator":
     """Load a model from a folder, a GGUF file or a Hugging Face id. `options` are the model flags, such as `draft`."""
-
-    def spelled(value: Any) -> Any:
-        return (
-            [*map(spelled, value)]
-            if isinstance(value, (list, tuple))
-            else str(value)
-            if isinstance(value, Path)
-            else value
-        )
-
-    named = {key: spelled(value) for key, value in (options | {"model": model}).items()}
+    named = json.loads(json.dumps(options | {"model": model}, default=os.fspath))  # paths become text
     return Generator(Loader(ModelOptions.parse(named), on_progress))
 
 

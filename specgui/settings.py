@@ -42,7 +42,7 @@ class Described:
         if self.choices:
             return "one of " + ", ".join(self.choices)
         if self.low is not None:
-            return f"a {'whole ' * (self.kind == 'integer')}number from {self.low:.19g} to {self.high:.19g}"
+            return f"a {'whole ' * (self.kind == 'integer')}number from {self.low} to {self.high}"
         return {"boolean": "true or false", "array": "a list", "object": "a mapping"}.get(self.kind, "text")
 
 

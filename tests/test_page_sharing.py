@@ -117,7 +117,9 @@ def test_the_openai_and_gradio_clients(server, generator):
 
 
 def test_logins_a_restart_and_sigterm(browser, tiny, tmp_path):
-    with Server(tmp_path, "--model", tiny, "--auth", "me:first", "--auth", "you:second", "--threads", 1) as server:
+    with Server(
+        tmp_path, "--model", tiny, "--auth", "me:first", "--auth", "you:second", "--public", "--threads", 1
+    ) as server:
         assert [status_of(f"{server.url}/{path}") for path in ("config", "v1/models", "health")] == [401, 401, 200]
         assert status_of(f"{server.url}/gradio_api/queue/join", data=b"{}") == 401
         with browser.new_context() as theirs, browser.new_context() as mine:
@@ -129,8 +131,10 @@ def test_logins_a_restart_and_sigterm(browser, tiny, tmp_path):
                 press(page, "Login")
                 expect(page.locator("#status .ready")).to_be_visible()
                 expect(page.get_by_role("tab", name="Models")).to_be_visible(visible=name == "me")
+            cookie = {"Cookie": "; ".join(f"{c['name']}={c['value']}" for c in mine.cookies()), "Origin": server.url}
+            for site, status in (("same-origin", 200), ("cross-site", 401)):
+                assert call(f"{server.url}/v1/lora/unload", {}, Sec_Fetch_Site=site, **cookie)[0] == status
             change(page, max_tokens=8000, ban_eos_token=True, logit_bias='"70": 100')
-            page.fill("#setting-max_tokens input[type=number]", "8000")
             send(page, "Go")
             expect(page.locator("#live .text")).to_contain_text("ddd")
             server.process.send_signal(signal.SIGTERM)

@@ -8,7 +8,7 @@ from support import ask, engine_of
 from tiny_models import save_llama
 
 import specgui
-from specgui.engine.costs import PassCosts
+from specgui.engine import costs
 from specgui.engine.lookup import Lookup
 
 LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_penalty": 1.5}
@@ -33,13 +33,13 @@ def on_machine(monkeypatch, tiny):
         """A pass costs 1 up to `free_rows`, and in proportion past that."""
         clock[0] += 1
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(PassCosts, "measure", lambda backend: None)
+            patch.setattr(costs, "_time_pass", lambda *_: 1)
             generator = specgui.load(tiny, draft=draft, backend="cpu")
         engine = engine_of(generator)
         charge(engine.target, "forward", lambda segments, _: max(1, sum(len(s.tokens) for s in segments) / free_rows))
         charge(engine.draft, "forward", lambda *_: draft_step)
         charge(engine.draft, "draft", lambda _, proposal: proposal.steps * draft_step)
-        engine.speculator._costs, engine.speculator.model.costs = map(PassCosts.measure, (engine.target, engine.draft))
+        engine.__init__(engine.target, engine.draft)
         loaded.append(generator)
         return generator
 
@@ -64,6 +64,22 @@ def test_sizes_follow_a_machine_that_changes_after_loading(on_machine, tiny_draf
     engine_of(generator).speculator._costs = engine_of(narrow).speculator._costs
     ask(generator, **LONG)
     assert rows_per_pass(ask(generator, **LONG)) > 9
+
+
+def test_a_stall_while_the_draft_was_measured_is_not_believed_for_long(on_machine, tiny_draft):
+    calm, stalled, slow = (on_machine(tiny_draft, 8, step) for step in (0.05, 0.05, 0.4))
+    engine_of(stalled).speculator.model._costs = engine_of(slow).speculator.model._costs
+    expected, actual = (ask(generator, **LONG).stats.tokens_per_second for generator in (calm, stalled))
+    assert actual > 0.93 * expected
+
+
+def test_a_spell_of_stalls_leaves_the_sizes_as_they_were():
+    truth, chance = {rows: max(1, rows / 8) for rows in costs.SIZES}, random.Random(0)
+    tracked = costs.PassCosts(truth)
+    for step in range(150):
+        rows, is_stalled = chance.choice([4, 6, 8, 10]), 100 <= step < 130
+        tracked.observe(rows, 0, truth[rows] * (chance.uniform(2, 7) if is_stalled else chance.uniform(0.95, 1.05)))
+    assert [tracked.seconds(rows, 0) for rows in (4, 8, 12)] == pytest.approx([1, 1, 1.5], rel=0.2)
 
 
 def test_nothing_is_drafted_where_no_row_is_free(on_machine, tiny_draft):

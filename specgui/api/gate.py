@@ -31,7 +31,9 @@ class Gate:
             return await self._app(scope, receive, send)
         request = Request(scope)
         logged_in = getattr(scope.get("app"), "get_current_user", None)
-        user = await logged_in(request) if logged_in else None
+        # A login's cookie is sent with another site's requests too.
+        is_foreign = "origin" in request.headers and request.headers.get("sec-fetch-site", "").endswith("-site")
+        user = await logged_in(request) if logged_in and not is_foreign else None
         caller = self._service.access.identify(request.headers, request.client.host if request.client else "", user)
         request.state.caller = caller
         try:

@@ -1,5 +1,6 @@
 """Runs the draft model for replies, and keeps track of whether it pays."""
 
+import time
 from collections.abc import Sequence
 
 from specgui.backends.base import Backend, DraftRequest, Effort, Proposal, Segment
@@ -38,12 +39,17 @@ class Account:
 
 
 class DraftModel:
-    def __init__(self, backend: Backend, costs: PassCosts, vocabulary: int) -> None:
-        self.backend, self.costs = backend, costs
+    def __init__(self, backend: Backend, costs: PassCosts, target_costs: PassCosts, vocabulary: int) -> None:
+        self.backend, self._costs, self._target_costs = backend, costs, target_costs
+        self._usual_pass = target_costs.seconds(8, 0)
         self.pool = SlotPool(backend.capacity.slots)
         self.account = Account()
         # Models may pad one vocabulary to different sizes.
         self._vocabulary = min(vocabulary, backend.config.vocabulary)
+
+    def seconds(self, rows: int, keys: float) -> float:
+        """It is kept in proportion to the target's, so that it follows the machine's pace while the draft rests."""
+        return self._costs.seconds(rows, keys) * self._target_costs.seconds(8, 0) / self._usual_pass
 
     def follow(self, reply: Reply) -> Lane:
         """The draft's view of the reply, with whatever is cached taken up."""
@@ -71,8 +77,9 @@ class DraftModel:
             lane.take_up_cached()  # another sample may just have computed the same prompt
             while lane.pending > max(1, min(chunk, OPENING_ROWS) // len(lanes)):
                 count, start = min(chunk, lane.pending - 1), len(lane.slots)
-                slots = self.pool.take(count)
+                slots, started = self.pool.take(count), time.perf_counter()
                 self.backend.forward([Segment.chain(lane.slots, lane.tokens[start : start + count], slots, 0)])
+                self._observe(count, start + count / 2, time.perf_counter() - started)
                 lane.commit(slots)
 
     def propose(self, lanes: dict[Reply, Lane], depths: Sequence[int], effort: Effort) -> Proposal:
@@ -87,11 +94,18 @@ class DraftModel:
             depth = min(depth, self.backend.capacity.context - len(lane.tokens))
             requests.append(DraftRequest(opening, rule, depth, chain, sampler.adjustment, lane.tokens))
         spare = self.pool.take(min(SPARE_SLOTS, self.pool.available))
+        started = time.perf_counter()
         proposal = self.backend.draft(requests, spare, effort, self._vocabulary)
+        if not self.backend.asynchronous:
+            keys = max(len(lane.tokens) for lane in lanes.values())
+            self._observe(len(lanes) + 1, keys, (time.perf_counter() - started) / proposal.steps)
         self.pool.release(spare)
         for lane, request in zip(lanes.values(), requests, strict=True):
             lane.commit(request.opening.slots)
         return proposal
+
+    def _observe(self, rows: int, keys: float, seconds: float) -> None:
+        self._costs.observe(rows, keys, seconds * self._usual_pass / self._target_costs.seconds(8, 0))
 
     def _known(self, token: int) -> int:
         return token if token < self._vocabulary else 0

@@ -29,8 +29,9 @@ class Engine:
         self.target, self.draft = target, draft
         self.pool = SlotPool(target.capacity.slots)
         self.replies: list[Reply] = []
-        model = DraftModel(draft, PassCosts.measure(draft), target.config.vocabulary) if draft else None
-        self.speculator = Speculator(target, PassCosts.measure(target), model)
+        costs = PassCosts.measure(target)
+        model = DraftModel(draft, PassCosts.measure(draft), costs, target.config.vocabulary) if draft else None
+        self.speculator = Speculator(target, costs, model)
 
     def add(self, reply: Reply) -> None:
         reply.open(self.pool, self.target.capacity.context)

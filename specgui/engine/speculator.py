@@ -30,7 +30,7 @@ class Round:
     started: float
     held: object = None
     draft_seconds: float = 0
-    catch_up_seconds: float = 0
+    usual_draft_seconds: float = 0  # what its steps would take with no stall, and no prompt to read
     modelled: list[Reply] = field(default_factory=list)
     won_by_model: int = 0
 
@@ -73,13 +73,12 @@ class Speculator:
         self._costs.observe(self._target.padded_rows(rows), round_.keys, pass_seconds)
         plain = self._seconds(round_.rows, round_) / len(works)  # for one token
         if any(work.tree.weighed for work in works):
-            elapsed = time.perf_counter() - round_.started - round_.catch_up_seconds
+            elapsed = self._seconds(rows, round_) + round_.usual_draft_seconds
             self._gain += 0.1 * (max(1, tokens * plain / elapsed) - self._gain)
         if self.model and round_.modelled:
             model_rows = sum(node.origin == "draft" for work in works for node in work.tree.nodes)
             extra = self._seconds(rows, round_) - self._seconds(rows - model_rows, round_)
-            drafting = round_.draft_seconds - round_.catch_up_seconds
-            self.model.account.book(round_.won_by_model - (drafting + extra) / plain)
+            self.model.account.book(round_.won_by_model - (round_.usual_draft_seconds + extra) / plain)
 
     def _seconds(self, rows: int, round_: Round) -> float:
         return self._costs.seconds(self._target.padded_rows(rows), round_.keys)
@@ -126,7 +125,7 @@ class Speculator:
             elif profit < best_profit - 1 and len(order) > 2 * best_count:
                 break
         # A size that is never tried would keep a stale price for ever.
-        bolder = min(len(order), 2 * best_count + 1)
+        bolder = min(len(order), best_count + 2 + best_count // 2)
         if self._costs.is_in_doubt(sizes[best_count], sizes[bolder]):
             best_count = bolder
         for grower in order[best_count:]:
@@ -147,18 +146,19 @@ class Speculator:
             depths.append(min(reply.guess_depth, settings.draft_tokens or planned))
         round_.modelled = list(lanes)
         model.catch_up(list(lanes.values()))
-        round_.catch_up_seconds = time.perf_counter() - started
+        reading = time.perf_counter() - started
         proposal: Proposal = model.propose(lanes, depths, effort)
         round_.held, round_.draft_seconds = proposal.held, time.perf_counter() - started
+        keys = max(len(lane.tokens) for lane in lanes.values())
+        round_.usual_draft_seconds = proposal.steps * model.seconds(len(lanes) + 1, keys)
         if model.backend.asynchronous:  # the device is still at it, so the clock has not seen the cost
-            expected = proposal.steps * model.costs.seconds(len(lanes), round_.keys) + round_.catch_up_seconds
-            round_.draft_seconds = max(round_.draft_seconds, expected)
+            round_.draft_seconds = max(round_.draft_seconds, reading + round_.usual_draft_seconds)
         return dict(zip(lanes, proposal.guesses, strict=True))
 
     def _lanes_to_draft(self, model: DraftModel, replies: list[Reply], round_: Round) -> dict[Reply, Lane]:
         lanes: dict[Reply, Lane] = {}
         resting, model.account.rest = model.account.rest > 0, max(0, model.account.rest - 1)
-        saving = _likely_saving(self._seconds(round_.rows, round_), model.costs.seconds(1, 0)) / round_.rows
+        saving = _likely_saving(self._seconds(round_.rows, round_), model.seconds(1, 0)) / round_.rows
         for reply in replies:
             settings = reply.sampler.settings
             optional = settings.speculation == "auto" and not settings.draft_tokens
@@ -168,7 +168,7 @@ class Speculator:
                 reply.tally.draft_rests += 1
                 continue
             lane = model.follow(reply)
-            reading = model.costs.seconds(lane.pending, len(lane.tokens) / 2) - model.costs.seconds(1, 0)
+            reading = model.seconds(lane.pending, len(lane.tokens) / 2) - model.seconds(1, 0)
             if optional and reading > saving * min(LIKELY_REPLY, settings.max_tokens - reply.written):
                 reply.tally.draft_rests += 1
                 continue
@@ -180,7 +180,7 @@ class Speculator:
 
     def _effort(self, model: DraftModel, lanes: dict[Reply, Lane], round_: Round, room: int) -> Effort:
         rate, keys = self._rate(round_), max(len(lane.tokens) for lane in lanes.values())
-        step_cost = rate * model.costs.seconds(len(lanes) + 1, keys)
+        step_cost = rate * model.seconds(len(lanes) + 1, keys)
         base = self._seconds(round_.rows, round_)
         # The rows that cost little between them, and the price of one more.
         budget = 1

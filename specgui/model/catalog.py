@@ -30,6 +30,8 @@ class Family:
 FAMILIES = (
     Family(49152, "<|im_end|>", 2, SMOLLM2_DRAFT, 900),
     Family(128256, "<|eot_id|>", 128009, "unsloth/Llama-3.2-1B-Instruct", 3000),
+    Family(151936, "<|im_end|>", 151645, "Qwen/Qwen3-0.6B", 2500),
+    Family(152064, "<|im_end|>", 151645, "Qwen/Qwen2.5-0.5B-Instruct", 3000),
     Family(32000, "</s>", 2, "TinyLlama/TinyLlama-1.1B-Chat-v1.0", 4096),
 )
 

@@ -147,9 +147,10 @@ class RemoteGenerator:
         values, changed = settings.model_dump(mode="json"), settings.model_dump(exclude_defaults=True)
         # Defaults are sent too, since the server's own differ; but an empty value is safer left out.
         body = {theirs: values[ours] for ours, theirs in self._names.items() if values[ours] not in (None, [], {})}
-        body |= (
-            {"token_details": True} if self.is_specgui else {"top_k": values["top_k"] or -1} if "top_k" in body else {}
-        )
+        if self.is_specgui:
+            body["token_details"] = True
+        elif body.get("top_k") == 0:
+            body["top_k"] = -1  # their word for no limit
         left_out = [name for name in changed if self.lacks(name)]
         notices = (f"The remote server has no {', '.join(left_out)}, so that was left out.",) * bool(left_out)
         events: EventQueue = queue.SimpleQueue()

@@ -64,7 +64,7 @@ def build_page(
             with gr.Tabs(elem_id="views"):
                 with gr.Tab("Chat"):
                     panel = ChatPanel(chat, state)
-                with gr.Tab("Notebook"):
+                with gr.Tab("Notebook"), gr.Column():
                     notebook = NotebookPanel(service)
                 models_tab = ModelsTab(service)
         with gr.Sidebar(label="Settings", position="right", width=330, elem_id="settings"):

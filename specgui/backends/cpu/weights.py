@@ -92,8 +92,9 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
         with suppress(OSError):
             file.touch()
         return memory
+    activity = "Converting" if any(placed.is_copied for placed in places(layout)) else "Quantizing"
     for placed in places(layout):
-        report("Quantizing", placed.start / len(memory))
+        report(activity, placed.start / len(memory))
         (_copy if placed.is_copied else _quantize)(placed, source, kernels, memory[placed.start :][: placed.size])
     if source.identity:
         report("Saving the quantized weights", None)
