@@ -119,3 +119,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SpecguiError(f"{path} should hold a JSON object. Mend it or download it again.")
     return content
+
+
+def is_version(value: object, version: int) -> bool:
+    """However an editor has respelled it."""
+    return str(value).strip() in (f"{version}", f"{version}.0")

@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from specgui.errors import SpecguiError
-from specgui.files import cache_folder, read_json_object
+from specgui.files import cache_folder, is_version, read_json_object
 from specgui.model.stored import EXPORT_LIBRARY as LIBRARY
 from specgui.model.stored import EXPORT_MANIFEST as MANIFEST
 
@@ -33,7 +33,7 @@ class Manifest:
 
 def read_manifest(folder: Path) -> Manifest:
     content = read_json_object(folder / MANIFEST)
-    if str(content.get("version")) != str(FORMAT_VERSION):
+    if not is_version(content.get("version"), FORMAT_VERSION):
         raise SpecguiError(
             f"{folder} was exported in a format that this specgui does not know. Upgrade, or export again."
         )

@@ -67,10 +67,10 @@ def read_settings(arguments: argparse.Namespace, defaults: Settings | None = Non
 def _read_config(path: Path) -> dict[str, Any]:
     import difflib
 
-    from specgui.files import read_yaml_mapping
+    from specgui.files import is_version, read_yaml_mapping
 
     values = read_yaml_mapping(path)
-    if str(values.pop("version", 1)) != "1":
+    if not is_version(values.pop("version", 1), 1):
         raise SpecguiError(f"{path.name} is from a newer specgui. Upgrade to read it.")
     known = [name for schema in TITLES for name in schema.describe()]
     for name in values.keys() - set(known):

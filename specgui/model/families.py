@@ -113,9 +113,9 @@ def _shape(raw: Raw) -> ModelConfig:
 
 def _with_traits(config: ModelConfig, family: str, raw: Raw) -> ModelConfig:
     is_gemma, is_later_gemma = family.startswith("gemma"), family in ("gemma2", "gemma3_text")
-    activation = "gelu_pytorch_tanh" if is_gemma else raw.get("hidden_act", "silu")
+    activation = "gelu_pytorch_tanh" if is_gemma else str(raw.get("hidden_act") or "silu").strip().lower()
     if activation not in ("silu", "swish", "gelu_pytorch_tanh"):
-        raise UnknownFamilyError(f"The activation {str(activation)[:40]!r} is not built in. {ELSEWHERE}")
+        raise UnknownFamilyError(f"The activation {activation[:40]!r} is not built in. {ELSEWHERE}")
     if _flag(raw, "use_bidirectional_attention"):
         raise SpecguiError("This model makes embeddings, and cannot write text. Choose a chat model.")
     biased = ["qkv"] * (family == "qwen2")

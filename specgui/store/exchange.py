@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from specgui.errors import InputError, SpecguiError
-from specgui.files import read_text
+from specgui.files import is_version, read_text
 from specgui.settings import Settings
 from specgui.store.records import Conversation, Message, Outline, new_id
 from specgui.text.prompts import clean
@@ -125,7 +125,7 @@ def _read_one(entry: Any) -> Whole:
 
 
 def _read_ours(fields: dict[str, Any]) -> Whole:
-    if str(fields.get("version")) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+    if not is_version(fields.get("version"), FORMAT_VERSION):
         raise InputError(f"this is not export format {FORMAT_VERSION}. Upgrade specgui to read it.")
     if not isinstance(fields.get("messages"), list):
         raise InputError("it needs a `messages` list.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specgui.errors import SpecguiError
-from specgui.files import read_json_object, replacing
+from specgui.files import is_version, read_json_object, replacing
 from specgui.settings import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class RememberedOptions:
 
     def _read(self) -> dict[str, dict[str, Any]]:
         content = read_json_object(self._path) or {"version": FORMAT_VERSION, "models": {}}
-        if str(content.get("version")) != str(FORMAT_VERSION):
+        if not is_version(content.get("version"), FORMAT_VERSION):
             raise SpecguiError(f"{self._path} is from a newer specgui. Upgrade to read it.")
         models = content.get("models")
         if not isinstance(models, dict) or not all(isinstance(options, dict) for options in models.values()):

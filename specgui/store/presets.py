@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from specgui.errors import InputError, SpecguiError
-from specgui.files import read_yaml_mapping, replacing, shipped_folder
+from specgui.files import is_version, read_yaml_mapping, replacing, shipped_folder
 from specgui.settings import Settings
 
 FORMAT_VERSION = 1
@@ -43,7 +43,7 @@ def read_preset(path: Path) -> Preset:
     values, notices = read_yaml_mapping(path), list[str]()
     if "version" not in values:
         values, notices = _from_webui(values, path.name)
-    elif str(values.pop("version")).strip() not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+    elif not is_version(values.pop("version"), FORMAT_VERSION):
         raise SpecguiError(f"{path.name} is not in preset format {FORMAT_VERSION}. Upgrade specgui to read it.")
     try:
         return Preset(Settings.parse(Settings.tidied(values)), tuple(notices))
