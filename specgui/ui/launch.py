@@ -72,7 +72,7 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
 def _ignore_dropped_loops() -> None:
     """Gradio makes event loops and drops them unclosed. Collecting one can print a traceback that means nothing."""
     usual = sys.unraisablehook
-    sys.unraisablehook = lambda fault: None if fault.object is asyncio.BaseEventLoop.__del__ else usual(fault)  # type: ignore[attr-defined]
+    sys.unraisablehook = lambda fault: None if fault.object is asyncio.BaseEventLoop.__del__ else usual(fault)
 
 
 def _theme() -> gr.themes.Base:
