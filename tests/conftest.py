@@ -3,12 +3,16 @@ import os
 import shutil
 
 import pytest
+import torch
 from tiny_models import save_llama, save_perturbed
 
 import specgui
 from specgui.cli.main import main
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and more threads would only spin
+    os.environ["CPU_CORES"] = os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,8 +10,9 @@ import sys
 import threading
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -66,6 +67,9 @@ class Server:
         assert self.process.poll() is None, self.log.read_text()
 
     def kill(self):
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.process.pid).children():
+                child.kill()
         self.process.kill()
         self.process.wait()
 

@@ -137,16 +137,19 @@ def run_a_pass(model, **options):
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json", "model.safetensors"])
+@pytest.mark.slow
 def test_a_models_own_files(tmp_path, file):
     save_llama(tmp_path, **FAMILIES["Gemma 2"])
     assert hunt_in_file(tmp_path / file, lambda: run_a_pass(tmp_path), reach=2000 * ("model" in file))
 
 
+@pytest.mark.slow
 def test_gguf_headers(tiny, tmp_path):
     file = save_gguf(tiny, tmp_path / "model.gguf")
     assert hunt_in_file(file, lambda: run_a_pass(file), reach=file.read_bytes().rindex(b".weight") + 40)
 
 
+@pytest.mark.slow
 def test_params_and_adapter_configs(tiny, tmp_path):
     meta, adapter = save_meta(tiny, tmp_path / "meta", 1), save_adapter(tiny, tmp_path / "adapter")
     assert hunt_in_file(meta / "params.json", lambda: run_a_pass(meta))

@@ -81,7 +81,9 @@ def test_a_real_model_gives_one_reply_and_lookup_copies():
                     ask(generator, text, seed=seed, temperature=temperature, speculation=mode, draft_tokens=8).ids
                     == plain.ids
                 )
-        copied = ask(generator, text, temperature=0, speculation="lookup", draft_tokens=12)
+        # Begun for it: whether so small a model obeys at all hangs on a near tie.
+        begun = [*user(text), {"role": "assistant", "content": "The ferry leaves"}]
+        copied = ask(generator, begun, temperature=0, speculation="lookup", draft_tokens=12)
         assert sum(token.origin == "lookup" for token in copied.tokens) > 10
 
 

@@ -9,7 +9,8 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
-from rewriting import quantized, save_gguf
+import torch
+from rewriting import interleaved, quantized, save_gguf
 from scipy.special import log_softmax
 from servers import call, llama_server
 from support import FLOAT32, IDS, ask, backend_for, logits_of, mean_divergence, relative_error, user
@@ -121,22 +122,25 @@ def test_other_types_are_widened_with_a_notice(wide, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M", "Q6_K"])
-def test_smollm2_is_within_the_8_bit_bound_of_a_float_pass(smollm, kind):
-    file, question = quantized(smollm, kind), "Explain why the sky is blue."
-    with specgui.load(file, draft="none", context=256) as generator:
+def test_smollm2_is_within_the_8_bit_bound_of_a_float_pass(smollm):
+    question, exact = "Explain why the sky is blue.", oracle(smollm_folder())
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
+    with specgui.load(smollm_folder(), draft="none", context=256) as generator:
         prompt, reply = generator.encode(user(question)), ask(generator, question, max_tokens=100, ban_eos_token=True)
-    actual, expected = (
-        logits_of(backend_for(file), prompt + reply.ids),
-        expected_logits(dequantized(file), prompt + reply.ids),
-    )
-    assert mean_divergence(actual[len(prompt) :], expected[len(prompt) :]) < EIGHT_BIT_KL
-
-
-@pytest.mark.slow
-def test_smollm2s_tokenizer_and_template(smollm):
-    with specgui.load(smollm_folder(), draft="none", context=256) as original:
-        assert assert_llama_cpps_ids(quantized(smollm, "Q8_0")) == original.encode(user("Hi"))
+        for kind in ("Q8_0", "Q4_0", "Q4_K_M", "Q6_K"):
+            file = quantized(smollm, kind)
+            # By hand, since transformers takes many seconds to open a real vocabulary.
+            tensors = recognise(file).gguf.tensors
+            for name, weight in exact.named_parameters():
+                stored = tensors[names.get_name(name, (".weight",))]
+                values = gguf.dequantize(stored.raw(), gguf.GGMLQuantizationType[stored.kind]).reshape(weight.shape)
+                weight.data[interleaved(name, torch.arange(len(weight)), 64)] = torch.from_numpy(values)
+            actual, expected = (
+                logits_of(backend_for(file), prompt + reply.ids),
+                expected_logits(exact, prompt + reply.ids),
+            )
+            assert mean_divergence(actual[len(prompt) :], expected[len(prompt) :]) < EIGHT_BIT_KL, kind
+        assert assert_llama_cpps_ids(file) == generator.encode(user("Hi"))
 
 
 def installed(package, file):

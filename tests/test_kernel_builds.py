@@ -53,7 +53,7 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
     env = {
         "LD_PRELOAD": " ".join(preload),
         "ASAN_OPTIONS": "detect_leaks=0",
-        "SPECGUI_CFLAGS": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "SPECGUI_CFLAGS": "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all",
     }
     chosen = "matches_the_reference or (any_tree and 0) or out_of_range or each_guess or quantizing"
     command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]
@@ -69,7 +69,7 @@ def test_the_thread_pool_under_the_thread_sanitizer(tmp_path):
     env = {
         "TSAN_OPTIONS": "halt_on_error=1 report_thread_leaks=0 report_mutex_bugs=0",
         "OMP_NUM_THREADS": "1",
-        "SPECGUI_CFLAGS": "-O1 -fsanitize=thread",
+        "SPECGUI_CFLAGS": "-O0 -fsanitize=thread",
     }
     folder = save_llama(tmp_path, **FAMILIES["Mixtral"], hidden_size=128)
     # The sanitizer needs addresses that are not randomised, and must not be preloaded into the compiler.

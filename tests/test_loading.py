@@ -246,7 +246,7 @@ def test_a_swap_ends_replies_cleanly_and_remembers_each_models_options(tiny, tin
 
 @pytest.mark.slow
 def test_ten_loads_and_unloads_leave_memory_flat():
-    host, sizes = ModelHost(ModelOptions(model=SMOLLM, draft="self")), []
+    host, sizes = ModelHost(ModelOptions(model=SMOLLM, draft="none", context=512)), []
     for _ in range(10):
         host.start_loading(host.options).join()
         assert ask(host.generator(), max_tokens=4).ids

@@ -13,7 +13,7 @@ from mock_hub import files_of, mock_hub, padded
 from playwright.sync_api import expect
 from rewriting import save_gguf
 from servers import Server, call, mock_server, status_of
-from support import ROOT, ask, user
+from support import ROOT, ask, eventually, user
 from tiny_models import copy_with, save_adapter, save_llama, save_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -146,7 +146,13 @@ def test_logins_a_restart_and_sigterm(browser, tiny, tmp_path):
 def test_a_tab_left_open_goes_on_after_a_restart(visit, tiny, tmp_path):
     with Server(tmp_path, "--model", tiny, "--max-tokens", 4, "--ban-eos-token") as server:
         page = visit(server, strict=False)
+        streams = set()
+        page.on("request", lambda request: "queue/data" in request.url and streams.add(request))
+        for ending in ("requestfinished", "requestfailed"):
+            page.on(ending, lambda request: streams.discard(request))
         say(page, "One")
+        # Gradio reloads a page whose stream is broken off, which would be an easier case.
+        eventually(lambda: page.wait_for_timeout(500) or not streams)
         server.kill()
         server.start()
         say(page, "Two")

@@ -151,6 +151,7 @@ def test_the_queue_is_bounded_and_tells_ones_place(generator, monkeypatch):
     assert [answers(events)[0].ids for events in waiting] == [ask(generator, t).ids for t in ("Hello there", "Hello")]
 
 
+@pytest.mark.slow
 def test_fifty_clients_of_whom_a_third_hang_up(generator):
     """Together they need several times the cache, so replies are preempted."""
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 FLOATS = ("F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16")
+MOST_RESIDENT = 16 << 20  # bytes read from a mapped pickle before it is let go
 # Tensors that give a format away, when its config does not.
 TELLTALES = {".q_invperm": "EXL2", ".trellis": "EXL3", ".g_idx": "GPTQ", ".qweight": "GPTQ or AWQ", ".biases": "MLX"}
 
@@ -81,12 +82,13 @@ class HuggingFaceCheckpoint(Checkpoint):
 class TensorFile:
     """safetensors, or torch's pickle with nothing but weights allowed in it.
 
-    It is opened anew for each tensor: one lasting map would keep the whole file resident.
+    It is opened anew as it is read: one lasting map would keep the whole file resident.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._unmappable: dict[str, torch.Tensor] = {}
+        self._tensors: dict[str, torch.Tensor] = {}  # of a pickle, which is slow to open
+        self._resident = 0
         if path.suffix.lower() == ".safetensors":
             with self._opened("numpy") as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -98,7 +100,11 @@ class TensorFile:
 
     def read(self, name: str) -> torch.Tensor:
         if self._path.suffix.lower() != ".safetensors":
-            return self._unpickled()[name].detach()
+            tensor = self._unpickled()[name].detach()
+            self._resident += tensor.nbytes
+            if self._resident > MOST_RESIDENT and zipfile.is_zipfile(self._path):
+                self._tensors, self._resident = {}, 0
+            return tensor
         with self._opened("pt") as file:
             return file.get_tensor(name)
 
@@ -112,8 +118,8 @@ class TensorFile:
     def _unpickled(self) -> dict[str, torch.Tensor]:
         import torch
 
-        if self._unmappable:
-            return self._unmappable
+        if self._tensors:
+            return self._tensors
         with reading(self._path, Exception):  # a damaged pickle can raise anything
             maps = zipfile.is_zipfile(self._path)  # the format from before torch 1.6 must be read whole
             try:
@@ -126,7 +132,7 @@ class TensorFile:
                 ) from error
             content = content.get("model", content)
             tensors = {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
-        self._unmappable = {} if maps else tensors
+        self._tensors = tensors
         return tensors
 
 

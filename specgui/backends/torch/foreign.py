@@ -1,6 +1,7 @@
 """Any other causal model, run by transformers as a pass of our own loop. Its own code is never run."""
 
 import importlib.util
+import inspect
 from typing import Any
 
 import torch
@@ -144,6 +145,8 @@ class Caching:
     def __init__(self, network: Any) -> None:
         self._network = network
         self._layers: dict[int, list[Tensor]] = {}
+        # transformers is renaming this argument.
+        self._cache_name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
 
     def __call__(self, inputs: tuple[Tensor, ...], cache: list[Tensor]) -> Tensor:
         from transformers import DynamicCache
@@ -170,7 +173,7 @@ class Caching:
             given.tokens[None],
             attention_mask=mask,
             position_ids=positions,
-            past_key_values=slots,
             logits_to_keep=given.outputs,
+            **{self._cache_name: slots},
         )
         return result.logits[0].float()
