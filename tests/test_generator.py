@@ -72,7 +72,7 @@ def test_any_mix_of_settings_gives_one_reply_also_past_the_context(tiny, tiny_dr
 
 @pytest.mark.slow
 def test_a_real_model_gives_one_reply_and_lookup_copies():
-    text = "Repeat this exactly: The ferry leaves the north pier at seven, and returns by the island at noon."
+    text = "Repeat this exactly: The ferry leaves the North Pier at seven, and returns by the Island at noon."
     with specgui.load(SMOLLM, draft="self", backend="cpu") as generator:
         for seed, temperature in enumerate([0, 0.7, 1.2]):
             plain = ask(generator, text, seed=seed, temperature=temperature, speculation="off")
@@ -81,9 +81,7 @@ def test_a_real_model_gives_one_reply_and_lookup_copies():
                     ask(generator, text, seed=seed, temperature=temperature, speculation=mode, draft_tokens=8).ids
                     == plain.ids
                 )
-        # Begun for it: whether so small a model obeys at all hangs on a near tie.
-        begun = [*user(text), {"role": "assistant", "content": "The ferry leaves"}]
-        copied = ask(generator, begun, temperature=0, speculation="lookup", draft_tokens=12)
+        copied = ask(generator, text, temperature=0, speculation="lookup", draft_tokens=12)
         assert sum(token.origin == "lookup" for token in copied.tokens) > 10
 
 

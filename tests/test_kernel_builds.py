@@ -20,6 +20,8 @@ MAIN = """#include <stdint.h>
 uint64_t sg_self_check(void);
 int main(void) { printf("%llu", (unsigned long long)sg_self_check()); }
 """
+# A preloaded sanitizer would slow the compiler several times over.
+NOT_INHERITED = "import os, sys; del os.environ['LD_PRELOAD']"
 
 
 def self_check_output(tmp_path, path, flags, runner=()):
@@ -53,10 +55,10 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
     env = {
         "LD_PRELOAD": " ".join(preload),
         "ASAN_OPTIONS": "detect_leaks=0",
-        "SPECGUI_CFLAGS": "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "SPECGUI_CFLAGS": "-Og -fsanitize=address,undefined -fno-sanitize-recover=all",
     }
     chosen = "matches_the_reference or (any_tree and 0) or out_of_range or each_guess or quantizing"
-    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]
+    command = [sys.executable, "-c", f"{NOT_INHERITED}; import pytest; sys.exit(pytest.main())", "-qs", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
 
@@ -72,8 +74,8 @@ def test_the_thread_pool_under_the_thread_sanitizer(tmp_path):
         "SPECGUI_CFLAGS": "-O0 -fsanitize=thread",
     }
     folder = save_llama(tmp_path, **FAMILIES["Mixtral"], hidden_size=128)
-    # The sanitizer needs addresses that are not randomised, and must not be preloaded into the compiler.
-    script = "import os, sys; del os.environ['LD_PRELOAD']; from specgui.cli.main import main; main(sys.argv[1:])"
+    # The sanitizer needs addresses that are not randomised.
+    script = f"{NOT_INHERITED}; from specgui.cli.main import main; main(sys.argv[1:])"
     command = ["setarch", "-R", "env", f"LD_PRELOAD={library}", sys.executable, "-c", script, "generate"]
     flags = f"--model {folder} --draft self --threads 4 --n 2 --max-tokens 20 --draft-tokens 6 --context 256"
     run = subprocess.run(
