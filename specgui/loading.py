@@ -22,6 +22,7 @@ from specgui.text.tokenizer import Tokenizer, load_tokenizer, mismatch
 
 log = logging.getLogger(__name__)
 
+MEASURING = "Measuring this machine"
 DEFAULT_CONTEXT = 4096
 DRAFT_CONTEXT = 2048  # the draft reads only part of a longer chat
 
@@ -103,7 +104,7 @@ class Loader:
 
     def build_engine(self) -> Engine:
         backends = self.build_backends()
-        self._report("Measuring this machine", None)
+        self._report(MEASURING, None)
         return Engine(*backends)
 
     def draft_alone(self) -> ModelOptions:

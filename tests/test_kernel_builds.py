@@ -58,7 +58,17 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "SPECGUI_CFLAGS": "-Og -fsanitize=address,undefined -fno-sanitize-recover=all",
     }
     chosen = "matches_the_reference or (any_tree and 0) or out_of_range or each_guess or quantizing"
-    command = [sys.executable, "-c", f"{NOT_INHERITED}; import pytest; sys.exit(pytest.main())", "-qs", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]
+    command = [
+        sys.executable,
+        "-c",
+        f"{NOT_INHERITED}; import pytest; sys.exit(pytest.main())",
+        "-qs",
+        "-p",
+        "no:cacheprovider",
+        "tests/test_kernels.py",
+        "-k",
+        chosen,
+    ]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
 

@@ -15,7 +15,7 @@ from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
 from specgui.files import data_folder
-from specgui.loading import Loader
+from specgui.loading import MEASURING, Loader
 from specgui.model.catalog import CPU_DEFAULT
 from specgui.serving.access import on_a_space
 from specgui.serving.host import ModelHost
@@ -33,7 +33,15 @@ def run(arguments: argparse.Namespace) -> None:
     _require_free_port(server)
     remembered = RememberedOptions(data_folder(server.data_dir))
     remote = Remote(server.remote, server.remote_key, server.remote_timeout) if server.remote else None
-    host = ModelHost(options, ProgressLine(), remembered, remote)
+    progress, page_is_up = ProgressLine(), threading.Event()
+
+    def report(activity: str, fraction: float | None) -> None:
+        """Weights are read while the page starts, but passes are timed only after."""
+        progress(activity, fraction)
+        if activity == MEASURING:
+            page_is_up.wait()
+
+    host = ModelHost(options, report, remembered, remote)
     if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true") and not remote:
         from specgui.space import zerogpu
 
@@ -41,13 +49,15 @@ def run(arguments: argparse.Namespace) -> None:
         host.adopt(zerogpu.ForkingGenerator(loader), loader, zerogpu.FIXED)
     from specgui.ui.launch import launch
 
-    service = Service(host, server)
-    page = launch(service, settings)
-    _announce(service, page.local_url or "", page.share_url)
     if not host.current:
-        # After the page, so that starting it does not disturb the measuring of passes.
         chosen = {} if remote else remembered.get(options.model or CPU_DEFAULT)
         host.start_loading(read_flags(arguments, ModelOptions, ModelOptions.parse(chosen)))
+    service = Service(host, server)
+    try:
+        page = launch(service, settings)
+    finally:
+        page_is_up.set()
+    _announce(service, page.local_url or "", page.share_url)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())

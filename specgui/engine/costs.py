@@ -41,7 +41,7 @@ class PassCosts:
                 break  # rows are no longer cheap, and the line goes on straight
         keys, rows = min(2048, backend.capacity.context // 2), min(8, max(seconds))
         one, several = (_time_pass(backend, size, keys) for size in (1, rows))
-        for size in seconds:  # again, since a stall can outlast the tries at one size
+        for size in list(seconds)[:6]:  # again, since a stall can outlast the tries at one size
             seconds[size] = min(seconds[size], _time_pass(backend, size, 0))
         one, several = max(0, one - seconds[1]) / keys, max(0, several - seconds[rows]) / keys
         return cls(seconds, one, max(0, several - one) / (rows - 1))

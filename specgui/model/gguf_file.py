@@ -1,7 +1,7 @@
 """A GGUF file's header: its metadata, and where its tensors lie.
 
-The gguf package's reader makes an array for each token and merge, which for Llama 3 takes many seconds
-and hundreds of megabytes. The package is used for what it knows of tensor types.
+The gguf package's reader makes an array for each token and merge, which is slow for a real vocabulary.
+The package is used for what it knows of tensor types.
 """
 
 import math
