@@ -21,7 +21,7 @@ def main() -> None:
         try:
             on_gpus = ranks.broadcast()["on_gpus"]
         except RuntimeError:
-            return
+            os._exit(0)  # a broken group can abort a normal exit, and torchrun would then wait on this rank
         local = {"device": f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpus else "cpu"}
 
         def prepare(options: dict[str, Any], local: dict[str, str] = local) -> tuple[TorchMaker, Model]:

@@ -64,6 +64,7 @@ class Session:
     def __init__(self, on_gpus: bool) -> None:
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
         self.lost: int | None = None
+        self._is_leaving = False
         self._group = distributed.new_group(backend="nccl" if on_gpus else "gloo", timeout=STALLED)
         self._group_name = self._group.group_name  # a compiled pass can hold this, but not the group
         self._lifeline = distributed.new_group(backend="gloo", timeout=IDLE)
@@ -89,6 +90,7 @@ class Session:
         return [f"Rank {rank}: {text}" for rank, text in enumerate(texts) if text]
 
     def leave(self) -> None:
+        self._is_leaving = True
         for peer in self._peers:
             with suppress(RuntimeError):
                 distributed.send(torch.zeros(1), peer, self._lifeline)
@@ -103,6 +105,8 @@ class Session:
         try:
             distributed.recv(torch.zeros(1), peer, self._lifeline)
         except RuntimeError:
+            if self._is_leaving:  # the peer only got out first
+                return
             if self.rank:
                 os._exit(1)
             self.lost = self.lost or peer
