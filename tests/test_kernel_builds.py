@@ -57,7 +57,7 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "ASAN_OPTIONS": "detect_leaks=0",
         "SPECGUI_CFLAGS": "-Og -fsanitize=address,undefined -fno-sanitize-recover=all",
     }
-    chosen = "matches_the_reference or (any_tree and 0) or out_of_range or each_guess or quantizing"
+    chosen = "matches_the_reference or (any_tree and 0) or out_of_range or each_guess or fewer_steps or quantizing"
     command = [
         sys.executable,
         "-c",

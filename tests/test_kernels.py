@@ -89,6 +89,11 @@ def rounded_to_bytes(x, group, bits=4):
     return (np.rint(padded / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
 
+def rounded_to_shorts(x):
+    scale = np.linalg.norm(x, axis=-1, keepdims=True) / 32760
+    return np.rint(x / scale) * scale
+
+
 class Reference:
     """The operations in float64, rounding where the kernels round."""
 
@@ -120,11 +125,13 @@ class Reference:
 
     def attend(self, heads, layer, window):
         config = self.config
-        queries, stored = heads[:, : config.heads], heads[:, config.heads :]
-        stored = (
-            stored.astype(np.float16).astype(float) if self.precision.cache == 16 else rounded_to_bytes(stored, 256)
-        )
-        keys, values = (part.repeat(config.heads // config.kv_heads, 1) for part in np.split(stored, 2, 1))
+        queries, keys, values = np.split(heads, [config.heads, config.heads + config.kv_heads], 1)
+        if self.precision.cache == 16:
+            stored = rounded_to_shorts(keys), values.astype(np.float16).astype(float)
+        else:
+            stored = rounded_to_bytes(keys, 256), rounded_to_bytes(values, 256)
+        keys, values = (part.repeat(config.heads // config.kv_heads, 1) for part in stored)
+        queries = rounded_to_shorts(queries)
         weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", queries, keys) / config.head_size**0.5))
         return np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True), values).reshape(len(heads), -1)
 
@@ -251,6 +258,32 @@ def test_each_guess_is_what_the_draft_would_say_after_its_parent(path):
             logits = logits_of(alone, paths[parent])[-1]
             shortlist = np.argsort(-logits)[:32]
             assert token == shortlist[(logits / 0.5 + gumbel)[shortlist].argmax()]
+
+
+def test_a_draft_goes_as_deep_in_fewer_steps_where_the_conversation_has_said_it_before(path):
+    class Confident(RandomWeights):
+        def read(self, weight):
+            return super().read(weight) * (20 if weight.kind == "head" else 1)
+
+    backend, prompt, said = CpuBackend(ODD, Confident(), CAPACITY, Kernels(2, path), Precision()), IDS[:20], []
+    for _ in range(6):
+        said.append(int(logits_of(backend, prompt + said)[-1].argmax()))
+
+    def first_choices(conversation):
+        opening = Segment.chain([], prompt, range(20), 1)
+        request = DraftRequest(opening, Rule(stream=5, position=0), 6, False, None, conversation)
+        proposal = backend.draft([request], range(100, 164), Effort(40, 0, 0, 6), 77)
+        tokens, parent = [], -1
+        for index, guess in enumerate(proposal.guesses[0]):
+            if guess.parent == parent:
+                tokens, parent = [*tokens, guess.token], index
+        return tokens, proposal.steps
+
+    wrong = [(token + 1) % 77 for token in said]
+    (unaided, steps), (helped, fewer), (misled, _) = map(
+        first_choices, ([], prompt + said + prompt, prompt + wrong + prompt)
+    )
+    assert unaided == helped == misled == said and fewer < steps
 
 
 def test_c_has_the_same_noise(path):

@@ -62,7 +62,7 @@ class DraftRequest:
     depth: int
     chain: bool  # draw exactly `depth` tokens in a line, and say from what
     bias: Floats | None
-    conversation: Sequence[int]  # tokens that a shortened output head must not leave out
+    conversation: Sequence[int]  # its tokens, which are likely to come again
 
 
 @dataclass(frozen=True)

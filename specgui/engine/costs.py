@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from specgui.backends.base import Backend, Segment
 
 SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
-DRIFT = 0.04  # how much one part of the cost moves by itself in a step
+DRIFT = 0.025  # how much one part of the cost moves by itself in a step
 JITTER = 0.08  # how far one timing strays on a quiet machine
 
 

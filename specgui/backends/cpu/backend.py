@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, Effort, Guess, Proposal, Result, Segment
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.native import Kernels, allocate
-from specgui.backends.cpu.recorder import Recording, cache_entry_bytes
+from specgui.backends.cpu.recorder import Recording, cached_head_bytes
 from specgui.backends.cpu.structs import PANEL, round_up
 from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places, total_size
 from specgui.errors import SpecguiError
@@ -32,7 +32,7 @@ def memory_needed(config: ModelConfig, capacity: Capacity, precision: Precision,
 
 
 def _slot_bytes(config: ModelConfig, precision: Precision) -> int:
-    return 2 * config.layers * config.kv_heads * cache_entry_bytes(config, precision.cache)
+    return config.layers * config.kv_heads * cached_head_bytes(config, precision.cache)
 
 
 class CpuBackend(Backend):
@@ -81,11 +81,12 @@ class CpuBackend(Backend):
     def draft(
         self, requests: Sequence[DraftRequest], spare_slots: Sequence[int], effort: Effort, vocabulary: int
     ) -> Proposal:
-        batch = _FlatBatch([request.opening for request in requests], self._head_panels(requests))
+        conversations = [np.array(request.conversation, np.int32) for request in requests]
+        batch = _FlatBatch([request.opening for request in requests], self._head_panels(conversations))
         if batch.struct.output_count != len(requests):
             raise ValueError("each opening needs exactly one output")
         biases = [self._padded_bias(request) for request in requests]
-        roots = (structs.Root * len(requests))(*map(_root, requests, batch.table_starts, biases))
+        roots = (structs.Root * len(requests))(*map(_root, requests, batch.table_starts, conversations, biases))
         spare = np.array(spare_slots, np.int32)
         growth = structs.Growth(
             *(addressof(roots), spare.ctypes.data, self._nodes.ctypes.data, self._shortlists.ctypes.data),
@@ -100,11 +101,11 @@ class CpuBackend(Backend):
     def close(self) -> None:
         del self._recording, self._weights, self._cache, self.kernels
 
-    def _head_panels(self, requests: Sequence[DraftRequest]) -> NDArray[np.int32]:
+    def _head_panels(self, conversations: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
         wanted = np.zeros(round_up(self.config.vocabulary, PANEL) // PANEL, bool)
         wanted[: COMMON_TOKENS // PANEL] = True
-        for request in requests:
-            wanted[np.asarray(request.conversation, np.int32) // PANEL] = True
+        for tokens in conversations:
+            wanted[tokens // PANEL] = True
         return np.flatnonzero(wanted).astype(np.int32)
 
     def _padded_bias(self, request: DraftRequest) -> NDArray[np.float32] | None:
@@ -127,12 +128,14 @@ class CpuBackend(Backend):
         return guesses
 
 
-def _root(request: DraftRequest, table_start: int, bias: NDArray[np.float32] | None) -> structs.Root:
+def _root(
+    request: DraftRequest, table_start: int, conversation: NDArray[np.int32], bias: NDArray[np.float32] | None
+) -> structs.Root:
     rule, opening = request.rule, request.opening
     return structs.Root(
         *(rule.stream, rule.position, request.depth, rule.top_k, request.chain),
         *(rule.temperature, rule.top_p, rule.min_p),
-        *(table_start, len(opening.context) + len(opening.slots)),
+        *(table_start, len(opening.context) + len(opening.slots), len(conversation), conversation.ctypes.data),
         None if bias is None else bias.ctypes.data,
     )
 

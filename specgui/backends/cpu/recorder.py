@@ -17,9 +17,9 @@ from specgui.model.config import ModelConfig
 from specgui.model.weights import head_name
 
 
-def cache_entry_bytes(config: ModelConfig, bits: int) -> int:
-    padded = round_up(config.head_size, 16)
-    return 2 * padded if bits == 16 else padded + 4
+def cached_head_bytes(config: ModelConfig, bits: int) -> int:
+    """Of one key and one value, as kernels/cache.h lays them out."""
+    return 2 * round_up(config.head_size, GROUP) * bits // 8 + (4 if bits == 16 else 8)
 
 
 @dataclass(eq=False)

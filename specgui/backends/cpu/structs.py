@@ -57,8 +57,8 @@ class Root(Structure):
         ("stream", c_uint64),
         *_fields(c_int32, "position depth top_k chain"),
         *_fields(c_float, "temperature top_p min_p"),
-        *_fields(c_int32, "table_start length"),
-        ("bias", c_void_p),
+        *_fields(c_int32, "table_start length token_count"),
+        *_fields(c_void_p, "tokens bias"),
     )
 
 
@@ -67,7 +67,7 @@ class Growth(Structure):
         *_fields(c_void_p, "roots spare_slots nodes shortlists"),
         *_fields(c_int32, "spare_count vocabulary budget width"),
         *_fields(c_float, "step_cost least_value softness"),
-        *_fields(c_int32, "node_count steps"),
+        *_fields(c_int32, "node_count steps spares_used"),
     )
 
 

@@ -20,7 +20,7 @@ from specgui.progress import Report
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 3  # part of the cache key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 4  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
 UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones
 

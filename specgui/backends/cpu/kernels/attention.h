@@ -1,108 +1,12 @@
 /* Attention over a pool of slots.
  *
  * A tile of rows reads the keys and values that they share once; each row then goes on alone over
- * the rest of its own. A score is one running sum over the head, and an output one running sum over
- * positions, so neither tiling nor the slots' order can change a bit. */
+ * the rest of its own. A score is a sum of integers, and an output one running sum over positions,
+ * so neither tiling nor the slots' order can change a bit. */
 #pragma once
-#include "rows.h"
+#include "cache.h"
 
-enum { WIDE = 4 * LANES };
-
-/* One head's keys or values. An entry is half floats, or bytes followed by their scale. */
-typedef struct {
-    uint8_t *entries;
-    int bits, size, padded, bytes;
-} Head;
-
-enum { KEYS, VALUES };
-
-INLINE Head head_of(const Pass *pass, int part, int head) {
-    const Program *program = pass->program;
-    int bits = pass->op->format, padded = ROUND_UP(program->head_size, 16), bytes = bits == 16 ? 2 * padded : padded + 4;
-    size_t start = (size_t)(part * program->kv_heads + head) * program->slot_count * bytes;
-    return (Head){(uint8_t *)pass->op->table + start, bits, program->head_size, padded, bytes};
-}
-
-INLINE uint8_t *entry_of(Head head, int slot) { return head.entries + (size_t)slot * head.bytes; }
-
-INLINE vf read_entry(Head head, const uint8_t *entry, int i) {
-    if (head.bits == 16) return load_halves(entry + 2 * i);
-    float scale;
-    memcpy(&scale, entry + head.padded, sizeof scale);
-    return load_bytes((const int8_t *)entry + i) * scale;
-}
-
-static void store_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
-    const Program *program = pass->program;
-    const float *in = input_row(pass->op, row) + program->heads * program->head_size;
-    float values[MAX_HEAD] = {0};
-    for (int i = 0; i < 2 * program->kv_heads; i++, in += program->head_size) {
-        Head head = head_of(pass, KEYS, i); /* the value heads follow the key heads in both */
-        uint8_t *entry = entry_of(head, pass->batch->rows[row].slot);
-        memcpy(values, in, head.size * sizeof(float));
-        if (head.bits == 16) {
-            for (int j = 0; j < head.padded; j += LANES) store_halves(entry + 2 * j, clamp(load(values + j), -65504, 65504));
-        } else {
-            float scale = to_bytes(values, head.padded, peak_of(values, head.padded), (int8_t *)entry);
-            memcpy(entry + head.padded, &scale, sizeof scale);
-        }
-    }
-}
-
-/* out[query][column] (+)= the sum over i of left[query][i] * right[i][column]. */
-typedef struct {
-    const float *left, *right;
-    float *out;
-    size_t left_stride, right_stride, out_stride;
-    int depth, add;
-} Product;
-
-INLINE void product_tile(int queries, int vectors, const Product *p, int query, int column) {
-    const float *left = p->left + query * p->left_stride, *right = p->right + column;
-    float *out = p->out + query * p->out_stride + column;
-    vf sum[TILE_QUERIES][4];
-    UNROLL for (int q = 0; q < queries; q++)
-        UNROLL for (int v = 0; v < vectors; v++) sum[q][v] = p->add ? load(out + q * p->out_stride + v * LANES) : splat(0);
-    for (int i = 0; i < p->depth; i++, right += p->right_stride)
-        UNROLL for (int q = 0; q < queries; q++) {
-            vf factor = splat(left[q * p->left_stride + i]);
-            UNROLL for (int v = 0; v < vectors; v++) sum[q][v] = fused(factor, load(right + v * LANES), sum[q][v]);
-        }
-    UNROLL for (int q = 0; q < queries; q++)
-        UNROLL for (int v = 0; v < vectors; v++) store(out + q * p->out_stride + v * LANES, sum[q][v]);
-}
-
-/* The entries that the next block will read. They are fetched a few at a time, between products. */
-typedef struct {
-    Head head;
-    const int32_t *slots;
-    int count;
-} Upcoming;
-
-INLINE void fetch_entries(Upcoming *next, int count) {
-    for (; count > 0 && next->count > 0; count--, next->count--, next->slots++)
-        for (int at = 0; at < next->head.bytes; at += 64) __builtin_prefetch(entry_of(next->head, *next->slots) + at, 0, 2);
-}
-
-static void product(const Product *p, int queries, int columns, Upcoming *next) {
-    for (int query = 0, tiles = CEIL_DIV(queries, TILE_QUERIES); tiles; tiles--) {
-        int count = CEIL_DIV(queries - query, tiles);
-        fetch_entries(next, CEIL_DIV(next->count, tiles));
-        for (int column = 0; column < columns;) {
-            int wide = columns - column > WIDE - LANES;
-#define SIZE(n)                                                           \
-    case n:                                                               \
-        if (wide) product_tile(MIN(n, TILE_QUERIES), 4, p, query, column); \
-        else product_tile(MIN(n, TILE_QUERIES), 1, p, query, column);     \
-        break;
-            switch (MIN(count, TILE_QUERIES)) { SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) }
-#undef SIZE
-            column += wide ? WIDE : LANES;
-        }
-        query += count;
-    }
-}
+enum { WIDE = 4 * LANES, FETCH_AHEAD = 64 };
 
 /* Some queries, and the positions [from, to) of the slots that they all attend to. */
 typedef struct {
@@ -110,64 +14,145 @@ typedef struct {
     int from, to, first_query, queries;
 } Span;
 
+/* The entries that will be read next: a span's keys, its values, and perhaps the next head's keys.
+ * They are fetched one at a time, in step with the arithmetic. */
 typedef struct {
-    _Alignas(64) float block[MAX_HEAD * WIDE];
-    _Alignas(64) float heads[MAX_QUERIES * MAX_HEAD]; /* the queries, and later their outputs */
+    const Head *head, *end;
+    Span span;
+    int at;
+} Upcoming;
+
+INLINE void fetch_entry(Upcoming *next) {
+    if (next->head == next->end) return;
+    uintptr_t entry = (uintptr_t)entry_of(*next->head, next->span.slots[next->at]);
+    for (int at = 0; at < next->head->bytes; at += 64) prefetch(entry + at);
+    if (++next->at == next->span.to) next->head++, next->at = next->span.from;
+}
+
+typedef struct {
+    _Alignas(64) int32_t keys[MAX_HEAD / 2][WIDE]; /* a block of them, transposed by pairs of levels */
+    _Alignas(64) float key_scales[WIDE];
+    _Alignas(64) int16_t queries[MAX_QUERIES * MAX_HEAD];
+    _Alignas(64) float outputs[MAX_QUERIES * MAX_HEAD];
     float *scores;
     size_t stride;
+    Upcoming next;
 } Workspace;
 
-INLINE Upcoming upcoming(Head head, Span span, int start) {
-    int from = MIN(start + MAX(WIDE, 64), span.to);
-    return (Upcoming){head, span.slots + from, MIN(WIDE, span.to - from)};
+/* Splits a span's queries evenly into tiles. */
+#define EACH_TILE(span) \
+    for (int query = span.first_query, left = span.queries, tiles = CEIL_DIV(left, TILE_QUERIES), size; tiles && (size = CEIL_DIV(left, tiles)); query += size, left -= size, tiles--)
+/* Each call has constant arguments, so that the tile is unrolled into registers. */
+#define WITH_SIZE(CALL) \
+    switch (MIN(size, TILE_QUERIES)) { \
+        case 1: CALL(1); break; \
+        case 2: CALL(2); break; \
+        case 3: CALL(MIN(3, TILE_QUERIES)); break; \
+        case 4: CALL(MIN(4, TILE_QUERIES)); break; \
+        case 5: CALL(MIN(5, TILE_QUERIES)); break; \
+        case 6: CALL(MIN(6, TILE_QUERIES)); break; \
+    }
+#define EACH_SUM UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
+
+INLINE void gather_keys(int bits, Head keys, const int32_t *slots, int count, int fetches, Workspace *work) {
+    Upcoming next = work->next;
+    for (int key = 0; key < count; key += LANES) {
+        const uint8_t *entries[LANES];
+        UNROLL for (int j = 0; j < LANES; j++) {
+            entries[j] = entry_of(keys, slots[MIN(key + j, count - 1)]);
+            work->key_scales[key + j] = scale_of(keys, entries[j]);
+        }
+        for (int i = 0; i < keys.padded; i += 2 * LANES) {
+            for (int due = CEIL_DIV(2 * LANES * LANES, keys.padded); due && fetches; due--, fetches--) fetch_entry(&next);
+            vf square[LANES];
+            UNROLL for (int j = 0; j < LANES; j++) square[j] = (vf)read_key(bits, entries[j], i);
+            transpose(square);
+            UNROLL for (int j = 0; j < LANES; j++) store(&work->keys[i / 2 + j][key], square[j]);
+        }
+    }
+    work->next = next;
+}
+
+INLINE void score_tile(int queries, int vectors, int padded, int query, int start, int column, int fetches, Workspace *work) {
+    vi sum[TILE_QUERIES][4];
+    Upcoming next = work->next;
+    EACH_SUM sum[q][v] = splat_int(0);
+    for (int i = 0; i < padded / 2; i++) {
+        if (i < fetches) fetch_entry(&next);
+        EACH_SUM {
+            int32_t pair;
+            memcpy(&pair, work->queries + (query + q) * MAX_HEAD + 2 * i, sizeof pair);
+            sum[q][v] = dot_pairs(sum[q][v], (vi)load(&work->keys[i][column + v * LANES]), splat_int(pair));
+        }
+    }
+    work->next = next;
+    float *scores = work->scores + query * work->stride + start + column;
+    size_t stride = work->stride;
+    EACH_SUM store(scores + q * stride + v * LANES, to_float(sum[q][v]) * load(work->key_scales + column + v * LANES));
 }
 
 static void score_span(Head keys, Span span, Workspace *work) {
     for (int start = span.from; start < span.to; start += WIDE) {
-        int count = MIN(WIDE, span.to - start);
-        Upcoming next = upcoming(keys, span, start);
-        for (int key = 0; key < count; key += LANES) {
-            const uint8_t *entries[LANES];
-            UNROLL for (int j = 0; j < LANES; j++) entries[j] = entry_of(keys, span.slots[start + MIN(key + j, count - 1)]);
-            for (int i = 0; i < keys.padded; i += LANES) {
-                vf square[LANES];
-                if (span.queries <= TILE_QUERIES) fetch_entries(&next, CEIL_DIV(LANES * LANES, keys.padded));
-                if (keys.bits == 16) {
-                    UNROLL for (int j = 0; j < LANES; j++) square[j] = load_halves(entries[j] + 2 * i);
-                } else {
-                    UNROLL for (int j = 0; j < LANES; j++) square[j] = read_entry(keys, entries[j], i);
-                }
-                transpose(square);
-                UNROLL for (int j = 0; j < LANES; j++) store(work->block + (i + j) * WIDE + key, square[j]);
-            }
+        int count = MIN(WIDE, span.to - start), share = CEIL_DIV(count, 1 + CEIL_DIV(span.queries, TILE_QUERIES));
+        if (keys.bits == 16) gather_keys(16, keys, span.slots + start, count, share, work);
+        else gather_keys(8, keys, span.slots + start, count, share, work);
+        EACH_TILE(span) {
+#define SCORE(n)                                                                      \
+    if (count > WIDE - LANES) score_tile(n, 4, keys.padded, query, start, 0, share, work); \
+    else                                                                              \
+        for (int column = 0; column < count; column += LANES) score_tile(n, 1, keys.padded, query, start, column, column ? 0 : share, work)
+            WITH_SIZE(SCORE)
+#undef SCORE
         }
-        Product p = {work->heads + span.first_query * keys.padded, work->block, work->scores + span.first_query * work->stride + start,
-                     keys.padded, WIDE, work->stride, keys.size, 0};
-        product(&p, span.queries, count, &next);
     }
+}
+
+INLINE void mix_tile(int queries, int vectors, Head values, Span block, int column, int fetches, Workspace *work) {
+    const float *weights = work->scores + block.first_query * work->stride;
+    float *out = work->outputs + block.first_query * values.padded + column;
+    vf sum[TILE_QUERIES][4];
+    Upcoming next = work->next;
+    EACH_SUM sum[q][v] = load(out + q * values.padded + v * LANES);
+    for (int at = block.from; at < block.to; at++) {
+        if (at - block.from < fetches) fetch_entry(&next);
+        const uint8_t *entry = entry_of(values, block.slots[at]);
+        vf value[4];
+        if (values.bits == 16) {
+            UNROLL for (int v = 0; v < vectors; v++) value[v] = load_halves(entry + 2 * (column + v * LANES));
+        } else {
+            UNROLL for (int v = 0; v < vectors; v++) value[v] = load_bytes((const int8_t *)entry + column + v * LANES) * scale_of(values, entry);
+        }
+        EACH_SUM sum[q][v] = fused(splat(weights[q * work->stride + at]), value[v], sum[q][v]);
+    }
+    work->next = next;
+    EACH_SUM store(out + q * values.padded + v * LANES, sum[q][v]);
 }
 
 static void mix_span(Head values, Span span, Workspace *work) {
-    for (int start = span.from; start < span.to; start += WIDE) {
-        int count = MIN(WIDE, span.to - start);
-        Upcoming next = upcoming(values, span, start);
-        for (int j = 0; j < count; j++) {
-            const uint8_t *entry = entry_of(values, span.slots[start + j]);
-            if (span.queries <= TILE_QUERIES) fetch_entries(&next, 1);
-            for (int i = 0; i < values.padded; i += LANES) store(work->block + j * values.padded + i, read_entry(values, entry, i));
+    int sweeps = CEIL_DIV(span.queries, TILE_QUERIES) * CEIL_DIV(values.padded, WIDE);
+    for (int start = span.from; start < span.to; start += FETCH_AHEAD) EACH_TILE(span) {
+        Span block = {span.slots, start, MIN(start + FETCH_AHEAD, span.to), query, size};
+        int share = CEIL_DIV(block.to - start, sweeps);
+        for (int column = 0; column < values.padded; column += WIDE) {
+#define MIX(n)                                                                                       \
+    if (LANES < 16 || values.padded - column >= WIDE) mix_tile(n, 4, values, block, column, share, work); \
+    else mix_tile(n, 2, values, block, column, share, work)
+            WITH_SIZE(MIX)
+#undef MIX
         }
-        Product p = {work->scores + span.first_query * work->stride + start, work->block, work->heads + span.first_query * values.padded,
-                     work->stride, values.padded, values.padded, count, 1};
-        product(&p, span.queries, values.padded, &next);
     }
 }
 
+#undef EACH_SUM
+#undef WITH_SIZE
+#undef EACH_TILE
+
 /* Turns the scores of positions [first, length) into weights, and returns their sum.
  * Positions from `tile_first` up to those get the weight 0, which leaves an output's sum as it is. */
-static float soften(const Op *op, float *scores, int tile_first, int first, int length) {
+static float soften(const Op *op, float query_scale, float *scores, int tile_first, int first, int length) {
     int start = first / STRANDS * STRANDS;
-    float scale = op->cap ? 1 : op->constant;
-    for (int i = first; op->cap && i < length; i += LANES) store(scores + i, capped(load(scores + i) * op->constant, op->cap));
+    float before_cap = query_scale * op->constant, scale = op->cap ? 1 : before_cap;
+    for (int i = first; op->cap && i < length; i += LANES) store(scores + i, capped(load(scores + i) * before_cap, op->cap));
     for (int i = start; i < first; i++) scores[i] = -INFINITY;
     for (int i = 0; i < STRANDS; i += LANES) store(scores + length + i, splat(-INFINITY));
     vf peaks = splat(-INFINITY), sums[STRAND_VECTORS] = {{0}};
@@ -204,32 +189,31 @@ static void attend_task(const void *job, int task, int thread) {
     const Program *program = pass->program;
     int head = task / pass->tile_count, group = program->heads / program->kv_heads, size = program->head_size;
     Tile tile = pass->tiles[task % pass->tile_count];
-    Head keys = head_of(pass, KEYS, head), values = head_of(pass, VALUES, head);
+    int goes_on = (task + 1) % pass->tile_count == 0 && head + 1 < program->kv_heads;
+    Head keys = head_of(pass, KEYS, head), values = head_of(pass, VALUES, head), in_order[] = {keys, values, head_of(pass, KEYS, head + goes_on)};
     Span spans[MAX_QUERIES + 1];
     int span_count = spans_of(pass, tile, group, spans), queries = tile.count * group;
     Workspace work;
     work.stride = SCORE_STRIDE(program->context);
     work.scores = program->scores + thread * MAX_QUERIES * work.stride;
-    float sums[MAX_QUERIES];
+    work.next = (Upcoming){in_order, in_order + (spans[0].from < spans[0].to ? 2 + goes_on : 0), spans[0], spans[0].from};
+    float query_scales[MAX_QUERIES], sums[MAX_QUERIES], padded[MAX_HEAD] = {0};
 
-    int from = spans[0].from;
-    Upcoming first_keys = {keys, spans[0].slots + from, tile.shared - from}, first_values = {values, first_keys.slots, first_keys.count};
-    fetch_entries(&first_keys, 64);
+    for (int i = 0; i < FETCH_AHEAD; i++) fetch_entry(&work.next);
     for (int q = 0; q < queries; q++) {
-        const float *query = input_row(pass->op, tile.first + q / group) + (head * group + q % group) * size;
-        memcpy(work.heads + q * keys.padded, query, size * sizeof(float));
+        memcpy(padded, input_row(pass->op, tile.first + q / group) + (head * group + q % group) * size, size * sizeof(float));
+        query_scales[q] = to_shorts(padded, keys.padded, work.queries + q * MAX_HEAD);
     }
     for (int i = 0; i < span_count; i++) score_span(keys, spans[i], &work);
-    fetch_entries(&first_values, 64);
     for (int q = 0; q < queries; q++) {
         int row = tile.first + q / group;
-        sums[q] = soften(pass->op, work.scores + q * work.stride, from, first_seen(pass, row), pass->positions[row] + 1);
+        sums[q] = soften(pass->op, query_scales[q], work.scores + q * work.stride, spans[0].from, first_seen(pass, row), pass->positions[row] + 1);
     }
-    memset(work.heads, 0, queries * values.padded * sizeof(float));
+    memset(work.outputs, 0, queries * values.padded * sizeof(float));
     for (int i = 0; i < span_count; i++) mix_span(values, spans[i], &work);
     for (int q = 0; q < queries; q++) {
         float *out = output_row(pass->op, tile.first + q / group) + (head * group + q % group) * size, scale = 1 / sums[q];
-        for (int i = 0; i < size; i++) out[i] = work.heads[q * values.padded + i] * scale;
+        for (int i = 0; i < size; i++) out[i] = work.outputs[q * values.padded + i] * scale;
     }
 }
 

@@ -1,11 +1,15 @@
 /* Grows draft trees with a small model, all steps in one native call.
  *
  * A node's value is the estimated chance that the target will accept the path to it. Each step
- * runs the most valuable leaves through the model, until another step would cost more than it finds. */
+ * runs the most valuable leaves through the model, until another step would cost more than it finds.
+ *
+ * A few more rows cost a step little, so the draft speculates too: under a leaf go "hunches", the tokens
+ * that followed the same words in the conversation. Where it agrees, it has gone deeper without a step. */
 #pragma once
 #include "pass.h"
 
-enum { CANDIDATES = 32, MAX_CHILDREN = 8, MAX_NODES = 1024 };
+enum { CANDIDATES = 32, MAX_CHILDREN = 8, MAX_NODES = 1024, LONGEST_MATCH = 16 };
+static const float LEAST_HUNCH = 0.06f; /* chance of being reached: about what a row costs, as a share of a step */
 
 /* One reply to draft for. Its own entry in `nodes` has the same index. */
 typedef struct {
@@ -14,7 +18,9 @@ typedef struct {
     int32_t chain; /* draw one token a step to the full depth, as rejection sampling needs */
     float temperature, top_p, min_p;
     int32_t table_start, length; /* its slots, with those that the opening batch fills */
-    const float *bias;           /* added to the logits; may be NULL */
+    int32_t token_count;
+    const int32_t *tokens; /* the conversation */
+    const float *bias;     /* added to the logits; may be NULL */
 } Root;
 
 typedef struct {
@@ -37,7 +43,16 @@ typedef struct {
     float step_cost, least_value; /* in tokens: of one more step, and of one more row to verify */
     float softness;               /* how far the target's logits tend to lie from the draft's */
     int32_t node_count, steps;    /* results */
+    int32_t spares_used;
 } Growth;
+
+/* One pass of the draft. */
+typedef struct {
+    Batch batch;
+    Row rows[MAX_ROWS];
+    int32_t outputs[MAX_ROWS];
+    int32_t node_of[MAX_ROWS]; /* for each row with an output; -1 for a hunch that the draft has not agreed with */
+} Step;
 
 /* The same hash as sampling/noise.py. */
 INLINE uint64_t scramble(uint64_t key, uint64_t index) {
@@ -127,10 +142,10 @@ static float entry_value(const Growth *growth, int root_count) {
 }
 
 /* Gives a slot to each leaf that the next step will read, and returns how many there are. */
-static int choose_leaves(Growth *growth, int root_count, int most, const int32_t *slots, int32_t *leaves) {
+static int choose_leaves(Growth *growth, int root_count, int32_t *leaves) {
     float entry = entry_value(growth, root_count), gain = 0;
     int count = 0, forced = 0;
-    for (; count < most; count++) {
+    for (; count < growth->width && growth->spares_used < growth->spare_count; count++) {
         Node *best = NULL;
         for (Node *node = growth->nodes + root_count; node < growth->nodes + growth->node_count; node++)
             if (node->slot < 0 && node->depth < growth->roots[node->root].depth && (!best || node->value > best->value)) best = node;
@@ -140,7 +155,7 @@ static int choose_leaves(Growth *growth, int root_count, int most, const int32_t
         if (hope <= 0 && !chain) break;
         forced |= chain;
         gain += hope;
-        best->slot = slots[count];
+        best->slot = growth->spare_slots[growth->spares_used++];
         leaves[count] = (int32_t)(best - growth->nodes);
     }
     return forced || gain > growth->step_cost ? count : 0;
@@ -156,6 +171,56 @@ static Row row_for(const Growth *growth, const Batch *opening, int leaf, int32_t
     return (Row){node.token, node.slot, -1, table_start, root->length + node.depth - 1};
 }
 
+/* Where the conversation goes on after the latest of the longest repeats of the text up to `node`. */
+static int find_repeat(const Growth *growth, Node node, int *longest) {
+    const Root *root = &growth->roots[node.root];
+    int32_t ending[LONGEST_MATCH], known = 0, after = 0;
+    for (; node.depth && known < LONGEST_MATCH; node = growth->nodes[node.parent]) ending[known++] = node.token;
+    for (int i = root->token_count; i && known < LONGEST_MATCH;) ending[known++] = root->tokens[--i];
+    for (int end = root->token_count - 1; end > 0; end--) {
+        int length = 0;
+        while (length < MIN(known, end) && root->tokens[end - 1 - length] == ending[length]) length++;
+        if (length > *longest) *longest = length, after = end;
+    }
+    return after;
+}
+
+static void add_hunches(Growth *growth, Step *step, int row, int most_rows) {
+    Node node = growth->nodes[step->node_of[row]];
+    const Root *root = &growth->roots[node.root];
+    int length = 0, at = root->chain ? 0 : find_repeat(growth, node, &length);
+    for (float chance = node.value; at < root->token_count && ++node.depth < root->depth; at++, length++) {
+        chance *= length / (length + 3.0f); /* about how often a repeat of this length goes on */
+        if (chance < LEAST_HUNCH || step->batch.row_count >= most_rows || growth->spares_used == growth->spare_count) return;
+        step->rows[step->batch.row_count] = (Row){root->tokens[at], growth->spare_slots[growth->spares_used++], row, 0, 0};
+        step->outputs[step->batch.output_count++] = row = step->batch.row_count++;
+        step->node_of[row] = -1;
+    }
+}
+
+/* The node that a hunch turns out to be, which now has its slot; or -1. */
+static int confirm(Growth *growth, const Step *step, Row hunch) {
+    int parent = step->node_of[hunch.parent];
+    for (int i = parent + 1; parent >= 0 && i < growth->node_count; i++)
+        if (growth->nodes[i].parent == parent && growth->nodes[i].token == hunch.token) {
+            growth->nodes[i].slot = hunch.slot;
+            return i;
+        }
+    return -1;
+}
+
+static int take_step(Pool *pool, const Program *program, Growth *growth, Step *step) {
+    for (int i = 0, leaves = step->batch.output_count; i < leaves; i++) add_hunches(growth, step, step->outputs[i], MIN(program->max_rows, MAX_ROWS));
+    if (!sg_forward(pool, program, &step->batch)) return 0;
+    for (int i = 0; i < step->batch.output_count; i++) {
+        int32_t *node = &step->node_of[step->outputs[i]];
+        if (*node < 0) *node = confirm(growth, step, step->rows[step->outputs[i]]);
+        if (*node >= 0) add_children(growth, program, &step->batch, i, *node);
+    }
+    growth->steps++;
+    return 1;
+}
+
 static int roots_fit(const Program *program, const Batch *opening, const Growth *growth) {
     for (const Root *root = growth->roots; root < growth->roots + opening->output_count; root++)
         if (!within(root->length, program->context + 1) || !within(root->depth - 1, program->context - root->length + 1) ||
@@ -166,24 +231,22 @@ static int roots_fit(const Program *program, const Batch *opening, const Growth 
 
 /* `opening` brings the model up to date, and has one output for each root. Returns 0 on bad input. */
 EXPORT int sg_draft(Pool *pool, const Program *program, const Batch *opening, Growth *growth) {
-    if (!roots_fit(program, opening, growth) || !sg_forward(pool, program, opening)) return 0;
-    int root_count = growth->node_count = opening->output_count, used = 0, fits = 1;
-    for (int i = 0; i < root_count; i++) growth->nodes[i] = (Node){i, -1, -1, 0, -1, 1, 1};
-    for (int i = 0; i < root_count; i++) add_children(growth, program, opening, i, i);
-    int32_t *table = malloc((size_t)growth->width * program->context * sizeof(int32_t)), leaves[MAX_ROWS], outputs[MAX_ROWS];
-    Row rows[MAX_ROWS];
-    for (growth->steps = 1; table; growth->steps++) {
-        int count = choose_leaves(growth, root_count, MIN(growth->width, growth->spare_count - used), growth->spare_slots + used, leaves);
+    if (!counts_fit(program, opening) || !roots_fit(program, opening, growth)) return 0;
+    Step step = {*opening};
+    step.batch.rows = memcpy(step.rows, opening->rows, opening->row_count * sizeof(Row));
+    step.batch.outputs = memcpy(step.outputs, opening->outputs, opening->output_count * sizeof(int32_t));
+    int root_count = growth->node_count = opening->output_count;
+    for (int i = 0; i < root_count; i++) growth->nodes[step.node_of[step.outputs[i]] = i] = (Node){i, -1, -1, 0, -1, 1, 1};
+    int32_t *table = malloc((size_t)growth->width * program->context * sizeof(int32_t)), fits;
+    while ((fits = take_step(pool, program, growth, &step)) && table) {
+        int count = choose_leaves(growth, root_count, step.node_of);
         if (!count) break;
-        Batch batch = {rows, table, outputs, opening->panels, count, 0, count, opening->panel_count};
+        step.batch = (Batch){step.rows, table, step.outputs, opening->panels, count, 0, count, opening->panel_count};
         for (int i = 0; i < count; i++) {
-            rows[i] = row_for(growth, opening, leaves[i], table, batch.table_size);
-            batch.table_size += rows[i].length;
-            outputs[i] = i;
+            step.rows[i] = row_for(growth, opening, step.node_of[i], table, step.batch.table_size);
+            step.batch.table_size += step.rows[i].length;
+            step.outputs[i] = i;
         }
-        if (!(fits = sg_forward(pool, program, &batch))) break;
-        for (int i = 0; i < count; i++) add_children(growth, program, &batch, i, leaves[i]);
-        used += count;
     }
     free(table);
     return fits;

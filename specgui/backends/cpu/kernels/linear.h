@@ -30,52 +30,68 @@ INLINE int steps_in_part(int format) { return format & HALVED ? STEPS / 2 : SHOR
  * One multiplication adds two neighbouring inputs, times unsigned weights. A sum then gathers that pair
  * from SHORT_PART steps at 8 bits, and from all at 6. The limits allow for rounding. They seldom bind in
  * a group with an outlier, which is where precision is short. Longer parts are faster, and less accurate. */
-INLINE float headroom(int bits, const float *values) {
-    float peak = peak_of(values, GROUP), pairs[GROUP / 2], sizes[MAX_PARTS][4] = {{0}}, size = 0;
-    if (bits == 4) return peak;
+INLINE vf headroom(int bits, const vf values[GROUP]) {
+    vf peak = {0}, size = {0}, sizes[MAX_PARTS][4] = {{{0}}};
     UNROLL for (int step = 0; step < STEPS; step++)
-        for (int i = 0; i < 4; i++) sizes[bits == 8 ? step / SHORT_PART : 0][i] += fabsf(values[4 * step + i]);
+        UNROLL for (int i = 0; i < 4; i++) {
+            const vf *value = values + 4 * step + i;
+            peak = larger(peak, magnitude(*value));
+            if (bits == 8 && i % 2) peak = larger(peak, magnitude(value[-1] + *value));
+            sizes[bits == 8 ? step / SHORT_PART : 0][i] += magnitude(*value);
+        }
     UNROLL for (int part = 0; part < MAX_PARTS; part++)
-        size = MAX(size, MAX(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
-    if (bits == 6) return MAX(peak, size * (127.0f / 1014));
-    for (int i = 0; i < GROUP / 2; i++) pairs[i] = values[2 * i] + values[2 * i + 1];
-    float pair = peak_of(pairs, GROUP / 2);
-    return MAX(MAX(peak, pair), size * (127.0f / 252));
+        size = larger(size, larger(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
+    return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 252));
 }
 
-INLINE void fill_packet(int format, const float *values, Packet *packet) {
-    packet->scale = to_bytes(values, GROUP, headroom(BITS(format), values), packet->values);
-    int32_t total = 0, zero = ZERO_POINT(format), length = steps_in_part(format);
+/* Quantizes LANES groups, one in each lane. `words` gets the fields of their packets, in order. */
+INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
+    vf peak = headroom(BITS(format), values), inverse = choose(peak > 1e-30f, 127 / peak, splat(0));
+    vu total = {0};
+    const uint32_t zero = ZERO_POINT(format);
+    const int length = steps_in_part(format);
     UNROLL for (int first = 0; first < STEPS; first += length) {
-        uint32_t sums = 0, steps = MIN(length, STEPS - first); /* both pairs' at once, with 128 added to each byte */
-        UNROLL for (uint32_t step = first; step < first + steps; step++) {
-            uint32_t four;
-            memcpy(&four, packet->values + 4 * step, 4);
-            sums += ((four ^ 0x80808080) & 0x00ff00ff) + ((four ^ 0x80808080) >> 8 & 0x00ff00ff);
+        vu pairs[2] = {{0}};
+        UNROLL for (int step = first; step < MIN(first + length, STEPS); step++) {
+            vu four = {0};
+            UNROLL for (int i = 0; i < 4; i++) {
+                vu level = (vu)nearest(values[4 * step + i] * inverse);
+                pairs[i / 2] += level;
+                four |= (level & 255) << 8 * i;
+            }
+            words[step] = (vf)four;
         }
-        int32_t front = (int32_t)((sums & 0xffff) - 256 * steps), back = (int32_t)((sums >> 16) - 256 * steps);
-        packet->starts[first / length] = dot_start(BITS(format), -zero * front, -zero * back);
-        total += front + back;
+        words[STEPS + 2 + first / length] = (vf)dot_start(BITS(format), (vi)(-zero * pairs[0]), (vi)(-zero * pairs[1]));
+        total += pairs[0] + pairs[1];
     }
-    packet->total = packet->scale * total;
+    words[STEPS] = peak / 127;
+    words[STEPS + 1] = words[STEPS] * to_float((vi)total);
 }
 
 static void quantize_task(const void *job, int row, int thread) {
     const Pass *pass = job;
     const Op *op = pass->op;
-    const float *in = (const float *)op->in + row * STRIDE(op->inputs);
-    for (int start = 0; start < op->inputs; start += GROUP) {
-        float padded[GROUP];
-        const float *values = in + start;
-        if (op->inputs - start < GROUP) {
-            memset(padded, 0, sizeof padded);
-            values = memcpy(padded, values, (op->inputs - start) * sizeof(float));
+    enum { WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
+    for (int start = 0; start < op->inputs; start += LANES * GROUP) {
+        const float *in = (const float *)op->in + row * STRIDE(op->inputs) + start;
+        int left = op->inputs - start;
+        vf values[GROUP], words[WORDS];
+        UNROLL for (int i = 0; i < GROUP; i += LANES) {
+            UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] = load(in + (lane * GROUP < left ? lane * GROUP : 0) + i);
+            transpose(values + i);
         }
-        Packet *packet = packet_at(op->out, pass->rows, row, start / GROUP);
+        for (int i = left % GROUP; left < LANES * GROUP && i % GROUP; i++) values[i][left / GROUP] = 0;
+        UNROLL for (int i = 0; i < WORDS; i++) words[i] = splat(0);
 #define FORMAT(f) \
-    case f: fill_packet(f, values, packet); break;
+    case f: fill_packets(f, values, words); break;
         switch (op->format) { EACH_FORMAT(FORMAT) }
 #undef FORMAT
+        Packet *packets = packet_at(op->out, pass->rows, row, start / GROUP);
+        UNROLL for (int i = 0; i < WORDS; i += LANES) {
+            transpose(words + i);
+            UNROLL for (int lane = 0; lane < LANES; lane++)
+                memcpy((float *)(packets + lane) + i, words + i + lane, MIN(sizeof(vf), sizeof(Packet) - 4 * i));
+        }
     }
 }
 

@@ -16,12 +16,12 @@ INLINE vi level(vf weight, vf inverse, int bits) {
     return nearest(clamp(weight * inverse, MAX(-127, -ZERO_POINT(bits)), ZERO_POINT(bits) - 1));
 }
 
-/* With few levels, it pays to try the peak on several of them and keep the best fit.
+/* It pays to try the peak on several levels, and keep the best fit.
  * Large weights count for more: a plain least-squares fit clips them, and the model does worse. */
 static vf fit_scale(const vf weights[GROUP], vf peak, int bits) {
     vf best_scale = {0}, best_fit = {0};
     for (int trial = 0; trial < 16; trial++) {
-        vf inverse = inverse_of(peak) * -(ZERO_POINT(bits) - (bits == 4 ? 1.2f : 2) + 0.17f * trial), cross = {0}, energy = {0};
+        vf inverse = inverse_of(peak) * -(ZERO_POINT(bits) - (bits == 4 ? 1.2f : bits == 6 ? 2 : 3.5f) + 0.17f * trial), cross = {0}, energy = {0};
         for (int i = 0; i < GROUP; i++) {
             vf rounded = to_float(level(weights[i], inverse, bits));
             vf weighted = rounded * magnitude(weights[i]);
@@ -54,8 +54,7 @@ static void store_levels(const vu levels[GROUP], uint8_t *block, int lane, int f
 static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int bits, vu levels[GROUP]) {
     vf peak = {0};
     for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
-    vf scale = bits < 8 ? fit_scale(weights, peak, bits) : magnitude(peak) / 127;
-    store_halves(block + 2 * lane, clamp(scale, -65504, 65504));
+    store_halves(block + 2 * lane, clamp(fit_scale(weights, peak, bits), -65504, 65504));
     vf inverse = inverse_of(load_halves(block + 2 * lane));
     for (int i = 0; i < GROUP; i++) levels[i] = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
 }

@@ -10,15 +10,20 @@ enum { WORTH_SHARING = 8192 };
 
 INLINE int within(int32_t value, int32_t limit) { return value >= 0 && value < limit; }
 
+static int counts_fit(const Program *program, const Batch *batch) {
+    if (!within(batch->row_count - 1, MIN(program->max_rows, MAX_ROWS)) || !within(batch->output_count, batch->row_count + 1)) return 0;
+    for (int i = 0; i < batch->output_count; i++)
+        if (!within(batch->outputs[i], batch->row_count)) return 0;
+    return 1;
+}
+
 /* Lists the slots that each row attends to. Returns 0 if any index is out of range. */
 static int trace_rows(Pass *pass) {
     const Program *program = pass->program;
     const Batch *batch = pass->batch;
-    if (!within(batch->row_count - 1, MIN(program->max_rows, MAX_ROWS)) || !within(batch->output_count, batch->row_count + 1)) return 0;
+    if (!counts_fit(program, batch)) return 0;
     for (int i = 0; i < batch->table_size; i++)
         if (!within(batch->table[i], program->slot_count)) return 0;
-    for (int i = 0; i < batch->output_count; i++)
-        if (!within(batch->outputs[i], batch->row_count)) return 0;
     for (int i = 0; i < batch->row_count; i++) {
         Row row = batch->rows[i];
         if (!within(row.token, program->vocabulary) || !within(row.slot, program->slot_count) || row.parent >= i) return 0;
@@ -57,7 +62,9 @@ EXPORT int sg_forward(Pool *pool, const Program *program, const Batch *batch) {
     Pass pass = {.program = program, .batch = batch, .rows = batch->row_count};
     if (!trace_rows(&pass)) return 0;
     plan_tiles(&pass);
-    for (pass.op = program->ops; pass.op < program->ops + program->op_count; pass.op++) {
+    const Op *end = program->ops + program->op_count;
+    while (!batch->output_count && end[-1].kind != OP_STORE) end--; /* the rest only leads to logits */
+    for (pass.op = program->ops; pass.op < end; pass.op++) {
         run_op(pool, &pass);
         if (pass.op->kind == OP_SCATTER) pass.rows = batch->row_count;
     }

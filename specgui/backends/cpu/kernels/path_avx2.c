@@ -44,7 +44,7 @@ INLINE void transpose(vf square[LANES]) {
 }
 
 /* Sums are kept in 16 bits, where they may wrap on the way. See `headroom` in linear.h. */
-INLINE int32_t dot_start(int bits, int32_t front, int32_t back) { return (int32_t)((uint16_t)front | (uint32_t)back << 16); }
+INLINE vi dot_start(int bits, vi front, vi back) { return (vi)(((vu)front & 0xffff) | (vu)back << 16); }
 INLINE vi dot_finish(vi sum) { return (vi)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
@@ -52,5 +52,7 @@ INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     __asm__("" : "+x"(sum)); /* or GCC gathers all the products first, and runs out of registers */
     return sum;
 }
+
+INLINE vi dot_pairs(vi sum, vi a, vi b) { return (vi)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b)); }
 
 #include "library.h"

@@ -33,12 +33,17 @@ INLINE void transpose(vf square[LANES]) {
 }
 
 /* sdot wants both sides signed: narrow weights already are, and whole bytes are centred first. */
-INLINE int32_t dot_start(int bits, int32_t front, int32_t back) { return bits < 8 ? front + back : 0; }
+INLINE vi dot_start(int bits, vi front, vi back) { return bits < 8 ? front + back : splat_int(0); }
 INLINE vi dot_finish(vi sum) { return sum; }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     int8x16_t centred = bits < 8 ? (int8x16_t)weights : veorq_s8((int8x16_t)weights, vdupq_n_s8(-128));
     return vdotq_s32(sum, centred, (int8x16_t)activations);
+}
+
+INLINE vi dot_pairs(vi sum, vi a, vi b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return (vi)((vu)sum + (vu)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 }
 
 #include "library.h"

@@ -51,15 +51,18 @@ INLINE void transpose(vf square[LANES]) {
     EACH_LANE square[i] = (vf){a[i], b[i], c[i], d[i]};
 }
 
-INLINE int32_t dot_start(int bits, int32_t front, int32_t back) { return front + back; }
+INLINE vi dot_start(int bits, vi front, vi back) { return front + back; }
 INLINE vi dot_finish(vi sum) { return sum; }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
-    typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
     typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
     unsigned_shorts w = (unsigned_shorts)weights, a = (unsigned_shorts)activations;
-    vu even = (vu)((shorts)(w & 255) * ((shorts)(a << 8) >> 8)), odd = (vu)((shorts)(w >> 8) * ((shorts)a >> 8));
+    vu even = (vu)((vs)(w & 255) * ((vs)(a << 8) >> 8)), odd = (vu)((vs)(w >> 8) * ((vs)a >> 8));
     return sum + ((vi)(even << 16) >> 16) + ((vi)even >> 16) + ((vi)(odd << 16) >> 16) + ((vi)odd >> 16);
+}
+
+INLINE vi dot_pairs(vi sum, vi a, vi b) {
+    return (vi)((vu)sum + (vu)(((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16)) + (vu)((a >> 16) * (b >> 16)));
 }
 
 EXPORT int sg_cpu_runs(const char *path) {

@@ -10,7 +10,7 @@ typedef struct {
     float shares[CHECK_ROWS * GROUP], mixture[CHECK_ROWS * CHECK_QKV];
     int8_t levels[CHECK_QKV * STRIDE(CHECK_WIDTH)];
     float scores[2 * MAX_QUERIES * SCORE_STRIDE(CHECK_ROWS)];
-    uint8_t panels[CHECK_QKV / PANEL * CEIL_DIV(CHECK_WIDTH, GROUP) * BLOCK_BYTES(8)], cache[4 * CHECK_ROWS * 160];
+    uint8_t panels[CHECK_QKV / PANEL * CEIL_DIV(CHECK_WIDTH, GROUP) * BLOCK_BYTES(8)], cache[4 * CHECK_ROWS * (2 * STRIDE(CHECK_HEAD) + 4)];
     Packet packets[CHECK_ROWS * 2 * STRIP];
     int32_t seen[CHECK_ROWS * CHECK_ROWS], outputs[CHECK_ROWS];
     Row rows[CHECK_ROWS];

@@ -8,6 +8,7 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef int16_t vs __attribute__((vector_size(4 * LANES)));
 
 /* What each path supplies. */
 INLINE vf fused(vf a, vf b, vf c); /* a * b + c, rounded once */
@@ -21,9 +22,10 @@ INLINE void store_bytes(int8_t *to, vi a);
 INLINE void transpose(vf square[LANES]);
 /* A dot product over a group, or a part of one: start, steps of four bytes a lane, finish. Weights come
  * as stored. The start is given for the first two bytes of every step, and for the last two. */
-INLINE int32_t dot_start(int bits, int32_t front, int32_t back);
+INLINE vi dot_start(int bits, vi front, vi back);
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations);
 INLINE vi dot_finish(vi sum);
+INLINE vi dot_pairs(vi sum, vi a, vi b); /* adds the products of two 16-bit numbers in each lane */
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
@@ -83,15 +85,11 @@ INLINE float fold(const vf strands[STRAND_VECTORS]) {
     return parts[0];
 }
 
-INLINE float peak_of(const float *values, int count) {
+/* Rounds `count` values to bytes, with the largest at 127, and returns the scale. */
+INLINE float to_bytes(const float *values, int count, int8_t *bytes) {
     vf peaks = {0};
     for (int i = 0; i < count; i += LANES) peaks = larger(peaks, magnitude(load(values + i)));
-    return largest_lane(peaks);
-}
-
-/* Rounds `count` values to bytes, with `peak` at 127, and returns the scale. */
-INLINE float to_bytes(const float *values, int count, float peak, int8_t *bytes) {
-    float inverse = peak > 1e-30f ? 127 / peak : 0;
+    float peak = largest_lane(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
     for (int i = 0; i < count; i += LANES) store_bytes(bytes + i, nearest(load(values + i) * inverse));
     return peak / 127;
 }

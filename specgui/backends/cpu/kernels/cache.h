@@ -1,0 +1,67 @@
+/* How keys and values lie in the cache. */
+#pragma once
+#include "rows.h"
+
+/* One head's keys or values. At 8 bits an entry is bytes, then their scale. At 16, values are half floats, and
+ * keys are integers and their scale: those multiply twice as fast, and round less. */
+typedef struct {
+    uint8_t *entries;
+    int bits, padded, bytes;
+} Head;
+
+enum { KEYS, VALUES };
+
+INLINE Head head_of(const Pass *pass, int part, int head) {
+    const Program *program = pass->program;
+    int bits = pass->op->format, padded = STRIDE(program->head_size);
+    int key_bytes = padded * bits / 8 + 4, value_bytes = bits == 16 ? 2 * padded : key_bytes;
+    size_t before = part == VALUES ? head * value_bytes : program->kv_heads * value_bytes + head * key_bytes;
+    return (Head){(uint8_t *)pass->op->table + before * program->slot_count, bits, padded, part == VALUES ? value_bytes : key_bytes};
+}
+
+INLINE uint8_t *entry_of(Head head, int slot) { return head.entries + (size_t)slot * head.bytes; }
+
+INLINE float scale_of(Head head, const uint8_t *entry) {
+    float scale;
+    memcpy(&scale, entry + head.bytes - sizeof scale, sizeof scale);
+    return scale;
+}
+
+/* Levels from the `first`, two in each lane. */
+INLINE vi read_key(int bits, const uint8_t *entry, int first) {
+    if (bits == 16) return (vi)load(entry + 2 * first);
+    int8_t bytes __attribute__((vector_size(2 * LANES)));
+    memcpy(&bytes, entry + first, sizeof bytes);
+    return (vi)__builtin_convertvector(bytes, vs);
+}
+
+/* Scales a query or a key, with zeros after it, to a length of 32,760, and returns the scale. Each level then fits
+ * 16 bits, and the product of two such vectors fits 32. */
+INLINE float to_shorts(const float *values, int padded, void *shorts) {
+    typedef int16_t narrow __attribute__((vector_size(2 * LANES)));
+    float inverse = inverse_rms(values, padded, 1e-20f) * (32760 / sqrtf(padded));
+    for (int i = 0; i < padded; i += LANES) {
+        narrow levels = __builtin_convertvector(nearest(load(values + i) * inverse), narrow);
+        memcpy((uint8_t *)shorts + 2 * i, &levels, sizeof levels);
+    }
+    return 1 / inverse;
+}
+
+static void store_task(const void *job, int row, int thread) {
+    const Pass *pass = job;
+    const Program *program = pass->program;
+    const float *in = input_row(pass->op, row) + program->heads * program->head_size;
+    float values[MAX_HEAD] = {0};
+    for (int part = KEYS; part <= VALUES; part++)
+        for (int i = 0; i < program->kv_heads; i++, in += program->head_size) {
+            Head head = head_of(pass, part, i);
+            uint8_t *entry = entry_of(head, pass->batch->rows[row].slot);
+            memcpy(values, in, program->head_size * sizeof(float));
+            if (head.bits == 16 && part == VALUES) {
+                for (int j = 0; j < head.padded; j += LANES) store_halves(entry + 2 * j, clamp(load(values + j), -65504, 65504));
+                continue;
+            }
+            float scale = head.bits == 16 ? to_shorts(values, head.padded, entry) : to_bytes(values, head.padded, (int8_t *)entry);
+            memcpy(entry + head.bytes - sizeof scale, &scale, sizeof scale);
+        }
+}
