@@ -109,8 +109,21 @@
     for (const toggle of document.querySelectorAll(".sidebar.open .toggle-button")) toggle.click();
   }
 
+  // See ui/feeds.py. If the feed fails, the server goes back to drawing through Gradio.
+  function followFeed(name, draw) {
+    const source = new EventSource(`${window.gradio_config.root}/page/feeds/${name}`);
+    let html = "";
+    source.onerror = () => source.close();
+    source.onmessage = ({ data }) => {
+      const [kept, rest] = JSON.parse(data);
+      draw(html = html.slice(0, kept) + rest);
+    };
+  }
+
   function connect(element, watch, send) {
     const unfolded = new Set(); // a redraw would fold the reasoning that the reader has opened
+    const unfold = () => unfolded.forEach((index) => element.querySelectorAll("details")[index]?.setAttribute("open", ""));
+    let followed;
     element.addEventListener("click", ({ target }) => {
       const summary = target.closest("summary"), button = target.closest("button");
       if (summary && element.closest("#live")) {
@@ -130,7 +143,13 @@
       if (Number(open?.dataset.changes) > Number(seen)) document.dispatchEvent(new Event("specgui-stale"));
       if (race) replayRace(race.closest(".race"));
       if (!element.querySelector("article")) unfolded.clear();
-      for (const index of unfolded) element.querySelectorAll("details")[index]?.setAttribute("open", "");
+      unfold();
+      const feed = element.querySelector("[data-feed]")?.dataset.feed;
+      if (feed && feed !== followed) followFeed(followed = feed, (html) => {
+        const holder = element.querySelector(`[data-feed="${feed}"]`);
+        if (holder) holder.innerHTML = html;
+        unfold();
+      });
     });
     new ResizeObserver(follow).observe(element);
   }

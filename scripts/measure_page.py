@@ -7,7 +7,6 @@
 """
 
 import shutil
-import socket
 import statistics
 import tempfile
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from launching import free_port
 from playwright.sync_api import Page, sync_playwright
 
 from specgui import Finished, Generator, Settings
@@ -25,7 +25,7 @@ from specgui.serving.service import Service
 from specgui.settings import ModelOptions, ServerOptions
 from specgui.store.conversations import Conversations
 from specgui.store.records import Conversation, Message
-from specgui.ui.chat import REDRAW_SECONDS
+from specgui.ui.chat import FEED_SECONDS
 from specgui.ui.launch import launch
 
 SETTINGS = Settings(temperature=0, max_tokens=192, cache_prompt=False)
@@ -85,12 +85,12 @@ def measure_speed(page: Page, host: ModelHost, store: Conversations) -> None:
 def measure_long_chat(page: Page, host: ModelHost, store: Conversations) -> None:
     chat, generator = prompts.read_chats(prompts.BUILT_IN)[3], host.generator()
     recorded = list(
-        generator.chat(chat, SETTINGS.changed(max_tokens=400, stream_interval=REDRAW_SECONDS, top_logprobs=3))
+        generator.chat(chat, SETTINGS.changed(max_tokens=400, stream_interval=FEED_SECONDS, top_logprobs=3))
     )
 
     def replay(*_: Any, **__: Any) -> Iterator[Any]:
         for event in recorded:
-            time.sleep(0 if isinstance(event, Finished) else REDRAW_SECONDS)
+            time.sleep(0 if isinstance(event, Finished) else FEED_SECONDS)
             yield event
 
     vars(generator)["chat"] = replay
@@ -118,9 +118,7 @@ def measure_list(store: Conversations) -> None:
 
 
 def main() -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         host = ModelHost(ModelOptions())
         launch(Service(host, ServerOptions(port=port, data_dir=folder)), SETTINGS)

@@ -3,20 +3,18 @@
 
 import argparse
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
 import tracemalloc
-import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 import psutil
+from launching import ready_server
 
 import specgui
 from specgui import machine
@@ -53,20 +51,9 @@ def start(model: str | None) -> None:
     subprocess.run([sys.executable, "-m", "specgui", "--help"], capture_output=True, check=True)
     print(f"--help: {time.perf_counter() - started:.2f} s")
     for attempt in ("First start", "Second start"):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        with tempfile.TemporaryDirectory() as folder:
-            flags = ["--port", str(port), "--data-dir", folder, *(["--model", model] if model else [])]
-            started, is_ready = time.perf_counter(), False
-            with subprocess.Popen(
-                [sys.executable, "-m", "specgui", "serve", *flags], stderr=subprocess.DEVNULL
-            ) as server:
-                while not is_ready and server.poll() is None:
-                    time.sleep(0.2)
-                    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-                        is_ready = True
-                print(f"{attempt}: {'ready' if is_ready else 'failed'} after {time.perf_counter() - started:.1f} s")
-                server.kill()
+        started = time.perf_counter()
+        with ready_server(*(["--model", model] if model else [])):
+            print(f"{attempt}: ready after {time.perf_counter() - started:.1f} s")
 
 
 def load(model: str | None) -> None:

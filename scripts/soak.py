@@ -6,11 +6,7 @@ Flags that this script does not know go to `specgui serve`.
 
 import argparse
 import random
-import socket
-import sys
-import tempfile
 import time
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -18,7 +14,7 @@ from typing import Any
 
 import gradio_client
 import openai
-import psutil
+from launching import ready_server
 
 from specgui.bench import prompts
 
@@ -57,34 +53,13 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--pause", type=float, default=1, help="seconds between a client's requests")
     arguments, flags = parser.parse_known_args()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as threads:
-        server = psutil.Popen(
-            [sys.executable, "-m", "specgui", "serve", "--port", str(port), "--data-dir", folder, *flags]
-        )
-        try:
-            while not _is_ready(url):
-                if server.poll() is not None:
-                    sys.exit("The server stopped.")
-            started = time.monotonic()
-            clients = [
-                threads.submit(client, url, n, started + 60 * arguments.minutes, arguments.pause) for n in range(4)
-            ]
-            while wait(clients, 60).not_done:
-                minute, size = (time.monotonic() - started) / 60, server.memory_info().rss / 1e6
-                print(f"Minute {minute:.0f}: {size:.0f} MB, {server.num_threads()} threads", flush=True)
-            print("Requests:", dict(sum((done.result() for done in clients), Counter[str]())))
-        finally:
-            server.kill()
-
-
-def _is_ready(url: str) -> bool:
-    time.sleep(0.5)
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
-        return True
-    return False
+    with ready_server(*flags) as (server, url), ThreadPoolExecutor(4) as threads:
+        started = time.monotonic()
+        clients = [threads.submit(client, url, n, started + 60 * arguments.minutes, arguments.pause) for n in range(4)]
+        while wait(clients, 60).not_done:
+            minute, size = (time.monotonic() - started) / 60, server.memory_info().rss / 1e6
+            print(f"Minute {minute:.0f}: {size:.1f} MB, {server.num_threads()} threads", flush=True)
+        print("Requests:", dict(sum((done.result() for done in clients), Counter[str]())))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 """Whatever a model writes becomes harmless HTML."""
 
+import asyncio
+import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 
 import pytest
 
+from specgui.ui.feeds import Feed
 from specgui.ui.markup import MATH_ATTRIBUTES, MATH_TAGS, render_markdown
 
 TAGS = MATH_TAGS | set(
@@ -92,3 +96,20 @@ def test_code_keeps_its_indentation_while_still_open():
     assert Elements(render_markdown("```python\n    if a < b:\n        pass")).text.endswith(
         "    if a < b:\n        pass\n"
     )
+
+
+def test_a_feed_rebuilds_each_drawing_in_javascripts_units():
+    async def follow(drawings):
+        feed, shown = Feed(), b""
+        changes = feed.changes()
+        for html in drawings:
+            feed.publish(html)
+            kept, rest = json.loads((await anext(changes)).removeprefix("data: "))
+            shown = shown[: 2 * kept] + rest.encode("utf-16-le")
+            assert shown.decode("utf-16-le") == html and feed.is_followed
+        feed.publish(None)
+        assert [change async for change in changes] == [] and not feed.is_followed
+
+    drawings = ["<p>🐝 a</p>", "<p>🐝 a\n\nb 🐝</p>", "<p>🐝 a\n\nb 🐞é</p>", "<h1>", "<h"]
+    with ThreadPoolExecutor(1) as thread:  # Playwright may have a loop running on this one
+        thread.submit(asyncio.run, follow(drawings)).result()

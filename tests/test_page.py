@@ -322,6 +322,22 @@ def test_two_browsers_have_their_own_chat_settings_and_stop(page, visit, server)
     eventually(lambda: [recipe["outcome"] for recipe in recipes(server)[-2:]] == ["cancelled"] * 2, 60)
 
 
+@pytest.mark.parametrize("is_blocked", [False, True], ids=["by its feed", "through Gradio, if a proxy drops that"])
+def test_a_reply_grows_on_the_page(visit, server, is_blocked):
+    page, feeds = visit(server, strict=not is_blocked), []
+    page.on("response", lambda response: "/page/feeds/" in response.url and feeds.append(response))
+    if is_blocked:
+        page.route("**/page/feeds/*", lambda route: route.abort())
+    start_endless_reply(page, "Tell a long story, with many emoji 🐝.")
+    written = len(page.inner_text("#live"))
+    eventually(lambda: len(page.inner_text("#live")) > written + 40)
+    assert [feed.status for feed in feeds] == [200] * (not is_blocked)
+    assert all(status_of(feed.url) == 204 for feed in feeds)  # nobody else can listen in
+    shown = page.inner_text("#live").split()[:-1]
+    page.click("#stop")
+    assert settled(page, 1).locator(".text").inner_text().split()[: len(shown)] == shown
+
+
 def test_a_long_chat_does_not_jump_under_a_reader(page, tmp_path):
     bring_in(page, tmp_path, [(role, f"{role} {turn}") for turn in range(200) for role in ("user", "assistant")])
     start_endless_reply(page)

@@ -15,13 +15,14 @@ from specgui.store.exchange import title_from
 from specgui.store.records import Conversation, Message, Recipe
 from specgui.text.prompts import clean
 from specgui.ui import lens, race, transcript
+from specgui.ui.feeds import Feeds
 from specgui.ui.session import PAGE, Form, Session
 from specgui.ui.writing import Writing
 
 Changes = dict[str, Any]
 
-# Each redraw costs Gradio tens of milliseconds, and the browser may share two cores with the model.
-REDRAW_SECONDS = 0.3
+# The browser may share two cores with the model, and a redraw through Gradio costs tens of milliseconds.
+FEED_SECONDS, REDRAW_SECONDS = 0.2, 0.3
 SAVE_SECONDS = 1.0
 LENS_ALTERNATIVES = 3
 SHAPING_OPTIONS = (
@@ -40,8 +41,8 @@ SHAPING_OPTIONS = (
 
 
 class Chat:
-    def __init__(self, service: Service, store: Conversations) -> None:
-        self._service, self._host, self._store = service, service.host, store
+    def __init__(self, service: Service, store: Conversations, feeds: Feeds) -> None:
+        self._service, self._host, self._store, self._feeds = service, service.host, store, feeds
 
     def store_of(self, session: Session) -> Conversations:
         return self._store.of(session.caller.visitor)
@@ -187,12 +188,10 @@ class Chat:
         try:
             events = self._service.generate(session.caller, messages, _for_page(recipes, session, generator), cancel)
             self._keep(session, asked, writing.replies, form)
-            yield self.redraw(session) | {
-                "live": transcript.render_live(writing.replies, session.lens, None),
-                "listing": True,
-            }
-            saved = drawn = 0.0
-            with closing(events):
+            with closing(events), self._feeds.opening() as feed:
+                waiting = feed.holding(transcript.render_live(writing.replies, session.lens, None))
+                yield self.redraw(session) | {"live": waiting, "listing": True}
+                saved = drawn = 0.0
                 for event in events:
                     writing.add(event)
                     now = time.monotonic()
@@ -200,11 +199,12 @@ class Chat:
                         self.store_of(session).update_replies(writing.replies, {"content"})
                         saved = now
                     # Several samples arrive in a burst; one redraw serves them all.
-                    if (
-                        now - drawn > REDRAW_SECONDS / 2 or writing.reading and writing.reading.place
-                    ) and session.is_latest(cancel):
-                        yield {"live": transcript.render_live(writing.replies, session.lens, writing.reading)}
-                        drawn = now
+                    is_due = now - drawn > (FEED_SECONDS / 2 if feed.is_followed else REDRAW_SECONDS)
+                    if (is_due or writing.reading and writing.reading.place) and session.is_latest(cancel):
+                        html, drawn = transcript.render_live(writing.replies, session.lens, writing.reading), now
+                        feed.publish(html)
+                        if not feed.is_followed:  # yielding is also how Gradio learns that a tab has closed
+                            yield {"live": feed.holding(html)}
         finally:
             cancel.set()
             writing.close()
@@ -282,6 +282,6 @@ def _for_page(recipes: Sequence[Recipe], session: Session, generator: AnyGenerat
     alternatives = LENS_ALTERNATIVES if session.lens or generator.device == "cpu" else 0
     return settings.changed(
         n=recipes[-1].sample + 1,
-        stream_interval=max(settings.stream_interval, REDRAW_SECONDS),
+        stream_interval=max(settings.stream_interval, FEED_SECONDS),
         top_logprobs=max(settings.top_logprobs, alternatives),
     )

@@ -19,6 +19,8 @@ from specgui.settings import Settings
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import LARGEST_IMPORT
 from specgui.store.presets import Presets
+from specgui.ui.chat import Chat
+from specgui.ui.feeds import Feeds
 from specgui.ui.page import build_page
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,8 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
     for warning in warnings:
         log.warning("%s", warning)
     _ignore_dropped_loops()
-    page = build_page(service, store, presets, initial, warnings)
+    feeds = Feeds()
+    page = build_page(service, Chat(service, store, feeds), presets, initial, warnings)
     style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
     with contextlib.redirect_stdout(io.StringIO()) as said:
         page.launch(
@@ -56,7 +59,7 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
             max_file_size=LARGEST_IMPORT,
             state_session_capacity=2000,
             blocked_paths=[str(folder)],
-            app_kwargs={"routes": routes(service), "middleware": [Middleware(Gate, service)]},
+            app_kwargs={"routes": [*routes(service), feeds.route], "middleware": [Middleware(Gate, service)]},
             theme=_theme(),
             favicon_path=assets / "logo.svg",
             # In the head, because Gradio rewrites the selectors of `css`.

@@ -15,7 +15,6 @@ from specgui.serving.access import Caller
 from specgui.serving.remote import NOT_OURS, RemoteGenerator
 from specgui.serving.service import Service
 from specgui.settings import Settings
-from specgui.store.conversations import Conversations
 from specgui.store.presets import Presets
 from specgui.ui import sharing
 from specgui.ui.chat import Chat
@@ -46,10 +45,8 @@ def _require_uploaded(file: dict[str, Any]) -> None:
         raise gr.Error("Only a file that was just uploaded can be used. Upload it.", print_exception=False)
 
 
-def build_page(
-    service: Service, store: Conversations, presets: Presets, initial: Settings, warnings: Sequence[str]
-) -> gr.Blocks:
-    chat, logo = Chat(service, store), (shipped_folder("assets") / "logo.svg").read_text(encoding="utf-8")
+def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings, warnings: Sequence[str]) -> gr.Blocks:
+    logo = (shipped_folder("assets") / "logo.svg").read_text(encoding="utf-8")
     if service.access.is_public:
         initial = initial.changed(max_tokens=service.allowance.usual_max_tokens(Caller(), initial.max_tokens))
     with Page(title="specgui", analytics_enabled=False, fill_width=True, delete_cache=(600, 600)) as page:
@@ -105,4 +102,15 @@ def build_page(
         library.wire(page, panel, settings)
         notebook.wire(settings)
         add_client_api(service)
-    return page.queue(max_size=WAITING_EVENTS)  # always given: on ZeroGPU the default is 1, and a page load sends more
+    page.queue(max_size=WAITING_EVENTS)  # always given: on ZeroGPU the default is 1, and a page load sends more
+    _calm_queue(page)
+    return page
+
+
+def _calm_queue(page: gr.Blocks) -> None:
+    """Left alone, it polls a thousand times a second, which stalls the kernels' threads.
+
+    It also keeps a record of each event for a monitoring page that is closed here, and sums them all up after each.
+    """
+    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.025, 0.25
+    page._queue.ANALYTICS_MAX_EVENTS = 0

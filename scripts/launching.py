@@ -1,0 +1,41 @@
+"""Starts a server for the scripts that measure one."""
+
+import socket
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def ready_server(*flags: str) -> Iterator[tuple[psutil.Process, str]]:
+    """Its process and its URL. It has a data folder of its own."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "specgui", "serve", "--port", str(port), "--data-dir", folder, *flags]
+        with psutil.Popen(command) as server:
+            try:
+                while not _is_ready(url):
+                    if server.poll() is not None:
+                        sys.exit("The server stopped.")
+                yield server, url
+            finally:
+                with suppress(psutil.NoSuchProcess):
+                    server.kill()
+
+
+def _is_ready(url: str) -> bool:
+    time.sleep(0.2)
+    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+        return True
+    return False
