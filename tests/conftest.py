@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -18,8 +19,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and more thre
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory, pytestconfig):
     cache = tmp_path_factory.mktemp("cache")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # what one worker has quantized or compiled serves the others
+        (cache := cache.parents[1] / "cache").mkdir(exist_ok=True)
     if hasattr(pytestconfig, "cache"):  # built kernels are named by their source, so they can be kept between runs
-        (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))
+        with suppress(FileExistsError):
+            (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("SPECGUI_") and name != "SPECGUI_CFLAGS"]:
             patch.delenv(name)

@@ -6,7 +6,6 @@ import os
 import shutil
 import weakref
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
@@ -155,7 +154,8 @@ def test_add_bos_token(tiny, tmp_path):
 
 
 def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkeypatch):
-    folder, cache = copy_with(tiny, tmp_path / "model"), Path(os.environ["SPECGUI_CACHE_DIR"], "weights")
+    folder, cache = copy_with(tiny, tmp_path / "model"), tmp_path / "weights"
+    monkeypatch.setattr(weights, "cache_folder", lambda: tmp_path)
 
     def load():
         activities = set()
@@ -164,9 +164,8 @@ def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkey
         ) as generator:
             return "Quantizing" in activities, ask(generator).ids
 
-    before = set(cache.glob("*.bin"))
     quantized, reply = load()
-    (file,) = set(cache.glob("*.bin")) - before
+    (file,) = cache.glob("*.bin")
     assert quantized and load() == (False, reply)
     for damage in (truncate, lambda path: path.write_bytes(bytes(path.stat().st_size))):
         damage(file)
@@ -179,7 +178,7 @@ def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setattr(weights, "_checksum", full_disk)
         assert load()[1] != reply
-    assert set(cache.glob("*.bin")) - before == {file} and not list(cache.glob(".*partial"))
+    assert set(cache.glob("*.bin")) == {file} and not list(cache.glob(".*partial"))
     os.utime(file, (0, 0))
     assert load()[0] and not file.exists()  # long unused, it made way
 
