@@ -1,7 +1,7 @@
 """Runs the draft model for replies, and keeps track of whether it pays."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from specgui.backends.base import Backend, DraftRequest, Effort, Proposal, Segment
 from specgui.engine.cache import Lane, SlotPool
@@ -51,6 +51,9 @@ class DraftModel:
         """It is kept in proportion to the target's, so that it follows the machine's pace while the draft rests."""
         return self._costs.seconds(rows, keys) * self._target_costs.seconds(8, 0) / self._usual_pass
 
+    def step_seconds(self, lanes: Collection[Lane]) -> float:
+        return self.seconds(*_step_shape(lanes))
+
     def follow(self, reply: Reply) -> Lane:
         """The draft's view of the reply, with whatever is cached taken up."""
         context = self.backend.capacity.context
@@ -97,8 +100,7 @@ class DraftModel:
         started = time.perf_counter()
         proposal = self.backend.draft(requests, spare, effort, self._vocabulary)
         if not self.backend.asynchronous:
-            keys = max(len(lane.tokens) for lane in lanes.values())
-            self._observe(len(lanes) + 1, keys, (time.perf_counter() - started) / proposal.steps)
+            self._observe(*_step_shape(lanes.values()), (time.perf_counter() - started) / proposal.steps)
         self.pool.release(spare)
         for lane, request in zip(lanes.values(), requests, strict=True):
             lane.commit(request.opening.slots)
@@ -109,3 +111,8 @@ class DraftModel:
 
     def _known(self, token: int) -> int:
         return token if token < self._vocabulary else 0
+
+
+def _step_shape(lanes: Collection[Lane]) -> tuple[int, int]:
+    """The rows and keys that a usual step is booked under."""
+    return len(lanes) + 1, max(len(lane.tokens) for lane in lanes)

@@ -149,8 +149,7 @@ class Speculator:
         reading = time.perf_counter() - started
         proposal: Proposal = model.propose(lanes, depths, effort)
         round_.held, round_.draft_seconds = proposal.held, time.perf_counter() - started
-        keys = max(len(lane.tokens) for lane in lanes.values())
-        round_.usual_draft_seconds = proposal.steps * model.seconds(len(lanes) + 1, keys)
+        round_.usual_draft_seconds = proposal.steps * model.step_seconds(lanes.values())
         if model.backend.asynchronous:  # the device is still at it, so the clock has not seen the cost
             round_.draft_seconds = max(round_.draft_seconds, reading + round_.usual_draft_seconds)
         return dict(zip(lanes, proposal.guesses, strict=True))
@@ -179,8 +178,8 @@ class Speculator:
         return lanes
 
     def _effort(self, model: DraftModel, lanes: dict[Reply, Lane], round_: Round, room: int) -> Effort:
-        rate, keys = self._rate(round_), max(len(lane.tokens) for lane in lanes.values())
-        step_cost = rate * model.seconds(len(lanes) + 1, keys)
+        rate = self._rate(round_)
+        step_cost = rate * model.step_seconds(lanes.values())
         base = self._seconds(round_.rows, round_)
         # The rows that cost little between them, and the price of one more.
         budget = 1
