@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import weakref
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -77,11 +78,11 @@ class Kernels:
         memory = allocate(megabytes << 20)
         memory.fill(1)
         medians = []
-        for streams in (1, 2, 4):
+        for streams, prefetches in product((1, 2, 4), (False, True)):
             seconds = []
-            for _ in range(7):
+            for _ in range(5):
                 started = time.perf_counter()
-                self.library.sg_read(self.pool, memory.ctypes.data, megabytes, streams)
+                self.library.sg_read(self.pool, memory.ctypes.data, megabytes, streams, prefetches)
                 seconds.append(time.perf_counter() - started)
             medians.append(float(np.median(seconds)))
         return len(memory) / min(medians)

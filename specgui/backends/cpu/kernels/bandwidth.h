@@ -7,7 +7,7 @@ enum { READ_CHUNK = 1 << 20 };
 
 typedef struct {
     const uint8_t *memory;
-    int streams;
+    int streams, prefetches;
 } Reading;
 
 static void read_task(const void *job, int chunk, int thread) {
@@ -18,15 +18,17 @@ static void read_task(const void *job, int chunk, int thread) {
     for (int at = 0; at < length; at += 256)
         for (int stream = 0; stream < reading->streams; stream++) {
             const uint8_t *from = start + stream * length + at;
-            UNROLL for (int i = 0; i < 256; i += 64) prefetch((uintptr_t)from + 4096 + i);
+            if (reading->prefetches)
+                UNROLL for (int i = 0; i < 256; i += 64) prefetch((uintptr_t)from + 4096 + i);
             UNROLL for (int i = 0; i < 256; i += sizeof(vi)) seen |= (vi)load(from + i);
         }
     volatile vi kept = seen;
     (void)kept;
 }
 
-/* `streams` is how many places each thread reads at once: 1, 2 or 4. CPUs differ in which is best. */
-EXPORT void sg_read(Pool *pool, const uint8_t *memory, int chunks, int streams) {
-    Reading reading = {memory, streams};
+/* `streams` is how many places each thread reads at once: 1, 2 or 4. CPUs differ in which is best,
+ * and in whether prefetching helps or gets in the way of their own. */
+EXPORT void sg_read(Pool *pool, const uint8_t *memory, int chunks, int streams, int prefetches) {
+    Reading reading = {memory, streams, prefetches};
     run_parallel(pool, read_task, &reading, chunks);
 }
