@@ -60,6 +60,9 @@ class PassCosts:
         shares, scales = self._shares_of(rows, keys), self._scales()
         expected = shares @ self._parts
         surprise = np.clip(np.log(max(seconds, 1e-9) / expected), -2, 0.7)  # one stall must not spoil the picture
+        if surprise < -JITTER and self._scatter < JITTER / 2:
+            # Stalls only slow a pass. One that is quick in a calm spell shows that the picture is out of date.
+            self._doubt += np.diag(np.maximum(0, (0.6 * scales) ** 2 - self._doubt.diagonal()))
         self._scatter += 0.25 * (abs(surprise) - self._scatter)
         jitter = max(JITTER, self._scatter)
         # A machine that changes its pace may have changed in other ways too.
