@@ -9,6 +9,7 @@ from tiny_models import save_llama
 
 import specgui
 from specgui.engine import costs
+from specgui.engine.draft_model import Account
 from specgui.engine.lookup import Lookup
 
 LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_penalty": 1.5}
@@ -29,15 +30,15 @@ def on_machine(monkeypatch, tiny):
 
         setattr(backend, name, call)
 
-    def load(draft, free_rows, draft_step):
+    def load(draft, free_rows, draft_step, draft_row=0, **options):
         """A pass costs 1 up to `free_rows`, and in proportion past that."""
         clock[0] += 1
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(costs, "_time_pass", lambda *_: 1)
-            generator = specgui.load(tiny, draft=draft, backend="cpu")
+            generator = specgui.load(tiny, draft=draft, backend="cpu", **options)
         engine = engine_of(generator)
         charge(engine.target, "forward", lambda segments, _: max(1, sum(len(s.tokens) for s in segments) / free_rows))
-        charge(engine.draft, "forward", lambda *_: draft_step)
+        charge(engine.draft, "forward", lambda segments, _: draft_step + draft_row * len(segments[0].tokens))
         charge(engine.draft, "draft", lambda _, proposal: proposal.steps * draft_step)
         engine.__init__(engine.target, engine.draft)
         loaded.append(generator)
@@ -91,9 +92,25 @@ def test_a_draft_that_does_not_pay_backs_off_says_so_and_is_tried_again(
     on_machine, tiny_draft, tmp_path, kind, draft_step
 ):
     generator = on_machine(save_llama(tmp_path, seed=9) if kind == "useless" else tiny_draft, 8, draft_step)
-    first, second = (ask(generator, **LONG) for _ in range(2))
+    first, second = (ask(generator, **LONG | {"max_tokens": n}) for n in (400, 2 * Account.LONGEST_REST))
     assert min(first.stats.tokens_per_second, second.stats.tokens_per_second) > 0.95
     assert "backed off" in first.end.notices[-1] and second.stats.draft_seconds > 0
+
+
+@pytest.mark.parametrize(("draft_row", "least", "most"), [(0.02, 192, 256), (0.001, 832, 896)])
+def test_a_draft_reads_as_much_of_a_long_prompt_as_is_cheap_and_keeps_it_for_the_next_turn(
+    on_machine, tiny_draft, monkeypatch, draft_row, least, most
+):
+    generator, views = on_machine(tiny_draft, 8, 0.05, draft_row, context=2048), []
+    model = engine_of(generator).speculator.model
+    catch_up = model.catch_up
+    monkeypatch.setattr(model, "catch_up", lambda lanes: (views.append(lanes[0].pending), catch_up(lanes)))
+    prompt, read = random.Random(0).choices(range(10, 200), k=1510), []
+    for length in (1480, 1510):
+        views.clear()
+        list(generator.complete(prompt[:length], specgui.Settings(max_tokens=4, speculation="draft")))
+        read.append(views[0])
+    assert least <= read[0] <= most and read[1] <= 32
 
 
 def test_draft_tokens_fixes_the_size(on_machine, tiny_draft):

@@ -11,8 +11,9 @@ from specgui.sampling.noise import Purpose
 
 SPARE_SLOTS = 64
 OPENING_ROWS = 16
-# Of a long prompt the draft reads the opening and the end: the middle costs more than it helps.
-OPENING, RECENT, CUT_STEP = 128, 512, 256
+# Of a long prompt the draft reads the opening and the end. More would help it a little, but the reply stands still
+# meanwhile, and may be short. So it reads for the time of a few of the target's passes, within these limits.
+OPENING, CUT_STEP, LEAST_READ, WIDEST_VIEW, READING_PASSES = 48, 64, 256, 896, 4
 
 
 class Account:
@@ -56,16 +57,9 @@ class DraftModel:
 
     def follow(self, reply: Reply) -> Lane:
         """The draft's view of the reply, with whatever is cached taken up."""
-        context = self.backend.capacity.context
-        if reply.draft_lane and len(reply.draft_lane.tokens) >= context:
+        if reply.draft_lane and len(reply.draft_lane.tokens) >= self.backend.capacity.context:
             reply.release_draft()
-        if not reply.draft_lane:
-            tokens = reply.lanes[0].tokens
-            opening, recent, step = min(OPENING, context // 8), min(RECENT, context // 4), min(CUT_STEP, context // 8)
-            # The cut moves in steps, so that the next turn usually finds its beginning cached.
-            cut = max(0, len(tokens) - opening - recent) // step * step
-            view = tokens[:opening] + tokens[opening + cut :]
-            reply.draft_lane = Lane(self.pool, map(self._known, view), reply.namespace)
+        reply.draft_lane = reply.draft_lane or self._widest_cheap_view(reply)
         reply.draft_lane.take_up_cached()
         return reply.draft_lane
 
@@ -105,6 +99,22 @@ class DraftModel:
         for lane, request in zip(lanes.values(), requests, strict=True):
             lane.commit(request.opening.slots)
         return proposal
+
+    def _widest_cheap_view(self, reply: Reply) -> Lane:
+        """The cut moves in steps, so that the next turn finds this one's view cached."""
+        tokens, context = reply.lanes[0].tokens, self.backend.capacity.context
+        opening, step, widest = min(OPENING, context // 8), min(CUT_STEP, context // 8), min(WIDEST_VIEW, context // 2)
+        token_seconds = self.seconds(self.backend.capacity.chunk, 0) / self.backend.capacity.chunk
+        affordable = max(LEAST_READ, READING_PASSES * self._target_costs.seconds(1, 0) / token_seconds)
+        cut = max(0, len(tokens) - widest + step - 1) // step * step
+        while True:
+            lane = Lane(self.pool, map(self._known, tokens[:opening] + tokens[opening + cut :]), reply.namespace)
+            lane.take_up_cached()
+            # Every view shares the opening, so having that cached is no reason to prefer a wider one.
+            if min(len(lane.tokens), lane.pending + opening) <= affordable:
+                return lane
+            lane.release()
+            cut += step
 
     def _observe(self, rows: int, keys: float, seconds: float) -> None:
         self._costs.observe(rows, keys, seconds * self._usual_pass / self._target_costs.seconds(8, 0))
