@@ -52,14 +52,14 @@ def compare_speculation(
     report: Report,
     between: Callable[[], None],
 ) -> dict[str, list[Run]]:
-    """The modes take turns on each chat, so that a change in the machine's load hits all alike."""
+    """The modes take turns on each chat, and at going first, so that the machine's load hits all alike."""
     plain = settings.changed(speculation="off", cache_prompt=False)
     modes = {SPECULATIVE: (generator, settings.changed(cache_prompt=False)), TARGET: (generator, plain)}
     modes |= {DRAFT: (draft, plain)} if draft else {}
     runs: dict[str, list[Run]] = {mode: [] for mode in modes}
     for index, chat in enumerate([BURN_IN] * burn_in + list(chats)):
         report("Benchmarking", index / (burn_in + len(chats)))
-        for mode, (model, its_settings) in modes.items():
+        for mode, (model, its_settings) in list(modes.items())[:: -1 if (index - burn_in) % 2 else 1]:
             runs[mode].append(timed(model, chat, its_settings))
         if index >= burn_in:
             between()
