@@ -57,7 +57,8 @@ def main() -> None:
         started = time.monotonic()
         clients = [threads.submit(client, url, n, started + 60 * arguments.minutes, arguments.pause) for n in range(4)]
         while wait(clients, 60).not_done:
-            minute, size = (time.monotonic() - started) / 60, server.memory_info().rss / 1e6
+            minute, memory = (time.monotonic() - started) / 60, server.memory_info()
+            size = (memory.rss - getattr(memory, "shared", 0)) / 1e6  # the system drops mapped files as it likes
             print(f"Minute {minute:.0f}: {size:.1f} MB, {server.num_threads()} threads", flush=True)
         print("Requests:", dict(sum((done.result() for done in clients), Counter[str]())))
 
