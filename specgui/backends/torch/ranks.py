@@ -66,7 +66,6 @@ class Session:
         self.lost: int | None = None
         self._is_leaving = False
         self._group = distributed.new_group(backend="nccl" if on_gpus else "gloo", timeout=STALLED)
-        self._group_name = self._group.group_name  # a compiled pass can hold this, but not the group
         self._lifeline = distributed.new_group(backend="gloo", timeout=IDLE)
         self._on_gpus, self._peers = on_gpus, [0] if self.rank else list(range(1, self.count))
         self._watchers = [threading.Thread(target=self._watch, args=(peer,), daemon=True) for peer in self._peers]
@@ -74,7 +73,7 @@ class Session:
             watcher.start()
 
     def sum_ranks(self, x: Tensor) -> Tensor:
-        return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", self._group_name))
+        return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", self._group))
 
     def share(self, tensors: Sequence[Tensor]) -> None:
         """Fill these with rank 0's."""
