@@ -35,6 +35,13 @@ def test_our_modules_import_without_those_that_windows_lacks():
                 assert not names & posix_only, path
 
 
+def test_gradio_still_has_the_private_settings_that_the_page_changes():
+    import gradio
+
+    queue = gradio.Blocks(analytics_enabled=False).queue()._queue
+    assert queue.sleep_when_free and queue.progress_update_sleep_when_free and queue.ANALYTICS_MAX_EVENTS
+
+
 def test_help_imports_nothing_heavy():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "specgui", "--help"], cwd=ROOT, capture_output=True, text=True
