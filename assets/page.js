@@ -28,6 +28,17 @@
     return plainFetch(resource, { ...options, headers });
   };
 
+  // Gradio reloads the page by itself when a lost server comes back.
+  window.addEventListener("pagehide", () => {
+    try { sessionStorage.setItem("specgui-unsent", one("#message textarea").value); } catch { /* see above */ }
+  });
+  function restoreUnsent() {
+    const box = one("#message textarea"), unsent = recall("specgui-unsent");
+    if (!unsent || box.value) return;
+    box.value = unsent;
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+
   // The chat follows a growing reply only while the reader is at its end.
   let following = true, lastTop = 0;
   function follow() {
@@ -185,7 +196,12 @@
       window.addEventListener("focus", check);
       document.addEventListener("specgui-stale", check);
     },
+    followOtherTabs(element, watch, send) {
+      connect(element, watch, send);
+      window.addEventListener("focus", () => one("[data-conversation]") && send({ action: "catch-up" }));
+    },
     remembered() {
+      restoreUnsent();
       const theme = recall("specgui-theme");
       if (theme) document.body.classList.toggle("dark", theme === "dark");
       if (isNarrow()) closeSidebars();

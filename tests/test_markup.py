@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 from specgui.ui.feeds import Feed
-from specgui.ui.markup import MATH_ATTRIBUTES, MATH_TAGS, render_markdown
+from specgui.ui.markup import MATH_ATTRIBUTES, MATH_TAGS, render_markdown, render_typed
 
 TAGS = MATH_TAGS | set(
     "p br em strong s code pre div span button a ul ol li blockquote hr h1 h2 h3 h4 h5 h6 "
@@ -63,10 +63,15 @@ def test_no_mix_of_fragments_gets_past_the_allowed_elements():
     chance = random.Random(0)
     for _ in range(4000):
         text = "".join(chance.choices(FRAGMENTS, k=chance.randint(1, 9)))
-        for wrapped in (text, f"$${text}$$"):
-            for tag, attributes in Elements(render_markdown(wrapped)).found:
-                assert tag in TAGS and attributes.keys() <= ATTRIBUTES, wrapped
-                assert not attributes.get("href", "").lower().startswith("javascript:"), wrapped
+        for html in (render_markdown(text), render_markdown(f"$${text}$$"), render_typed(f"{text}\n```\n{text}")):
+            for tag, attributes in Elements(html).found:
+                assert tag in TAGS and attributes.keys() <= ATTRIBUTES, text
+                assert not attributes.get("href", "").lower().startswith("javascript:"), text
+
+
+def test_only_fenced_code_is_drawn_in_a_users_message():
+    drawn = Elements(render_typed("# a *b*\n```python\nif x < 1: pass\n```\n`c`"))
+    assert drawn.text == "# a *b*\npythonCopyif x < 1: pass\n`c`" and ("span", {"class": "k"}) in drawn.found
 
 
 @pytest.mark.parametrize(

@@ -322,6 +322,21 @@ def test_two_browsers_have_their_own_chat_settings_and_stop(page, visit, server)
     eventually(lambda: [recipe["outcome"] for recipe in recipes(server)[-2:]] == ["cancelled"] * 2, 60)
 
 
+def test_a_tab_catches_up_with_another_and_keeps_unsent_text_over_a_reload(page, server):
+    say(page, "One")
+    other = page.context.new_page()
+    other.goto(server.url)
+    settled(other, 1)
+    say(other, "Two")
+    page.evaluate("dispatchEvent(new Event('focus'))")  # headless tabs never lose it
+    expect(page.locator(QUESTIONS)).to_have_text(["One", "Two"])
+    page.fill(MESSAGE, "Three")
+    page.reload()
+    expect(page.locator(MESSAGE)).to_have_value("Three")
+    page.click("#send")
+    expect(page.locator(QUESTIONS)).to_have_text(["One", "Two", "Three"])
+
+
 @pytest.mark.parametrize("is_blocked", [False, True], ids=["by its feed", "through Gradio, if a proxy drops that"])
 def test_a_reply_grows_on_the_page(visit, server, is_blocked):
     page, feeds = visit(server, strict=not is_blocked), []
@@ -403,7 +418,7 @@ def test_loading_switching_models_and_surviving_a_kill(visit, tiny, tiny_draft, 
         server.flags[1] = str(tiny)
         server.start()
         page.reload()
-        expect(settled(page, 2)).to_contain_text("Interrupted")
+        expect(settled(page, 2)).to_contain_text("Unfinished")
         assert page.locator(REPLIES).last.inner_text().split()[:4] == begun
         enter("#draft", tiny_draft)
         expect(page.locator("#status .ready")).to_contain_text(f"draft: {tiny_draft.name}")

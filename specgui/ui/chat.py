@@ -149,6 +149,17 @@ class Chat:
         return "".join(chips)
 
     def redraw(self, session: Session) -> Changes:
+        changes = self._render(session)
+        session.drawn = hash(changes["history"])
+        return changes
+
+    def catch_up(self, session: Session) -> Changes:
+        """Show what another tab has done to this conversation, if anything."""
+        before = session.drawn
+        changes = {} if session.is_busy else self.redraw(session)
+        return {} if session.drawn == before else {name: changes[name] for name in ("history", "stats")}
+
+    def _render(self, session: Session) -> Changes:
         changes = {"live": "", "alert": "", "busy": session.is_busy}
         if not (conversation := self.store_of(session).get(session.conversation)):
             return changes | {"history": f'<div data-conversation="">{transcript.render_welcome()}</div>', "stats": ""}

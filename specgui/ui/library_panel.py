@@ -31,7 +31,7 @@ class LibraryPanel:
             max_lines=1,
             elem_id="search",
         )
-        self.listing = live_html("conversations")
+        self.listing = live_html("conversations", "followOtherTabs")
         with gr.Accordion("Export and import", open=False):
             self._exports = {
                 ".md": gr.Button("Export as Markdown", size="sm"),
@@ -94,6 +94,8 @@ class LibraryPanel:
         with warning_on_error():
             if action == "open":
                 return self._open(session, key)
+            if action == "catch-up":
+                return self._panel.updates(self._chat.catch_up(session)) | {self.listing: self.render(session)}
             if action == "rename":
                 self._chat.store_of(session).update(key, title=exchange.title_from(clean(text)))
             elif action == "more":

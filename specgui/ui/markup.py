@@ -1,4 +1,4 @@
-"""A model's Markdown as HTML. Raw HTML stays text, and nothing is fetched."""
+"""Messages' text as HTML. Raw HTML stays text, and nothing is fetched."""
 
 import re
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from pygments.util import ClassNotFound
 
 LONGEST_FORMULA, LONGEST_HIGHLIGHT = 4000, 40_000
 BRACKETED = re.compile(rf"\\\[(.{{1,{LONGEST_FORMULA}}}?)\\\]", re.DOTALL)
+FENCED = re.compile(r"^```([\w+#-]*)\n(.*?)(?:^```$\n?|\Z)", re.DOTALL | re.MULTILINE)
 MATH_TAGS = frozenset(
     "math mrow mi mn mo ms mtext mspace mfrac msqrt mroot msub msup msubsup munder mover munderover "
     "mtable mtr mtd mstyle mpadded mphantom menclose".split()
@@ -116,3 +117,10 @@ def render_markdown(text: str) -> str:
     summary = "Reasoning" if thought[2] else "Reasoning…"
     folded = f'<details class="thought"><summary>{summary}</summary>{_parser().render(thought[1])}</details>'
     return folded + _parser().render(text[thought.end() :])
+
+
+def render_typed(text: str) -> str:
+    """A user's message is not Markdown, but for the code that they fenced."""
+    first, *rest = FENCED.split(text)
+    blocks = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+    return escape(first) + "".join(_code_block(code, language) + escape(after) for language, code, after in blocks)

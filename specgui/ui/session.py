@@ -18,6 +18,7 @@ class Session:
     attachments: list[tuple[Attachment, int | None]] = field(default_factory=list)  # each with its token cost
     lens: bool = False
     shown: int = PAGE
+    drawn: int = 0  # a hash of the history that is showing
     search: str = ""
     listed: int = 50
     _cancel: threading.Event | None = None

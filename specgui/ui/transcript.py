@@ -6,7 +6,7 @@ from html import escape
 from specgui.events import Progress
 from specgui.store.records import Figures, Message, Outline
 from specgui.ui import lens
-from specgui.ui.markup import render_markdown
+from specgui.ui.markup import render_markdown, render_typed
 
 EXAMPLES = (
     "Explain how a heat pump can be more than 100% efficient.",
@@ -14,7 +14,7 @@ EXAMPLES = (
     "Plan a picnic for six people, with a shopping list.",
     "Tell a short story about a robot who keeps bees.",
 )
-OUTCOMES = {"cancelled": "Stopped", "length": "Reached max_tokens", "unfinished": "Interrupted"}
+OUTCOMES = {"cancelled": "Stopped", "length": "Reached max_tokens", "unfinished": "Unfinished"}
 
 
 def button(label: str, action: str, target: str | None = None, title: str = "", enabled: bool = True) -> str:
@@ -88,7 +88,7 @@ def render_message(message: Message, outline: Outline, with_lens: bool) -> str:
             f"<pre>{escape(file.text[:20_000])}</pre></details>"
             for file in message.attachments
         )
-        body = f'<div class="bubble">{files}<div class="text">{escape(message.content)}</div></div>'
+        body = f'<div class="bubble">{files}<div class="text">{render_typed(message.content)}</div></div>'
     else:
         body = render_reply(message, with_lens) + _footnotes(message, with_lens)
         actions += [button("Regenerate", "regenerate", message.id), button("Continue", "continue", message.id)]
