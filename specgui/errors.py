@@ -1,5 +1,7 @@
 """Errors that are meant for the user: each names a cause and a way out."""
 
+import sys
+
 
 class SpecguiError(Exception):
     """Something that the user can put right. Show the message, not a traceback."""
@@ -27,3 +29,8 @@ class TooLargeError(InputError):
 
 class ForbiddenError(InputError):
     """Only the owner may do this."""
+
+
+def how_to_install(package: str) -> str:
+    """It names the interpreter, since scripts/run keeps an environment that the shell's pip does not know."""
+    return f'Run: "{sys.executable}" -m pip install {package}'

@@ -13,7 +13,7 @@ from pathlib import Path
 from specgui.bench import output, prompts, runs
 from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine
-from specgui.errors import SpecguiError
+from specgui.errors import SpecguiError, how_to_install
 from specgui.generator import Generator
 from specgui.loading import DEFAULT_CONTEXT, Loader
 from specgui.settings import ModelOptions, Settings
@@ -87,7 +87,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     """Before the runs, so that their time is not lost."""
     for flag, module in {"plot": "matplotlib", "wandb": "wandb"}.items():
         if getattr(arguments, flag) and not importlib.util.find_spec(module):
-            raise SpecguiError(f'--{flag} needs {module}. In the checkout, run: pip install ".[{flag}]"')
+            raise SpecguiError(f"--{flag} needs {module}. {how_to_install(module)}")
     for path in map(Path, filter(None, (arguments.output, arguments.plot))):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise SpecguiError(f"Cannot write {path}. Name a file in a folder that exists and can be written.")

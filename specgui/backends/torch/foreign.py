@@ -13,7 +13,7 @@ from specgui.backends.torch import devices
 from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.maker import TorchMaker
 from specgui.backends.torch.network import Inputs
-from specgui.errors import SpecguiError
+from specgui.errors import SpecguiError, how_to_install
 from specgui.files import read_json_object
 from specgui.memory import is_out_of_memory
 from specgui.model import hub
@@ -34,7 +34,7 @@ SLOW = "transformers cannot share this architecture's cache, so each token recom
 class ForeignMaker(TorchMaker):
     def __init__(self, options: ModelOptions) -> None:
         if not importlib.util.find_spec("transformers"):
-            raise SpecguiError('--backend transformers needs that library. Run: pip install ".[transformers]"')
+            raise SpecguiError(f"--backend transformers needs that library. {how_to_install('transformers')}")
         given = options.model_dump(exclude_defaults=True)
         if name := next((name for name in OURS_ONLY if given.get(name) not in (None, False, "none")), None):
             raise SpecguiError(f"--{name.replace('_', '-')} does not apply to --backend transformers. Leave it out.")
