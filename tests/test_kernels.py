@@ -82,8 +82,8 @@ def rounded_to_bytes(x, group, bits=4):
     peak = np.abs(padded).max(-1)
     if bits > 4:  # room for sums in 16 bits
         pairs = padded.reshape(*padded.shape[:-1], 8, 2, 2)
-        parts = np.add.reduceat(np.abs(pairs).sum(-1), [0, 4], -2)
-        peak = np.maximum(peak, parts.max((-2, -1)) * 127 / 251 if bits == 8 else parts.sum(-2).max(-1) * 127 / 1014)
+        parts = np.add.reduceat(np.abs(pairs).sum(-1), [0, 3, 6], -2)
+        peak = np.maximum(peak, parts.max((-2, -1)) * 127 / 252 if bits == 8 else parts.sum(-2).max(-1) * 127 / 1014)
         peak = np.maximum(peak, np.abs(pairs.sum(-1)).max((-2, -1)) * (bits == 8))
     scale = np.maximum(peak[..., None], 1e-30) / 127
     return (np.rint(padded / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]

@@ -20,16 +20,16 @@ INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
     return (Packet *)packets + ((size_t)group / STRIP * rows + row) * STRIP + group % STRIP;
 }
 
-/* A group is summed in halves if they have their own scales, or if 16 bits would not hold the whole. */
-enum { STEPS = GROUP / 4 };
-INLINE int steps_in_part(int format) { return format & HALVED || (SHORT_SUMS && BITS(format) == 8) ? STEPS / 2 : STEPS; }
+/* A group is summed in parts if its halves have their own scales, or if 16 bits would not hold the whole. */
+enum { STEPS = GROUP / 4, SHORT_PART = 3 };
+INLINE int steps_in_part(int format) { return format & HALVED ? STEPS / 2 : SHORT_SUMS && BITS(format) == 8 ? SHORT_PART : STEPS; }
 
 /* The value to put at 127, so that no weights can overflow a 16-bit sum. That saves a third of the work on
  * AVX2, and every path does it, so that all give the same result.
  *
  * One multiplication adds two neighbouring inputs, times unsigned weights. A sum then gathers that pair
- * from half the steps at 8 bits, and from all at 6. The limits allow for rounding. They seldom bind in
- * a group with an outlier, which is where precision is short. Whole 8-bit groups would add 40% to the KL. */
+ * from SHORT_PART steps at 8 bits, and from all at 6. The limits allow for rounding. They seldom bind in
+ * a group with an outlier, which is where precision is short. Longer parts are faster, and less accurate. */
 INLINE vf headroom(int bits, const vf values[GROUP]) {
     vf peak = {0}, size = {0}, sizes[MAX_PARTS][4] = {{{0}}};
     UNROLL for (int step = 0; step < STEPS; step++)
@@ -37,11 +37,11 @@ INLINE vf headroom(int bits, const vf values[GROUP]) {
             const vf *value = values + 4 * step + i;
             peak = larger(peak, magnitude(*value));
             if (bits == 8 && i % 2) peak = larger(peak, magnitude(value[-1] + *value));
-            sizes[bits == 8 ? step / (STEPS / 2) : 0][i] += magnitude(*value);
+            sizes[bits == 8 ? step / SHORT_PART : 0][i] += magnitude(*value);
         }
     UNROLL for (int part = 0; part < MAX_PARTS; part++)
         size = larger(size, larger(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
-    return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 251));
+    return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 252));
 }
 
 /* Quantizes LANES groups, one in each lane. `words` gets the fields of their packets, in order. */
@@ -52,7 +52,7 @@ INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
     const int length = steps_in_part(format);
     UNROLL for (int first = 0; first < STEPS; first += length) {
         vu pairs[2] = {{0}};
-        UNROLL for (int step = first; step < first + length; step++) {
+        UNROLL for (int step = first; step < MIN(first + length, STEPS); step++) {
             vu four = {0};
             UNROLL for (int i = 0; i < 4; i++) {
                 vu level = (vu)nearest(values[4 * step + i] * inverse);
@@ -102,7 +102,7 @@ typedef struct {
 } Strip;
 
 INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
-    const int bits = BITS(format), steps = steps_in_part(format), parts = STEPS / steps, vectors = vectors_for(rows);
+    const int bits = BITS(format), steps = steps_in_part(format), parts = CEIL_DIV(STEPS, steps), vectors = vectors_for(rows);
     vf total[TILE_ROWS][TILE_VECTORS];
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
     EACH_SUM total[r][v] = load(&totals[r][column + v * LANES]);
@@ -117,7 +117,7 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
         vi sum[TILE_ROWS][TILE_VECTORS], earlier[TILE_ROWS][TILE_VECTORS];
         UNROLL for (int part = 0; part < parts; part++) {
             EACH_SUM sum[r][v] = splat_int(packets[r * STRIP].starts[part]);
-            UNROLL for (int turn = 0; turn < steps; turn++) {
+            UNROLL for (int turn = 0; turn < MIN(steps, STEPS - part * steps); turn++) {
                 /* Steps that share a word run together, so that it need not be held in a register. */
                 int step = bits == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
                 if (fetches_evenly(rows))
