@@ -24,6 +24,8 @@ FRAGMENTS = [
         "&lt;b&gt;",
         "![a](http://other.example/a.png)",
         "[a](javascript:x)",
+        '[a](javascript":x)',
+        "![a](/v1/models)",
     ),
     *(
         "```",
@@ -66,7 +68,7 @@ def test_no_mix_of_fragments_gets_past_the_allowed_elements():
         for html in (render_markdown(text), render_markdown(f"$${text}$$"), render_typed(f"{text}\n```\n{text}")):
             for tag, attributes in Elements(html).found:
                 assert tag in TAGS and attributes.keys() <= ATTRIBUTES, text
-                assert not attributes.get("href", "").lower().startswith("javascript:"), text
+                assert attributes.get("href", "http://").startswith("http://"), text
 
 
 def test_only_fenced_code_is_drawn_in_a_users_message():

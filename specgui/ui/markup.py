@@ -94,6 +94,8 @@ def _render_link(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) ->
 @lru_cache(1)
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
+    # Any other link would run something, or point into this server.
+    parser.validateLink = lambda url: url.lower().startswith(("http://", "https://", "mailto:"))  # type: ignore[method-assign]
     # No space inside the dollars and no digit after them, so that prices stay prices.
     parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, allow_labels=False, double_inline=True)
     parser.use(texmath_plugin, delimiters="brackets")
