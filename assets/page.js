@@ -197,8 +197,11 @@
       document.addEventListener("specgui-stale", check);
     },
     followOtherTabs(element, watch, send) {
-      connect(element, watch, send);
-      window.addEventListener("focus", () => one("[data-conversation]") && send({ action: "catch-up" }));
+      let acted = 0; // closing the dialog of a rename or a deletion also returns the focus
+      connect(element, watch, (data) => { acted = Date.now(); send(data); });
+      window.addEventListener("focus", () => {
+        if (one("[data-conversation]") && Date.now() - acted > 1000) send({ action: "catch-up" });
+      });
     },
     remembered() {
       restoreUnsent();
