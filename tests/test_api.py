@@ -9,6 +9,7 @@ from servers import api_server, hosting, status_of
 from support import ask, assert_all_slots_free, engine_of, eventually, user
 
 from specgui.serving.host import Status
+from specgui.serving.service import Service
 
 REQUEST = {"model": "any", "messages": user("Hello there"), "seed": 1, "max_tokens": 32}
 
@@ -116,7 +117,9 @@ def test_bad_bodies(port, body, status):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_ends_the_reply(port, generator, client, stream):
+def test_hanging_up_ends_the_reply(port, generator, client, stream, monkeypatch):
+    held, generate = [], Service.generate  # held, so that the garbage collector cannot be what closes them
+    monkeypatch.setattr(Service, "generate", lambda *given: held.append(generate(*given)) or held[-1])
     body = json.dumps(REQUEST | {"stream": stream, "max_tokens": 10**6, "ban_eos_token": True}).encode()
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.sendall(
@@ -124,6 +127,7 @@ def test_hanging_up_ends_the_reply(port, generator, client, stream):
         )
         eventually(lambda: any(reply.written > 5 for reply in engine_of(generator).replies))
     assert_all_slots_free(generator)
+    eventually(lambda: held[0].gi_frame is None)
     assert client.chat.completions.create(**REQUEST).choices
 
 

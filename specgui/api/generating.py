@@ -1,8 +1,8 @@
 """The routes that generate, and those that show tokens."""
 
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import ExitStack
 from functools import partial
 
 import anyio
@@ -32,15 +32,14 @@ async def answer(service: Service, request: Request, is_chat: bool) -> Response:
     start = partial(service.generate, caller, read_prompt(body, is_chat), settings, cancel, is_chat, generator)
     with ExitStack() as ending:
         ending.callback(cancel.set)
-        events = _awaited(await anyio.to_thread.run_sync(start), cancel)
+        events = _Awaited(await anyio.to_thread.run_sync(start), cancel)
+        ending.callback(events.stop)
         if streams:
-            ending.pop_all()
-            return EventStream(_chunks(completion, events, with_usage), cancel)
-        async with aclosing(events):
-            async for event in events:
-                completion.add(event)
-                if await request.is_disconnected():
-                    raise ClientDisconnect
+            return EventStream(_chunks(completion, events, with_usage), ending.pop_all().close)
+        async for event in events:
+            completion.add(event)
+            if await request.is_disconnected():
+                raise ClientDisconnect
     return as_json(completion.whole())
 
 
@@ -78,17 +77,32 @@ def _require_short(given: str | list[object]) -> None:
         raise TooLargeError(f"The limit is {LONGEST_TEXT:,} characters or tokens. Send it in parts.")
 
 
-async def _awaited(events: Events, cancel: threading.Event) -> AsyncGenerator[Event, None]:
-    # A thread of its own: requests that wait their turn must not use up the pool that the page needs.
-    limiter = anyio.CapacityLimiter(1)
-    try:
-        while event := await anyio.to_thread.run_sync(next, events, None, abandon_on_cancel=True, limiter=limiter):
+class _Awaited:
+    """Events for the event loop. Each request has a thread: those that wait must not use up the page's pool."""
+
+    def __init__(self, events: Events, cancel: threading.Event) -> None:
+        self._events, self._cancel = events, cancel
+        self._limiter, self._turn = anyio.CapacityLimiter(1), threading.Lock()
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        while event := await anyio.to_thread.run_sync(self._step, abandon_on_cancel=True, limiter=self._limiter):
             yield event
-    finally:
-        cancel.set()
+
+    def stop(self) -> None:
+        """Closing can block, and the garbage collector would do it late, on any thread."""
+        self._cancel.set()
+        threading.Thread(target=self._close, daemon=True).start()
+
+    def _step(self) -> Event | None:
+        with self._turn:
+            return next(self._events, None)
+
+    def _close(self) -> None:
+        with self._turn:  # an abandoned step may still be running
+            self._events.close()
 
 
-async def _chunks(completion: Completion, events: AsyncIterator[Event], with_usage: bool) -> AsyncIterator[Json]:
+async def _chunks(completion: Completion, events: AsyncIterable[Event], with_usage: bool) -> AsyncIterator[Json]:
     usage = {"usage": None} if with_usage else {}
     for opening in completion.opening_chunks():
         yield usage | opening

@@ -1,8 +1,7 @@
 """Reading requests and writing responses, refusals and event streams."""
 
 import json
-import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -73,19 +72,18 @@ def switch(body: Json, name: str, default: bool) -> bool:
 
 
 class EventStream(StreamingResponse):
-    """Sets `over` however the response ends: Starlette does not close an abandoned iterator."""
+    """Calls `on_end` however the response ends: Starlette does not close an abandoned iterator."""
 
-    def __init__(self, contents: AsyncIterator[Json], over: threading.Event | None = None) -> None:
+    def __init__(self, contents: AsyncIterator[Json], on_end: Callable[[], None] = lambda: None) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(_lines(contents), media_type="text/event-stream", headers=headers)
-        self._over = over
+        self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            if self._over:
-                self._over.set()
+            self._on_end()
 
 
 async def _lines(contents: AsyncIterator[Json]) -> AsyncIterator[str]:
