@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 
 from playwright.sync_api import expect
+from support import eventually
 
 from specgui import Settings
 
@@ -29,6 +30,11 @@ def say(page, text):
     before = page.locator(REPLIES).count()
     send(page, text)
     return raw(settled(page, before + 1))
+
+
+def wait_for_quiet(page):
+    """Until Gradio has closed its stream of events. It logs an error if a reload breaks that off."""
+    eventually(lambda: page.wait_for_timeout(500) or not page.streams)
 
 
 def raw(article):

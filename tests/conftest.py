@@ -102,6 +102,10 @@ def visit(browser):
             "request",
             lambda request: request.url.startswith((server.url, "blob:", "data:")) or faults.append(request.url),
         )
+        page.streams = streams = set()
+        page.on("request", lambda request: "queue/data" in request.url and streams.add(request))
+        for ending in ("requestfinished", "requestfailed"):
+            page.on(ending, lambda request: streams.discard(request))
         if strict:
             page.on("console", lambda message: message.type == "error" and faults.append(message.text))
             page.on("pageerror", lambda error: faults.append(error))

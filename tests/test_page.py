@@ -21,6 +21,7 @@ from browsing import (
     stored,
     unfold,
     upload,
+    wait_for_quiet,
 )
 from playwright.sync_api import expect
 from servers import Server, status_of
@@ -158,6 +159,7 @@ def test_the_list_and_each_conversations_own_settings(page, server):
     say(page, "Tell me about Zanzibar")
     change(page, min_p=0.25)
     eventually(lambda: '"min_p": 0.25' in str(stored(server, "SELECT settings FROM conversations")))
+    wait_for_quiet(page)
     page.reload()
     expect(page.locator(QUESTIONS)).to_have_text("Tell me about Zanzibar")
     expect(page.locator("#system-prompt textarea")).to_have_value("Be a pirate.")
@@ -331,6 +333,7 @@ def test_a_tab_catches_up_with_another_and_keeps_unsent_text_over_a_reload(page,
     page.evaluate("dispatchEvent(new Event('focus'))")  # headless tabs never lose it
     expect(page.locator(QUESTIONS)).to_have_text(["One", "Two"])
     page.fill(MESSAGE, "Three")
+    wait_for_quiet(page)
     page.reload()
     expect(page.locator(MESSAGE)).to_have_value("Three")
     page.click("#send")

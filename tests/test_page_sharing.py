@@ -8,12 +8,12 @@ import uuid
 import gradio_client
 import openai
 import pytest
-from browsing import QUESTIONS, change, choose, press, recipes, say, send, stored
+from browsing import QUESTIONS, change, choose, press, recipes, say, send, stored, wait_for_quiet
 from mock_hub import files_of, mock_hub, padded
 from playwright.sync_api import expect
 from rewriting import save_gguf
 from servers import Server, call, mock_server, status_of
-from support import ROOT, ask, eventually, user
+from support import ROOT, ask, user
 from tiny_models import copy_with, save_adapter, save_llama, save_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -52,6 +52,7 @@ def test_an_owner_and_visitors_are_kept_apart(visit, server, tiny, tiny_draft):
     assert TOKEN not in owner.url + server.log.read_text()
     for page, text in ((owner, "The owner's"), (visitor, "A visitor's")):
         say(page, text)
+        wait_for_quiet(page)
         page.reload()
         expect(page.locator("#conversations li")).to_have_text([re.compile(text)])
     expect(owner.get_by_role("tab", name="Models")).to_be_visible()
@@ -60,6 +61,7 @@ def test_an_owner_and_visitors_are_kept_apart(visit, server, tiny, tiny_draft):
     expect(visitor.locator("#draft input")).to_be_disabled()
     for key in stored(server, "SELECT id FROM conversations"):  # knowing a chat's id does not open it
         other.evaluate("key => sessionStorage.setItem('specgui-conversation', key)", key)
+        wait_for_quiet(other)
         other.reload()
         expect(other.locator(".welcome")).to_be_visible()
     visitor.check("#lens input")
@@ -146,13 +148,9 @@ def test_logins_a_restart_and_sigterm(browser, tiny, tmp_path):
 def test_a_tab_left_open_goes_on_after_a_restart(visit, tiny, tmp_path):
     with Server(tmp_path, "--model", tiny, "--max-tokens", 4, "--ban-eos-token") as server:
         page = visit(server, strict=False)
-        streams = set()
-        page.on("request", lambda request: "queue/data" in request.url and streams.add(request))
-        for ending in ("requestfinished", "requestfailed"):
-            page.on(ending, lambda request: streams.discard(request))
         say(page, "One")
         # Gradio reloads a page whose stream is broken off, which would be an easier case.
-        eventually(lambda: page.wait_for_timeout(500) or not streams)
+        wait_for_quiet(page)
         server.kill()
         server.start()
         say(page, "Two")
