@@ -190,6 +190,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--tiny", action="store_true", help="Time small models. The default on a CPU.")
+    parser.add_argument("--timing-only", action="store_true", help="Skip the checks, which compile for minutes.")
     arguments = parser.parse_args()
     started, device = time.perf_counter(), devices.choose_device(arguments.device)
     tiny = arguments.tiny or device.type == "cpu"
@@ -202,7 +203,7 @@ def main() -> None:
         report[key] = value
         print(f"{key}: {value}", flush=True)
 
-    report["passed"] = check_results(device)
+    report["passed"] = {} if arguments.timing_only else check_results(device)
     bandwidth = devices.copy_bandwidth(device, 64 if tiny else 4096)
     note("copy GB/s", round(bandwidth / 1e9, 1))
     dtype = torch.float32 if tiny else devices.choose_dtype("auto", device)

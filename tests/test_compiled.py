@@ -67,6 +67,18 @@ def test_a_decode_step_runs_on_meta_tensors_so_it_reads_no_value(tiny):
     assert logits.is_meta and pending.is_meta and logits.shape == (7, 320) and drawn == list(range(7))
 
 
+def test_a_pass_may_not_choose_the_attention_kernel_that_plans_for_each_length(tiny, monkeypatch):
+    allowed, attend = set(), torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*arguments, **options):
+        allowed.add((torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()))
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    decode_step(tiny, "cpu")()
+    assert allowed == {(False, True)}
+
+
 def test_a_step_reads_from_the_device_once(torch_generator, monkeypatch):
     reads = []
     monkeypatch.setattr(engine_of(torch_generator).target, "draws_on_device", True)

@@ -4,7 +4,7 @@ import logging
 import time
 from array import array
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import accumulate
 
@@ -44,7 +44,8 @@ SHORTLIST = 32
 
 
 def attention_kernel(name: str) -> AbstractContextManager[object]:
-    return nullcontext() if name == "auto" else sdpa_kernel(KERNELS[name])
+    # `auto` leaves out cuDNN's kernel, which plans anew for each length, and so for each token.
+    return sdpa_kernel(list(KERNELS.values()) if name == "auto" else KERNELS[name])
 
 
 class TorchBackend(Backend):
