@@ -15,6 +15,9 @@ INLINE int streams_for(int rows) { return MIN(STREAMS, rows == 1 ? 8 : 4); }
 /* With few rows and one stream, memory sets the pace, and it is read fastest evenly and from close by. */
 INLINE int fetches_evenly(int rows) { return rows <= 2 && STREAMS == 1; }
 
+/* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
+INLINE int fetches_in_turn(int rows) { return streams_for(rows) == GROUP / 4; }
+
 /* Packets lie strip by strip, then row by row, so that a tile reads one run of memory. */
 INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
     return (Packet *)packets + ((size_t)group / STRIP * rows + row) * STRIP + group % STRIP;
@@ -109,7 +112,9 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
     const uint8_t *block = strip->blocks;
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
-        if (!fetches_evenly(rows))
+        const uintptr_t unfetched = fetch;
+        if (fetches_in_turn(rows)) due += strip->pace, fetch = ROUND_UP(due, 64);
+        else if (!fetches_evenly(rows))
             for (due += strip->pace; fetch < due; fetch += 64)
                 UNROLL for (int s = 0; s < streams_for(rows); s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
         const uint8_t *words = block + 4 * column;
@@ -122,6 +127,8 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
                 int step = bits == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
                 if (fetches_evenly(rows))
                     for (due += CEIL_DIV(strip->pace, STEPS); fetch < due; fetch += 64) prefetch(fetch);
+                if (fetches_in_turn(rows))
+                    for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + step * STRIP * BLOCK_BYTES(format));
                 vi weights[TILE_VECTORS];
                 UNROLL for (int v = 0; v < vectors; v++) weights[v] = unpack(format, words, v * LANES, step);
                 EACH_SUM {
