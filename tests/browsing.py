@@ -86,7 +86,8 @@ def bring_in(page, tmp_path, messages):
 
 
 def start_endless_reply(page, text="Tell a long story."):
-    change(page, max_tokens=8000, ban_eos_token=True)
+    # With some seeds, so small a model writes one emoji for ever.
+    change(page, max_tokens=8000, ban_eos_token=True, seed=2)
     send(page, text)
     expect(page.locator("#live .text")).to_contain_text(re.compile(r"(\S+\s+){8}"))
 

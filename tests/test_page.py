@@ -352,6 +352,7 @@ def test_a_reply_grows_on_the_page(visit, server, is_blocked):
     assert [feed.status for feed in feeds] == [200] * (not is_blocked)
     assert all(status_of(feed.url) == 204 for feed in feeds)  # nobody else can listen in
     shown = page.inner_text("#live").split()[:-1]
+    assert "🐝" in shown  # two units in JavaScript, and one in Python
     page.click("#stop")
     assert settled(page, 1).locator(".text").inner_text().split()[: len(shown)] == shown
 
