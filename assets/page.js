@@ -1,7 +1,7 @@
 // What the page does without the server: naming itself, copying, editing, scrolling, tips and the race's replay.
 (() => {
   const one = (selector) => document.querySelector(selector);
-  const isNarrow = () => matchMedia("(max-width: 900px)").matches;
+  const narrow = matchMedia("(max-width: 1150px)"); // open sidebars would leave the chat too little room
 
   // Storage can be forbidden, as in an embedded frame. A tab's own memory wins over the browser's.
   function recall(key) {
@@ -119,6 +119,7 @@
   function closeSidebars() {
     for (const toggle of document.querySelectorAll(".sidebar.open .toggle-button")) toggle.click();
   }
+  narrow.addEventListener("change", () => narrow.matches && closeSidebars());
 
   // See ui/feeds.py. If the feed fails, the server goes back to drawing through Gradio.
   function followFeed(name, draw) {
@@ -144,7 +145,7 @@
       if (button?.dataset.local) localActions[button.dataset.local](button, send);
       if (!button?.dataset.action) return;
       following = button.dataset.action !== "earlier";
-      if (button.dataset.action === "open" && isNarrow()) closeSidebars();
+      if (button.dataset.action === "open" && narrow.matches) closeSidebars();
       send({ ...button.dataset });
     });
     watch("value", () => {
@@ -174,7 +175,7 @@
   });
   document.addEventListener("click", ({ target }) => {
     if (target.closest("#send, #race")) following = true;
-    if (target.closest("#new-chat") && isNarrow()) closeSidebars();
+    if (target.closest("#new-chat") && narrow.matches) closeSidebars();
   });
 
   document.addEventListener("pointerover", ({ target }) => {
@@ -207,7 +208,7 @@
       restoreUnsent();
       const theme = recall("specgui-theme");
       if (theme) document.body.classList.toggle("dark", theme === "dark");
-      if (isNarrow()) closeSidebars();
+      if (narrow.matches) closeSidebars();
       return recall("specgui-conversation") ?? "";
     },
     toggleTheme: () => remember("specgui-theme", document.body.classList.toggle("dark") ? "dark" : "light"),

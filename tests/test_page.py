@@ -373,6 +373,18 @@ def test_a_long_chat_does_not_jump_under_a_reader(page, tmp_path):
     expect(page.locator(QUESTIONS, has_text="user 150")).to_have_count(1)
 
 
+def test_the_chat_keeps_room_and_holds_its_meter_as_the_window_shrinks(page):
+    def fits():
+        meter, column = (page.locator(selector).bounding_box() for selector in ("#stats meter", "#centre"))
+        return column["width"] > 400 and meter["x"] + meter["width"] <= column["x"] + column["width"]
+
+    say(page, "Tell a long story.")
+    for width in range(1400, 400, -100):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.wait_for_timeout(400)  # the sidebars slide
+        eventually(fits)
+
+
 def test_a_phone_in_the_dark(visit, server):
     page = visit(server, viewport={"width": 390, "height": 800}, color_scheme="dark")
     say(page, "Hello")
