@@ -3,7 +3,7 @@
 #pragma once
 #include "vector.h"
 
-enum { TILE_VECTORS = 4, NEAR_FETCH = 4096 };
+enum { TILE_VECTORS = 4 };
 
 /* Few rows leave registers for a wider tile, which reads the weights in one sweep. */
 INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / LANES) : 2; }
@@ -14,6 +14,9 @@ INLINE int streams_for(int rows) { return MIN(STREAMS, rows == 1 ? 8 : 4); }
 
 /* With few rows and one stream, memory sets the pace, and it is read fastest evenly and from close by. */
 INLINE int fetches_evenly(int rows) { return rows <= 2 && STREAMS == 1; }
+
+/* Measured on Zen 4: the lightest tile reads a seventh faster from half the distance, and the others slower. */
+INLINE int near_distance(int format, int rows) { return BITS(format) == 8 && rows == 1 ? 2048 : 4096; }
 
 /* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
 INLINE int fetches_in_turn(int rows) { return streams_for(rows) == GROUP / 4; }
@@ -177,7 +180,7 @@ static void linear_task(const void *job, int task, int thread) {
     for (int group = 0; group < groups; group += STRIP) {
         Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), 0};
         size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
-        strip.fetch = (uintptr_t)op->table + (fetches_evenly(rows) ? at + NEAR_FETCH : (at / window + 1) * window + at % window / streams);
+        strip.fetch = (uintptr_t)op->table + (fetches_evenly(rows) ? at + near_distance(op->format, rows) : (at / window + 1) * window + at % window / streams);
         strip.pace = CEIL_DIV(bytes, streams * sweeps);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
             int count = CEIL_DIV(rows - row, tiles - tile);
