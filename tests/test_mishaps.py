@@ -2,11 +2,13 @@
 
 import gc
 import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -94,6 +96,36 @@ def test_a_kill_while_quantizing_or_saving_the_result(tiny, generator, tmp_path,
     assert subprocess.run([sys.executable, "-c", script, copy_with(tiny, tmp_path)], cwd=ROOT).returncode == -9
     with specgui.load(tmp_path) as loaded:
         assert ask(loaded).ids == ask(generator).ids
+
+
+@pytest.mark.parametrize("lock", ["IMMEDIATE", "EXCLUSIVE"])
+def test_a_start_waits_for_a_server_that_is_making_the_database(tmp_path, lock):
+    with closing(sqlite3.connect(tmp_path / "conversations.db", check_same_thread=False)) as other:
+        other.execute(f"BEGIN {lock}")
+        threading.Timer(0.3, other.rollback).start()
+        assert Conversations(tmp_path).listing() == []
+
+
+@pytest.mark.parametrize("statement", range(1, 7))
+def test_another_server_may_make_the_database_at_any_point_of_a_start(tmp_path, monkeypatch, statement):
+    with closing(sqlite3.connect(tmp_path / "conversations.db")) as empty:
+        empty.execute("PRAGMA journal_mode = WAL")
+    connect, seen, others = sqlite3.connect, [], []
+
+    def interrupt(text):
+        seen.append(text)
+        if len(seen) == statement:
+            monkeypatch.undo()
+            others.append(Conversations(tmp_path))
+
+    def traced(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_trace_callback(interrupt)
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    Conversations(tmp_path).create([(Conversation(title="Kept"), [])])
+    assert [title for _, title in others[0].listing()] == ["Kept"]
 
 
 @pytest.mark.slow

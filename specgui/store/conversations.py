@@ -39,6 +39,7 @@ MIGRATIONS = (
 )
 SCHEMA_VERSION = len(MIGRATIONS)
 MOST_FOR_A_VISITOR = 500
+LOCK_WAIT_SECONDS = 10
 JSON_COLUMNS = {"settings", "candidates", "attachments", "recipe", "marks"}
 
 
@@ -54,7 +55,7 @@ class Conversations:
                 _inspect(path)
             elif folder:
                 folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._db = sqlite3.connect(path or ":memory:", timeout=10, check_same_thread=False)
+            self._db = sqlite3.connect(path or ":memory:", timeout=LOCK_WAIT_SECONDS, check_same_thread=False)
             _migrate(self._db)
         except (OSError, sqlite3.OperationalError) as error:
             raise SpecguiError(f"Cannot use {path} ({error}). Check its permissions, or use --data-dir.") from error
@@ -145,8 +146,22 @@ class Conversations:
             ) from error
 
 
+def _use_write_ahead_log(db: sqlite3.Connection) -> None:
+    """SQLite does not wait for the lock that this takes, and another server may be starting."""
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if "locked" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
 def _migrate(db: sqlite3.Connection) -> None:
-    db.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON;")
+    _use_write_ahead_log(db)
+    db.execute("PRAGMA foreign_keys = ON")
     with db:
         db.execute("BEGIN IMMEDIATE")  # the version is read under the lock, since another server may be starting
         for version in range(db.execute("PRAGMA user_version").fetchone()[0], SCHEMA_VERSION):
@@ -157,6 +172,7 @@ def _migrate(db: sqlite3.Connection) -> None:
 def _inspect(path: Path) -> None:
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+            db.execute("BEGIN")  # one snapshot, since another server may be making the tables
             version, application, health, tables = (
                 db.execute(query).fetchone()[0]
                 for query in (
