@@ -15,7 +15,7 @@ INLINE int streams_for(int rows) { return MIN(STREAMS, rows == 1 ? 8 : 4); }
 /* With few rows and one stream, memory sets the pace, and it is read fastest evenly and from close by. */
 INLINE int fetches_evenly(int rows) { return rows <= 2 && STREAMS == 1; }
 
-/* Measured on Zen 4: the lightest tile reads a seventh faster from half the distance, and the others slower. */
+/* Measured on Zen 4: the lightest tile reads a seventh faster from half the distance, and the others no faster. */
 INLINE int near_distance(int format, int rows) { return BITS(format) == 8 && rows == 1 ? 2048 : 4096; }
 
 /* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
