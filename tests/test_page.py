@@ -432,8 +432,9 @@ def test_loading_switching_models_and_surviving_a_kill(visit, tiny, tiny_draft, 
         begun = page.inner_text("#live").split()[:4]
         server.kill()
         server.flags[1] = str(tiny)
-        server.start()
-        page.reload()
+        # The page reloads by itself once the server is back, and a reload from here would race with that.
+        with page.expect_event("load", timeout=120_000):
+            server.start()
         expect(settled(page, 2)).to_contain_text("Unfinished")
         assert page.locator(REPLIES).last.inner_text().split()[:4] == begun
         enter("#draft", tiny_draft)
