@@ -1,3 +1,5 @@
+import functools
+import gc
 import logging
 import os
 import shutil
@@ -8,9 +10,12 @@ import torch
 from tiny_models import save_llama, save_perturbed
 
 import specgui
+from specgui.backends.cpu import build, native
 from specgui.cli.main import main
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+# Or each process that compiles would first spend a quarter of a minute on trying out the compiler.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and more threads would only spin
     os.environ["CPU_CORES"] = os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -31,6 +36,26 @@ def own_cache(tmp_path_factory, pytestconfig):
         patch.setenv("SPECGUI_DATA_DIR", str(tmp_path_factory.mktemp("data")))
         patch.setenv("SPECGUI_DEVICE", "cpu")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernels_checked_once():
+    """Their check takes longer than the rest of a tiny model's load."""
+    checked = functools.cache(lambda wanted, *environment: build.choose_library(wanted))
+
+    def choose_library(wanted):
+        return checked(wanted, *map(os.environ.get, ("CC", "SPECGUI_CFLAGS", "SPECGUI_CACHE_DIR")))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "choose_library", choose_library)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each unload collects garbage, which would walk through all that the oracles have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
