@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -187,6 +188,30 @@ def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
             paths[row] = [*paths[parent], tokens[row]]
             expected.append(logits_of(alone, paths[row], 192)[-1])
     assert np.array_equal(rows_of(backend, segments), expected)
+
+
+@pytest.mark.parametrize("bits", [8, 6, 4])
+def test_the_way_of_fetching_changes_no_bit(path, bits):
+    backend = backend_on(path, precision=Precision(bits, bits, 16))
+    expected = logits_of(backend, IDS[:40])
+    backend.fetches_side_by_side = True
+    for chunk in (1, 2, 3, 4, 5, 6, 9, 40):
+        assert np.array_equal(logits_of(backend, IDS[:40], chunk), expected)
+
+
+@pytest.mark.parametrize("side_by_side_is_faster", [True, False])
+@pytest.mark.parametrize("stalled_pass", range(6))
+def test_the_faster_way_of_fetching_is_chosen_despite_a_stall(monkeypatch, side_by_side_is_faster, stalled_pass):
+    backend, passes = backend_on("portable"), []
+
+    def forward(segments):
+        usual = 0.02 if backend.fetches_side_by_side == side_by_side_is_faster else 0.022
+        passes.append(usual * (5 if len(passes) == stalled_pass else 1))
+
+    monkeypatch.setattr(backend, "forward", forward)
+    monkeypatch.setattr("specgui.backends.cpu.backend.time", SimpleNamespace(perf_counter=lambda: sum(passes)))
+    backend.choose_fetching()
+    assert backend.fetches_side_by_side == side_by_side_is_faster
 
 
 @CONFIGS

@@ -1,5 +1,7 @@
 """The CPU back end: one native call for a pass, and one for a whole draft tree."""
 
+import statistics
+import time
 from collections.abc import Sequence
 from ctypes import addressof, byref
 from dataclasses import replace
@@ -23,6 +25,7 @@ from specgui.progress import Report, report_nothing
 # whatever else the conversation has used.
 COMMON_TOKENS = 32768
 LEAVES_PER_STEP = 4
+CHOOSING_SECONDS = 0.6
 SOFTNESS = 0.85  # see Growth in kernels/draft.h
 
 
@@ -59,6 +62,7 @@ class CpuBackend(Backend):
         self._weights = layout, load_weights(layout, source, kernels, report)
         self._cache = allocate(capacity.slots * self.slot_bytes)
         self._cache.fill(0)  # claim the pages now, not in the middle of a reply
+        self.fetches_side_by_side = False
         self.adapt(None, report)
         self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)
         self._shortlists = np.zeros(structs.MAX_NODES, structs.SHORTLIST)
@@ -72,9 +76,23 @@ class CpuBackend(Backend):
             self.config, self.capacity, weights, adapted, self._cache, self._cache_bits, self.kernels.threads
         )
 
+    def choose_fetching(self) -> None:
+        """Time both ways of fetching weights (see kernels/linear.h). It writes to slots, so none may be in use."""
+
+        def seconds(side_by_side: bool) -> float:
+            self.fetches_side_by_side, started = side_by_side, time.perf_counter()
+            self.forward([Segment([], [0, 0], [0, 1], [-1, -1], 0)])
+            return time.perf_counter() - started
+
+        seconds(False)  # the first pass pays for touching its buffers
+        ratios, deadline = list[float](), time.perf_counter() + CHOOSING_SECONDS
+        while len(ratios) < 2 or (len(ratios) < 7 and time.perf_counter() < deadline):
+            ratios.append(seconds(True) / seconds(False))
+        self.fetches_side_by_side = statistics.median(ratios) < 1
+
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         batch = _FlatBatch(segments)
-        if not self.kernels.library.sg_forward(self.kernels.pool, byref(self._recording.program), byref(batch.struct)):
+        if not self.kernels.library.sg_forward(self.kernels.pool, self._program(), byref(batch.struct)):
             raise ValueError("the batch names a token, slot or position out of range")
         return Result(self._recording.logits.__getitem__)
 
@@ -93,13 +111,16 @@ class CpuBackend(Backend):
             *(len(spare), vocabulary, effort.budget, min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1)),
             *(effort.step_cost, effort.row_cost, SOFTNESS),
         )
-        program = byref(self._recording.program)
-        if not self.kernels.library.sg_draft(self.kernels.pool, program, byref(batch.struct), byref(growth)):
+        if not self.kernels.library.sg_draft(self.kernels.pool, self._program(), byref(batch.struct), byref(growth)):
             raise ValueError("the draft request names a token, slot or position out of range")
         return Proposal(self._read_guesses(requests, growth.node_count), growth.steps)
 
     def close(self) -> None:
         del self._recording, self._weights, self._cache, self.kernels
+
+    def _program(self) -> object:
+        self._recording.program.fetches_side_by_side = self.fetches_side_by_side
+        return byref(self._recording.program)
 
     def _head_panels(self, conversations: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
         wanted = np.zeros(round_up(self.config.vocabulary, PANEL) // PANEL, bool)

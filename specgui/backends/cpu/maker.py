@@ -21,7 +21,9 @@ class CpuMaker(Maker):
         return memory_needed(model.config, model.capacity, self._precision(model), model.known_source)
 
     def build(self, model: Model, report: Report) -> CpuBackend:
-        return CpuBackend(model.config, model.source, model.capacity, self._kernels, self._precision(model), report)
+        backend = CpuBackend(model.config, model.source, model.capacity, self._kernels, self._precision(model), report)
+        backend.choose_fetching()
+        return backend
 
     def quantization(self, model: Model) -> Quantization:
         if model.quantize != "auto" or model.is_packed:

@@ -42,6 +42,7 @@ class Program(Structure):
         ("ops", c_void_p),
         *_fields(c_int32, "op_count vocabulary heads kv_heads head_size slot_count context max_rows"),
         *_fields(c_void_p, "seen scores logits"),
+        ("fetches_side_by_side", c_int32),
     )
 
 

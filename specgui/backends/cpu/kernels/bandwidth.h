@@ -4,6 +4,7 @@
 #include "vector.h"
 
 enum { READ_CHUNK = 1 << 20 };
+enum { NEVER, ONCE, WITH_RETRIES }; /* ways to prefetch */
 
 typedef struct {
     const uint8_t *memory;
@@ -18,8 +19,10 @@ static void read_task(const void *job, int chunk, int thread) {
     for (int at = 0; at < length; at += 256)
         for (int stream = 0; stream < reading->streams; stream++) {
             const uint8_t *from = start + stream * length + at;
-            if (reading->prefetches)
-                UNROLL for (int i = 0; i < 256; i += 64) prefetch((uintptr_t)from + 4096 + i);
+            UNROLL for (int i = 0; i < 256; i += 64) {
+                if (reading->prefetches == ONCE) prefetch((uintptr_t)from + 4096 + i);
+                if (reading->prefetches == WITH_RETRIES) prefetch_with_retries((uintptr_t)from + FETCH_LEAD + i);
+            }
             UNROLL for (int i = 0; i < 256; i += sizeof(vi)) seen |= (vi)load(from + i);
         }
     volatile vi kept = seen;

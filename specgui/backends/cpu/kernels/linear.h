@@ -8,15 +8,11 @@ enum { TILE_VECTORS = 4 };
 /* Few rows leave registers for a wider tile, which reads the weights in one sweep. */
 INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / LANES) : 2; }
 
-/* Some cores read memory faster in several places at once. There, while some strips are multiplied, as
- * many of the next are fetched side by side. With more rows, fewer leave more of the cache to the work. */
-INLINE int streams_for(int rows) { return MIN(STREAMS, rows == 1 ? 8 : 4); }
-
-/* With few rows and one stream, memory sets the pace, and it is read fastest evenly and from close by. */
-INLINE int fetches_evenly(int rows) { return rows <= 2 && STREAMS == 1; }
-
-/* Measured on Zen 4: the lightest tile reads a seventh faster from half the distance, and the others no faster. */
-INLINE int near_distance(int format, int rows) { return BITS(format) == 8 && rows == 1 ? 2048 : 4096; }
+/* Weights are fetched in one of two ways, and cores differ in which is faster. Either as one stream, evenly, every
+ * few steps; or side by side: while some strips are multiplied, as many of the next are fetched. With more rows,
+ * fewer of those leave more of the cache to the work. */
+enum { STEPS_PER_FETCH = 2 };
+INLINE int streams_for(int rows) { return rows == 1 ? 8 : 4; }
 
 /* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
 INLINE int fetches_in_turn(int rows) { return streams_for(rows) == GROUP / 4; }
@@ -105,6 +101,7 @@ typedef struct {
     const uint8_t *blocks;
     uintptr_t fetch; /* may run past the matrix, which is harmless for a prefetch */
     int groups, pace; /* each stream moves on by `pace` bytes for each group multiplied */
+    int side_by_side;
 } Strip;
 
 INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
@@ -113,11 +110,12 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
     EACH_SUM total[r][v] = load(&totals[r][column + v * LANES]);
     const uint8_t *block = strip->blocks;
+    const int side_by_side = strip->side_by_side;
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
         const uintptr_t unfetched = fetch;
-        if (fetches_in_turn(rows)) due += strip->pace, fetch = ROUND_UP(due, 64);
-        else if (!fetches_evenly(rows))
+        if (side_by_side && fetches_in_turn(rows)) due += strip->pace, fetch = ROUND_UP(due, 64);
+        else if (side_by_side)
             for (due += strip->pace; fetch < due; fetch += 64)
                 UNROLL for (int s = 0; s < streams_for(rows); s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
         const uint8_t *words = block + 4 * column;
@@ -128,9 +126,9 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
             UNROLL for (int turn = 0; turn < MIN(steps, STEPS - part * steps); turn++) {
                 /* Steps that share a word run together, so that it need not be held in a register. */
                 int step = bits == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
-                if (fetches_evenly(rows))
-                    for (due += CEIL_DIV(strip->pace, STEPS); fetch < due; fetch += 64) prefetch(fetch);
-                if (fetches_in_turn(rows))
+                if (!side_by_side && (part * steps + turn) % STEPS_PER_FETCH == 0)
+                    for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch);
+                if (side_by_side && fetches_in_turn(rows))
                     for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + step * STRIP * BLOCK_BYTES(format));
                 vi weights[TILE_VECTORS];
                 UNROLL for (int v = 0; v < vectors; v++) weights[v] = unpack(format, words, v * LANES, step);
@@ -174,13 +172,16 @@ static void linear_task(const void *job, int task, int thread) {
     const Op *op = pass->op;
     int panel = op->kind == OP_HEAD && pass->batch->panels ? pass->batch->panels[task] : task;
     int rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
-    int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES), streams = streams_for(rows / tiles);
+    int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
+    int side_by_side = pass->program->fetches_side_by_side, streams = side_by_side ? streams_for(rows / tiles) : 1;
     _Alignas(64) float totals[MAX_ROWS][PANEL];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
-        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), 0};
+        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), 0, side_by_side};
         size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
-        strip.fetch = (uintptr_t)op->table + (fetches_evenly(rows) ? at + near_distance(op->format, rows) : (at / window + 1) * window + at % window / streams);
+        /* The first of several sweeps needs its whole strip at once, so the fetching keeps a strip ahead. */
+        size_t lead = MAX(FETCH_LEAD, sweeps > 1 ? window : 0);
+        strip.fetch = (uintptr_t)op->table + (side_by_side ? (at / window + 1) * window + at % window / streams : at + lead);
         strip.pace = CEIL_DIV(bytes, streams * sweeps);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
             int count = CEIL_DIV(rows - row, tiles - tile);

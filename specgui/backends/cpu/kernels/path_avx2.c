@@ -2,7 +2,6 @@
 #define LANES 8
 #define TILE_ROWS 5
 #define TILE_QUERIES 3
-#define STREAMS 8
 #define SHORT_SUMS 1
 #include "vector.h"
 

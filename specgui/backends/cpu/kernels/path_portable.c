@@ -2,7 +2,6 @@
 #define LANES 4
 #define TILE_ROWS 2
 #define TILE_QUERIES 2
-#define STREAMS 1
 #define SHORT_SUMS 0
 #include "vector.h"
 

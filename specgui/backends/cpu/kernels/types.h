@@ -79,6 +79,7 @@ typedef struct {
     int32_t *seen;  /* [max_rows][context]: the slots that each row attends to, in order */
     float *scores;  /* [threads][MAX_QUERIES][SCORE_STRIDE] */
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
+    int32_t fetches_side_by_side; /* see linear.h; it changes no result */
 } Program;
 #define SCORE_STRIDE(context) ((size_t)ROUND_UP(context, 64) + 80)
 

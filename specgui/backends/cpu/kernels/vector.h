@@ -45,6 +45,13 @@ INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
 /* Into the L2 cache, which can have more lines on their way than the L1 can. Any address is harmless. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
+/* For a stream that is fetched FETCH_LEAD bytes ahead. On Zen 4, asking three times for each line reads a sixth
+ * faster than asking once: it seems that a busy core drops prefetches, and then stalls on the lines that it missed. */
+enum { FETCH_LEAD = 10240, RETRY_GAP = 3072, FETCH_TRIES = 3 };
+INLINE void prefetch_with_retries(uintptr_t address) {
+    UNROLL for (int i = 0; i < FETCH_TRIES; i++) prefetch(address - i * RETRY_GAP);
+}
+
 /* The weights for inputs 4 * step to 4 * step + 3, a byte each, for LANES outputs from `column`. */
 INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
 #define WORD(index) (vu) load(block + HEADER_BYTES(format) + ((index) * PANEL + column) * 4)
