@@ -1,6 +1,5 @@
 """The CPU back end: one native call for a pass, and one for a whole draft tree."""
 
-import statistics
 import time
 from collections.abc import Sequence
 from ctypes import addressof, byref
@@ -85,10 +84,10 @@ class CpuBackend(Backend):
             return time.perf_counter() - started
 
         seconds(False)  # the first pass pays for touching its buffers
-        ratios, deadline = list[float](), time.perf_counter() + CHOOSING_SECONDS
-        while len(ratios) < 2 or (len(ratios) < 7 and time.perf_counter() < deadline):
-            ratios.append(seconds(True) / seconds(False))
-        self.fetches_side_by_side = statistics.median(ratios) < 1
+        wins, deadline = list[bool](), time.perf_counter() + CHOOSING_SECONDS
+        while len(wins) < 2 or (len(wins) < 7 and time.perf_counter() < deadline):
+            wins.append(seconds(True) < seconds(False))
+        self.fetches_side_by_side = sum(wins) > len(wins) / 2
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         batch = _FlatBatch(segments)
