@@ -6,7 +6,7 @@
 #pragma once
 #include "cache.h"
 
-enum { WIDE = 4 * LANES, FETCH_AHEAD = 64 };
+enum { WIDE = 4 * LANES, FETCH_AHEAD = 64, FEW_SCORES = 16 };
 
 /* Some queries, and the positions [from, to) of the slots that they all attend to. */
 typedef struct {
@@ -91,7 +91,26 @@ INLINE void score_tile(int queries, int vectors, int padded, int query, int star
     EACH_SUM store(scores + q * stride + v * LANES, to_float(sum[q][v]) * load(work->key_scales + column + v * LANES));
 }
 
+/* A tree's branches have too few keys to be worth transposing. */
+static void score_singly(Head keys, Span span, Workspace *work) {
+    for (int at = span.from; at < span.to; at++) {
+        const uint8_t *entry = entry_of(keys, span.slots[at]);
+        for (int query = span.first_query; query < span.first_query + span.queries; query++) {
+            vi sums = {0};
+            for (int i = 0; i < keys.padded; i += 2 * LANES) sums = dot_pairs(sums, read_key(keys.bits, entry, i), (vi)load(work->queries + query * MAX_HEAD + i));
+            int32_t lanes[LANES], sum = 0;
+            memcpy(lanes, &sums, sizeof sums);
+            for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+            work->scores[query * work->stride + at] = sum * scale_of(keys, entry);
+        }
+    }
+}
+
 static void score_span(Head keys, Span span, Workspace *work) {
+    if ((span.to - span.from) * span.queries <= FEW_SCORES) {
+        score_singly(keys, span, work);
+        return;
+    }
     for (int start = span.from; start < span.to; start += WIDE) {
         int count = MIN(WIDE, span.to - start), share = CEIL_DIV(count, 1 + CEIL_DIV(span.queries, TILE_QUERIES));
         if (keys.bits == 16) gather_keys(16, keys, span.slots + start, count, share, work);
