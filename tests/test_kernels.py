@@ -210,7 +210,7 @@ def test_the_faster_way_of_fetching_is_chosen_despite_a_stall(monkeypatch, side_
 
     monkeypatch.setattr(backend, "forward", forward)
     monkeypatch.setattr("specgui.backends.cpu.backend.time", SimpleNamespace(perf_counter=lambda: sum(passes)))
-    backend.choose_fetching()
+    backend.tune()
     assert backend.fetches_side_by_side == side_by_side_is_faster
 
 

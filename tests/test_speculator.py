@@ -8,9 +8,11 @@ from support import ask, engine_of
 from tiny_models import save_llama
 
 import specgui
+from specgui.backends.cpu.backend import CpuBackend
 from specgui.engine import costs
 from specgui.engine.draft_model import Account
 from specgui.engine.lookup import Lookup
+from specgui.loading import MEASURING
 
 LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_penalty": 1.5}
 
@@ -135,3 +137,11 @@ def test_lookup_finds_what_a_search_finds():
             longest = max((length for length, followers in found.items() if followers), default=0)
             assert (match.length, set(lookup.followers(match, 9))) == (longest, found.get(longest, set()))
             match, whole = lookup.after(match, token), [*whole, token]
+
+
+def test_both_models_are_tuned_only_once_the_machine_is_being_measured(tiny, tiny_draft, monkeypatch):
+    """Until then a server is busy with starting its page, which would spoil the timings."""
+    steps = []
+    monkeypatch.setattr(CpuBackend, "tune", lambda self: steps.append("tune"))
+    specgui.load(tiny, draft=tiny_draft, backend="cpu", on_progress=lambda activity, _: steps.append(activity)).close()
+    assert steps.count("tune") == steps[steps.index(MEASURING) :].count("tune") == 2

@@ -118,6 +118,9 @@ class Backend(ABC):
     def adapt(self, adapters: Adapters | None, report: Report) -> None:
         """Replace the LoRA adapters. What the cache holds is stale afterwards."""
 
+    def tune(self) -> None:  # noqa: B027
+        """Choose by timing among ways that give the same results. It may write to any slot."""
+
     def padded_rows(self, rows: int) -> int:
         """The number of rows that a pass of `rows` pays for."""
         return rows

@@ -34,6 +34,7 @@ class PassCosts:
     @classmethod
     def measure(cls, backend: Backend) -> "PassCosts":
         """Writes to the back end's slots, so call it before any are in use."""
+        backend.tune()
         seconds: dict[int, float] = {}
         for size in (size for size in SIZES if size <= backend.capacity.context // 2):
             seconds[size] = _time_pass(backend, size, 0)

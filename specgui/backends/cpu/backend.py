@@ -75,8 +75,8 @@ class CpuBackend(Backend):
             self.config, self.capacity, weights, adapted, self._cache, self._cache_bits, self.kernels.threads
         )
 
-    def choose_fetching(self) -> None:
-        """Time both ways of fetching weights (see kernels/linear.h). It writes to slots, so none may be in use."""
+    def tune(self) -> None:
+        """Time both ways of fetching weights (see kernels/linear.h), and keep the faster."""
 
         def seconds(side_by_side: bool) -> float:
             self.fetches_side_by_side, started = side_by_side, time.perf_counter()

@@ -21,9 +21,7 @@ class CpuMaker(Maker):
         return memory_needed(model.config, model.capacity, self._precision(model), model.known_source)
 
     def build(self, model: Model, report: Report) -> CpuBackend:
-        backend = CpuBackend(model.config, model.source, model.capacity, self._kernels, self._precision(model), report)
-        backend.choose_fetching()
-        return backend
+        return CpuBackend(model.config, model.source, model.capacity, self._kernels, self._precision(model), report)
 
     def quantization(self, model: Model) -> Quantization:
         if model.quantize != "auto" or model.is_packed:
