@@ -12,7 +12,7 @@ INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / 
  * few steps; or side by side: while some strips are multiplied, as many of the next are fetched. With more rows,
  * fewer of those leave more of the cache to the work. */
 enum { STEPS_PER_FETCH = 2 };
-INLINE int streams_for(int rows) { return rows == 1 ? 8 : 4; }
+INLINE int streams_for(int rows) { return rows == 1 ? 8 : 3; }
 
 /* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
 INLINE int fetches_in_turn(int rows) { return streams_for(rows) == GROUP / 4; }
@@ -132,6 +132,9 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
                     for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch);
                 if (side_by_side && fetches_in_turn(rows))
                     for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + step * STRIP * BLOCK_BYTES(format));
+                /* A tile that takes every other line does better if those are brought from the L2 cache early. */
+                if (LANES == 8 && vectors == 2 && step < bits)
+                    __builtin_prefetch((const void *)((uintptr_t)words + 2 * BLOCK_BYTES(format) + HEADER_BYTES(format) + 4 * PANEL * step));
                 vi weights[TILE_VECTORS];
                 UNROLL for (int v = 0; v < vectors; v++) weights[v] = unpack(format, words, v * LANES, step);
                 EACH_SUM {
