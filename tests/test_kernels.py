@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,8 @@ from specgui.backends.base import Capacity, DraftRequest, Effort, Segment
 from specgui.backends.cpu import build
 from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.native import OWN_PACKINGS, PACKINGS, Kernels, allocate, packed_size
+from specgui.backends.cpu.structs import FetchWay
+from specgui.backends.cpu.tuning import fastest_way
 from specgui.backends.cpu.weights import Precision
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
@@ -198,24 +201,32 @@ def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
 def test_the_way_of_fetching_changes_no_bit(path, bits):
     backend = backend_on(path, precision=Precision(bits, bits, 16))
     expected = logits_of(backend, IDS[:40])
-    backend.fetches_side_by_side = True
-    for chunk in (1, 2, 3, 4, 5, 6, 9, 40):
+    for backend.fetch_way, chunk in product(FetchWay, (1, 2, 3, 4, 5, 6, 9, 40)):
         assert np.array_equal(logits_of(backend, IDS[:40], chunk), expected)
 
 
-@pytest.mark.parametrize("side_by_side_is_faster", [True, False])
-@pytest.mark.parametrize("stalled_pass", range(6))
-def test_the_faster_way_of_fetching_is_chosen_despite_a_stall(monkeypatch, side_by_side_is_faster, stalled_pass):
-    backend, passes = backend_on("portable"), []
+@pytest.mark.parametrize("best", FetchWay)
+@pytest.mark.parametrize("seed", range(5))
+def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace(monkeypatch, best, seed):
+    random, spent = np.random.default_rng(seed), []
+    blocks = [SimpleNamespace(size=random.choice([1, 3, 6])) for _ in range(49)]
+    paces = np.repeat(random.uniform(1, 1.3, 20), 25)
 
-    def forward(segments):
-        usual = 0.02 if backend.fetches_side_by_side == side_by_side_is_faster else 0.022
-        passes.append(usual * (5 if len(passes) == stalled_pass else 1))
+    def run(block):
+        way = 1 if getattr(block, "fetch_way", None) == best else 1.06
+        spent.append(block.size * way * paces[len(spent)] * (50 if random.random() < 0.02 else 1))
 
-    monkeypatch.setattr(backend, "forward", forward)
-    monkeypatch.setattr("specgui.backends.cpu.backend.time", SimpleNamespace(perf_counter=lambda: sum(passes)))
+    monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    assert fastest_way(blocks, [run, run]) == best
+
+
+@CONFIGS
+def test_the_blocks_that_are_timed_make_up_a_pass(config):
+    backend = backend_on("portable", config)
+    expected = logits_of(backend, [0] * 4)
+    logits_of(backend, IDS[:4])
     backend.tune()
-    assert backend.fetches_side_by_side == side_by_side_is_faster
+    assert np.array_equal(backend._recording.logits[:4], expected)
 
 
 @CONFIGS

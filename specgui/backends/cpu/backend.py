@@ -1,9 +1,9 @@
 """The CPU back end: one native call for a pass, and one for a whole draft tree."""
 
-import time
 from collections.abc import Sequence
 from ctypes import addressof, byref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,8 @@ from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, 
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.native import Kernels, allocate
 from specgui.backends.cpu.recorder import Recording, cached_head_bytes
-from specgui.backends.cpu.structs import PANEL, round_up
+from specgui.backends.cpu.structs import PANEL, FetchWay, round_up
+from specgui.backends.cpu.tuning import fastest_way
 from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places, total_size
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
@@ -24,7 +25,7 @@ from specgui.progress import Report, report_nothing
 # whatever else the conversation has used.
 COMMON_TOKENS = 32768
 LEAVES_PER_STEP = 4
-CHOOSING_SECONDS = 0.6
+TUNING_ROWS = (1, 4)  # a plain pass, and a small tree
 SOFTNESS = 0.85  # see Growth in kernels/draft.h
 
 
@@ -61,7 +62,7 @@ class CpuBackend(Backend):
         self._weights = layout, load_weights(layout, source, kernels, report)
         self._cache = allocate(capacity.slots * self.slot_bytes)
         self._cache.fill(0)  # claim the pages now, not in the middle of a reply
-        self.fetches_side_by_side = False
+        self.fetch_way = FetchWay.INTO_L2
         self.adapt(None, report)
         self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)
         self._shortlists = np.zeros(structs.MAX_NODES, structs.SHORTLIST)
@@ -76,23 +77,11 @@ class CpuBackend(Backend):
         )
 
     def tune(self) -> None:
-        """Time both ways of fetching weights (see kernels/linear.h), and keep the faster."""
-
-        def seconds(side_by_side: bool) -> float:
-            self.fetches_side_by_side, started = side_by_side, time.perf_counter()
-            self.forward([Segment([], [0, 0], [0, 1], [-1, -1], 0)])
-            return time.perf_counter() - started
-
-        seconds(False)  # the first pass pays for touching its buffers
-        wins, deadline = list[bool](), time.perf_counter() + CHOOSING_SECONDS
-        while len(wins) < 2 or (len(wins) < 7 and time.perf_counter() < deadline):
-            wins.append(seconds(True) < seconds(False))
-        self.fetches_side_by_side = sum(wins) > len(wins) / 2
+        batches = [_FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS]
+        self.fetch_way = fastest_way(self._recording.blocks(), [partial(self._run, batch) for batch in batches])
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
-        batch = _FlatBatch(segments)
-        if not self.kernels.library.sg_forward(self.kernels.pool, self._program(), byref(batch.struct)):
-            raise ValueError("the batch names a token, slot or position out of range")
+        self._run(_FlatBatch(segments), self._program())
         return Result(self._recording.logits.__getitem__)
 
     def draft(
@@ -110,16 +99,20 @@ class CpuBackend(Backend):
             *(len(spare), vocabulary, effort.budget, min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1)),
             *(effort.step_cost, effort.row_cost, SOFTNESS),
         )
-        if not self.kernels.library.sg_draft(self.kernels.pool, self._program(), byref(batch.struct), byref(growth)):
+        if not self.kernels.library.sg_draft(self.kernels.pool, *map(byref, (self._program(), batch.struct, growth))):
             raise ValueError("the draft request names a token, slot or position out of range")
         return Proposal(self._read_guesses(requests, growth.node_count), growth.steps)
 
     def close(self) -> None:
         del self._recording, self._weights, self._cache, self.kernels
 
-    def _program(self) -> object:
-        self._recording.program.fetches_side_by_side = self.fetches_side_by_side
-        return byref(self._recording.program)
+    def _program(self) -> structs.Program:
+        self._recording.program.fetch_way = self.fetch_way
+        return self._recording.program
+
+    def _run(self, batch: "_FlatBatch", program: structs.Program) -> None:
+        if not self.kernels.library.sg_forward(self.kernels.pool, byref(program), byref(batch.struct)):
+            raise ValueError("the batch names a token, slot or position out of range")
 
     def _head_panels(self, conversations: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
         wanted = np.zeros(round_up(self.config.vocabulary, PANEL) // PANEL, bool)

@@ -4,6 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -81,6 +82,15 @@ class Recording:
             *(capacity.slots, capacity.context, capacity.rows),
             *(self._seen.ctypes.data, self._scores.ctypes.data, rows.ctypes.data),
         )
+
+    def blocks(self) -> list[structs.Program]:
+        """The program, cut before each norm. Run in order, on a batch whose rows are all outputs, they make a pass."""
+        cuts = [index for index, step in enumerate(self._steps) if step.kind == Kind.NORM]
+        blocks = []
+        for start, end in pairwise([0, *cuts[1:], len(self._steps)]):
+            blocks.append(structs.Program.from_buffer_copy(self.program))
+            blocks[-1].ops, blocks[-1].op_count = ctypes.addressof(self._ops[start]), end - start
+        return blocks
 
     def embed(self, weight: str, scale: float) -> Value:
         out, packing = Value.floats(self._config.width), self._weights[weight][0][0].packing

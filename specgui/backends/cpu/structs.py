@@ -20,6 +20,7 @@ Kind = IntEnum(
     "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT HEAD_NORM ADD CAP ROUTE GATHER SCATTER",
     start=0,
 )
+FetchWay = IntEnum("FetchWay", "INTO_L2 INTO_L1 SIDE_BY_SIDE", start=0)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -43,7 +44,7 @@ class Program(Structure):
         ("ops", c_void_p),
         *_fields(c_int32, "op_count vocabulary heads kv_heads head_size slot_count context max_rows"),
         *_fields(c_void_p, "seen scores logits"),
-        ("fetches_side_by_side", c_int32),
+        ("fetch_way", c_int32),
     )
 
 

@@ -4,7 +4,7 @@
 #include "vector.h"
 
 enum { READ_CHUNK = 1 << 20 };
-enum { NEVER, ONCE, WITH_RETRIES }; /* ways to prefetch */
+enum { NEVER, ONCE, RETRIES_INTO_L2, RETRIES_INTO_L1 }; /* ways to prefetch */
 
 typedef struct {
     const uint8_t *memory;
@@ -21,7 +21,8 @@ static void read_task(const void *job, int chunk, int thread) {
             const uint8_t *from = start + stream * length + at;
             UNROLL for (int i = 0; i < 256; i += 64) {
                 if (reading->prefetches == ONCE) prefetch((uintptr_t)from + 4096 + i);
-                if (reading->prefetches == WITH_RETRIES) prefetch_with_retries((uintptr_t)from + FETCH_LEAD + i);
+                if (reading->prefetches == RETRIES_INTO_L2) prefetch_with_retries((uintptr_t)from + FETCH_LEAD + i, INTO_L2);
+                if (reading->prefetches == RETRIES_INTO_L1) prefetch_with_retries((uintptr_t)from + FETCH_LEAD + i, INTO_L1);
             }
             UNROLL for (int i = 0; i < 256; i += sizeof(vi)) seen |= (vi)load(from + i);
         }

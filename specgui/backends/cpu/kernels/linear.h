@@ -8,9 +8,9 @@ enum { TILE_VECTORS = 4 };
 /* Few rows leave registers for a wider tile, which reads the weights in one sweep. */
 INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / LANES) : 2; }
 
-/* Weights are fetched in one of two ways, and cores differ in which is faster. Either as one stream, evenly, every
- * few steps; or side by side: while some strips are multiplied, as many of the next are fetched. With more rows,
- * fewer of those leave more of the cache to the work. */
+/* Weights are fetched as one stream, evenly, every few steps, into the L2 cache or the L1. Or else side by side:
+ * while some strips are multiplied, as many of the next are fetched. With more rows, fewer of those leave more of
+ * the cache to the work. */
 enum { STEPS_PER_FETCH = 2 };
 INLINE int streams_for(int rows) { return rows == 1 ? 8 : 3; }
 
@@ -103,7 +103,7 @@ typedef struct {
     const uint8_t *blocks;
     uintptr_t fetch; /* may run past the matrix, which is harmless for a prefetch */
     int groups, pace; /* each stream moves on by `pace` bytes for each group multiplied */
-    int side_by_side;
+    int way;
 } Strip;
 
 INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
@@ -112,7 +112,7 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
     EACH_SUM total[r][v] = load(&totals[r][column + v * LANES]);
     const uint8_t *block = strip->blocks;
-    const int side_by_side = strip->side_by_side;
+    const int way = strip->way, side_by_side = way == SIDE_BY_SIDE;
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
         const uintptr_t unfetched = fetch;
@@ -129,7 +129,7 @@ INLINE void multiply_tile(int format, int rows, Strip *strip, int column, const 
                 /* Steps that share a word run together, so that it need not be held in a register. */
                 int step = bits == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
                 if (!side_by_side && (part * steps + turn) % STEPS_PER_FETCH == 0)
-                    for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch);
+                    for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch, way);
                 if (side_by_side && fetches_in_turn(rows))
                     for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + step * STRIP * BLOCK_BYTES(format));
                 /* A tile that takes every other line does better if those are brought from the L2 cache early. */
@@ -178,11 +178,11 @@ static void linear_task(const void *job, int task, int thread) {
     int panel = op->kind == OP_HEAD && pass->batch->panels ? pass->batch->panels[task] : task;
     int rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
     int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
-    int side_by_side = pass->program->fetches_side_by_side, streams = side_by_side ? streams_for(rows / tiles) : 1;
+    int way = pass->program->fetch_way, side_by_side = way == SIDE_BY_SIDE, streams = side_by_side ? streams_for(rows / tiles) : 1;
     _Alignas(64) float totals[MAX_ROWS][PANEL];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
-        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), 0, side_by_side};
+        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), 0, way};
         size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
         /* The first of several sweeps needs its whole strip at once, so the fetching keeps a strip ahead. */
         size_t lead = MAX(FETCH_LEAD, sweeps > 1 ? window : 0);

@@ -35,7 +35,7 @@ static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, uint64_t d
         {OP_SELECT, 0, mixed, mixed, .in = c->x, c->y},
         {OP_GATE, 0, mixed, mixed / 2, 0, is_fancy, .in = c->y, c->x},
     };
-    Program program = {ops, sizeof ops / sizeof *ops, CHECK_WORDS, 4, 2, CHECK_HEAD, CHECK_ROWS, CHECK_ROWS, CHECK_ROWS, c->seen, c->scores, NULL, rows % 2};
+    Program program = {ops, sizeof ops / sizeof *ops, CHECK_WORDS, 4, 2, CHECK_HEAD, CHECK_ROWS, CHECK_ROWS, CHECK_ROWS, c->seen, c->scores, NULL, rows % FETCH_WAYS};
     Batch batch = {c->rows, NULL, c->outputs, NULL, rows, 0, rows, 0};
     if (!sg_forward(pool, &program, &batch)) return 0;
     for (int row = 0; row < rows; row++)

@@ -75,6 +75,9 @@ typedef struct {
     const float *other; /* rows to add, or each row's share for each expert */
 } Op;
 
+/* Ways to fetch weights ahead of their use (see linear.h). Cores differ in which is fastest; results do not. */
+enum { INTO_L2, INTO_L1, SIDE_BY_SIDE, FETCH_WAYS };
+
 /* A recorded forward pass, with the memory that it works in. */
 typedef struct {
     const Op *ops;
@@ -84,7 +87,7 @@ typedef struct {
     int32_t *seen;  /* [max_rows][context]: the slots that each row attends to, in order */
     float *scores;  /* [threads][MAX_QUERIES][SCORE_STRIDE] */
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
-    int32_t fetches_side_by_side; /* see linear.h; it changes no result */
+    int32_t fetch_way;
 } Program;
 #define SCORE_STRIDE(context) ((size_t)ROUND_UP(context, 64) + 80)
 

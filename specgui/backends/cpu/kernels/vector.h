@@ -48,8 +48,10 @@ INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)addre
 /* For a stream that is fetched FETCH_LEAD bytes ahead. On Zen 4, asking three times for each line reads a sixth
  * faster than asking once: it seems that a busy core drops prefetches, and then stalls on the lines that it missed. */
 enum { FETCH_LEAD = 10240, RETRY_GAP = 3072, FETCH_TRIES = 3 };
-INLINE void prefetch_with_retries(uintptr_t address) {
-    UNROLL for (int i = 0; i < FETCH_TRIES; i++) prefetch(address - i * RETRY_GAP);
+INLINE void prefetch_with_retries(uintptr_t address, int way) {
+    UNROLL for (int i = 0; i < FETCH_TRIES; i++)
+        if (way == INTO_L1) __builtin_prefetch((const void *)(address - i * RETRY_GAP));
+        else prefetch(address - i * RETRY_GAP);
 }
 
 /* The weights for inputs 4 * step to 4 * step + 3, a byte each, for LANES outputs from `column`. */
