@@ -89,7 +89,8 @@ class DraftModel:
             # Rejection sampling needs the draft's draw to be independent of the target's.
             rule = sampler.rule(Purpose.PROPOSE if chain else Purpose.DRAW)
             depth = min(depth, self.backend.capacity.context - len(lane.tokens))
-            requests.append(DraftRequest(opening, rule, depth, chain, sampler.adjustment, lane.tokens))
+            bias = reply.hints.added_to(sampler.adjustment)
+            requests.append(DraftRequest(opening, rule, depth, chain, bias, lane.tokens))
         spare = self.pool.take(min(SPARE_SLOTS, self.pool.available))
         started = time.perf_counter()
         proposal = self.backend.draft(requests, spare, effort, self._vocabulary)

@@ -96,7 +96,7 @@ class Engine:
         for lane, count, slots in zip(reply.lanes, work.counts, work.slots, strict=True):
             lane.commit(slots[:count] + [slots[count + index] for index in path])
             self.pool.release([slot for index, slot in enumerate(slots[count:]) if index not in path])
-        self.speculator.learn_tree(work, path, tokens, round_)
+        self.speculator.learn_tree(work, path, tokens, round_, lambda row: result.logits(first_output + row))
         if work.is_decoding:
             reply.tally.drafted += len(tree.nodes)
             reply.tally.accepted += len(path)

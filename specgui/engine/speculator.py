@@ -4,7 +4,7 @@ Guesses never change a reply, so everything here is free to depend on timing.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from specgui.backends.base import DECODE_ROWS, FIRST_CHOICE, Backend, Effort, Guess, Proposal
@@ -15,8 +15,9 @@ from specgui.engine.odds import Odds, weigh
 from specgui.engine.reply import Reply
 from specgui.engine.scheduler import Work
 from specgui.engine.tree import ROOT, Grower
+from specgui.sampling.filters import Floats
 
-LEAST_VALUE = 0.02  # a row is never quite free
+LEAST_VALUE = 0.005  # a row is never quite free
 SURE_LOOKUP = 0.88  # above this chance, the draft model could add little
 LIKELY_REPLY = 200  # tokens over which the draft's reading of a prompt has to pay off
 
@@ -57,8 +58,12 @@ class Speculator:
             work.tree = growers[work.reply].tree
         return round_
 
-    def learn_tree(self, work: Work, path: Sequence[int], tokens: Sequence[int], round_: Round) -> None:
-        """`tokens` were decided along `path`, which starts below the root."""
+    def learn_tree(
+        self, work: Work, path: Sequence[int], tokens: Sequence[int], round_: Round, logits: Callable[[int], Floats]
+    ) -> None:
+        """`tokens` were decided along `path`, which starts below the root. `logits` are the root's, then the nodes'."""
+        if work.reply in round_.modelled and self._takes_hints(work.reply):
+            work.reply.hints.learn([logits(row) for row in range(1 + len(work.tree.nodes))], tokens)
         for parent, token in zip([ROOT, *path], tokens, strict=False):
             for node in work.tree.weighed.get(parent, ()):
                 self._odds.learn(node.evidence, node.token == token)
@@ -79,6 +84,11 @@ class Speculator:
             model_rows = sum(node.origin == "draft" for work in works for node in work.tree.nodes)
             extra = self._seconds(rows, round_) - self._seconds(rows - model_rows, round_)
             self.model.account.book(round_.won_by_model - (round_.usual_draft_seconds + extra) / plain)
+
+    def _takes_hints(self, reply: Reply) -> bool:
+        """A GPU's logits are too dear to fetch. And hints bear traces of the noise that drew the rejected guesses,
+        which the next draws use again: rejection sampling needs the draft's odds to be independent of it."""
+        return self._target.device_type == "cpu" and reply.sampler.settings.acceptance != "rejection"
 
     def _seconds(self, rows: int, round_: Round) -> float:
         return self._costs.seconds(self._target.padded_rows(rows), round_.keys)

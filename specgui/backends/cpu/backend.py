@@ -26,7 +26,7 @@ from specgui.progress import Report, report_nothing
 COMMON_TOKENS = 32768
 LEAVES_PER_STEP = 4
 TUNING_ROWS = (1, 4)  # a plain pass, and a small tree
-SOFTNESS = 0.85  # see Growth in kernels/draft.h
+SOFTNESS = 1.0  # see Growth in kernels/draft.h
 
 
 def memory_needed(config: ModelConfig, capacity: Capacity, precision: Precision, source: WeightSource | None) -> int:
