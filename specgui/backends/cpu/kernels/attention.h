@@ -126,7 +126,7 @@ static void score_span(Head keys, Span span, Workspace *work) {
     }
 }
 
-INLINE void mix_tile(int queries, int vectors, Head values, Span block, int column, int fetches, Workspace *work) {
+INLINE void mix_tile(int queries, int vectors, int bits, Head values, Span block, int column, int fetches, Workspace *work) {
     const float *weights = work->scores + block.first_query * work->stride;
     float *out = work->outputs + block.first_query * values.padded + column;
     vf sum[TILE_QUERIES][4];
@@ -135,27 +135,26 @@ INLINE void mix_tile(int queries, int vectors, Head values, Span block, int colu
     for (int at = block.from; at < block.to; at++) {
         if (at - block.from < fetches) fetch_entry(&next);
         const uint8_t *entry = entry_of(values, block.slots[at]);
+        const int8_t *from = (const int8_t *)entry + column * (bits / 8);
+        __asm__("" : "+r"(from)); /* or GCC keeps an offset for each load in a register of its own */
         vf value[4];
-        if (values.bits == 16) {
-            UNROLL for (int v = 0; v < vectors; v++) value[v] = load_halves(entry + 2 * (column + v * LANES));
-        } else {
-            UNROLL for (int v = 0; v < vectors; v++) value[v] = load_bytes((const int8_t *)entry + column + v * LANES) * scale_of(values, entry);
-        }
+        UNROLL for (int v = 0; v < vectors; v++)
+            value[v] = bits == 16 ? load_halves(from + 2 * v * LANES) : load_bytes(from + v * LANES) * scale_of(values, entry);
         EACH_SUM sum[q][v] = fused(splat(weights[q * work->stride + at]), value[v], sum[q][v]);
     }
     work->next = next;
     EACH_SUM store(out + q * values.padded + v * LANES, sum[q][v]);
 }
 
-static void mix_span(Head values, Span span, Workspace *work) {
+INLINE void mix_span(int bits, Head values, Span span, Workspace *work) {
     int sweeps = CEIL_DIV(span.queries, TILE_QUERIES) * CEIL_DIV(values.padded, WIDE);
     for (int start = span.from; start < span.to; start += FETCH_AHEAD) EACH_TILE(span) {
         Span block = {span.slots, start, MIN(start + FETCH_AHEAD, span.to), query, size};
         int share = CEIL_DIV(block.to - start, sweeps);
         for (int column = 0; column < values.padded; column += WIDE) {
 #define MIX(n)                                                                                       \
-    if (LANES < 16 || values.padded - column >= WIDE) mix_tile(n, 4, values, block, column, share, work); \
-    else mix_tile(n, 2, values, block, column, share, work)
+    if (LANES < 16 || values.padded - column >= WIDE) mix_tile(n, 4, bits, values, block, column, share, work); \
+    else mix_tile(n, 2, bits, values, block, column, share, work)
             WITH_SIZE(MIX)
 #undef MIX
         }
@@ -229,7 +228,9 @@ static void attend_task(const void *job, int task, int thread) {
         sums[q] = soften(pass->op, query_scales[q], work.scores + q * work.stride, spans[0].from, first_seen(pass, row), pass->positions[row] + 1);
     }
     memset(work.outputs, 0, queries * values.padded * sizeof(float));
-    for (int i = 0; i < span_count; i++) mix_span(values, spans[i], &work);
+    for (int i = 0; i < span_count; i++)
+        if (values.bits == 16) mix_span(16, values, spans[i], &work);
+        else mix_span(8, values, spans[i], &work);
     for (int q = 0; q < queries; q++) {
         float *out = output_row(pass->op, tile.first + q / group) + (head * group + q % group) * size, scale = 1 / sums[q];
         for (int i = 0; i < size; i++) out[i] = work.outputs[q * values.padded + i] * scale;

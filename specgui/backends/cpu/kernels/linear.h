@@ -179,22 +179,25 @@ static void linear_task(const void *job, int task, int thread) {
     int rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
     int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
     int way = pass->program->fetch_way, side_by_side = way == SIDE_BY_SIDE, streams = side_by_side ? streams_for(rows / tiles) : 1;
+    int pace = CEIL_DIV(bytes, streams * sweeps), least = rows / tiles, taller = rows % tiles;
+    float *out = (float *)op->out + op->first + task * PANEL;
     _Alignas(64) float totals[MAX_ROWS][PANEL];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
-        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), 0, way};
+        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way};
         size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
         /* The first of several sweeps needs its whole strip at once, so the fetching keeps a strip ahead. */
         size_t lead = MAX(FETCH_LEAD, sweeps > 1 ? window : 0);
         strip.fetch = (uintptr_t)op->table + (side_by_side ? (at / window + 1) * window + at % window / streams : at + lead);
-        strip.pace = CEIL_DIV(bytes, streams * sweeps);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
-            int count = CEIL_DIV(rows - row, tiles - tile);
+            int count = least + (tile < taller);
+            /* Another core may hold the outputs' lines, and the claim of the next task would wait for them. */
+            for (int r = row; group + STRIP >= groups && r < row + count; r++)
+                UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(out + r * STRIDE(op->width) + i, 1);
             for (int column = 0; column < PANEL; column += vectors_for(count) * LANES)
                 multiply(op->format, count, &strip, column, packet_at(op->in, rows, row, group), totals + row);
             row += count;
         }
     }
-    for (int row = 0; row < rows; row++)
-        memcpy((float *)op->out + row * STRIDE(op->width) + op->first + task * PANEL, totals[row], sizeof totals[row]);
+    for (int row = 0; row < rows; row++) memcpy(out + row * STRIDE(op->width), totals[row], sizeof totals[row]);
 }
