@@ -211,7 +211,9 @@ class ModelOptions(Schema):
     cache_dtype: Literal["auto", "8bit"] = option("auto", "8bit halves the KV cache.")
     cache_tokens: int | None = option(None, "Tokens that the KV cache holds for all chats together. The default is one context.", 16, 2**24)
     threads: int | None = option(None, "CPU threads. The default is the physical cores that we may use.", 1, 256)
-    kernels: Literal["auto", "avx512", "avx2", "neon", "portable"] = option("auto", "Force a path of the CPU kernels.")
+    kernels: Literal["auto", "avx512", "avx512bw", "avx2", "neon", "portable"] = option(
+        "auto", "Force a path of the CPU kernels."
+    )
     tensor_parallel: int = option(1, "Shard the model over this many processes, one for each GPU. torchrun sets it for you.", 1, 256)
     gpu_split: Annotated[str, Field(pattern=r"^(auto|\d{1,6}(\.\d+)?(, ?\d{1,6}(\.\d+)?)*)$")] | None = option(None, "Spread layers over the GPUs: auto, or each one's gigabytes, such as 20,24.")
     rope_scale: float = option(1.0, "Divide positions by this, to stretch the context.", 1, 1024)

@@ -112,7 +112,7 @@ def test_flags_win_over_variables_and_those_over_the_config(tmp_path, monkeypatc
 
 
 def test_doctor_says_what_a_missing_piece_costs(run, monkeypatch, tmp_path):
-    assert re.search(r"CPU kernels +(avx512|avx2|neon|portable)\n.*Memory +\d", run("doctor").out, re.DOTALL)
+    assert re.search(r"CPU kernels +(avx512|avx512bw|avx2|neon|portable)\n.*Memory +\d", run("doctor").out, re.DOTALL)
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("SPECGUI_CACHE_DIR", str(tmp_path))
     assert re.search(r"CPU kernels +none\n +! .*slower", run("doctor").out)

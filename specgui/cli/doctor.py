@@ -15,8 +15,10 @@ from specgui.backends.cpu.native import Kernels
 from specgui.backends.torch import devices
 from specgui.files import cache_folder
 
+WITHOUT_VNNI = "Without AVX-512 VNNI, fewer guesses are checked for free, and prompts are read more slowly."
 PATH_COSTS = {
-    "avx2": "Without AVX-512 VNNI, fewer guesses are checked for free, and prompts are read more slowly.",
+    "avx512bw": WITHOUT_VNNI,
+    "avx2": WITHOUT_VNNI,
     "portable": "Without AVX2 or NEON dot products, the kernels are many times slower.",
 }
 
