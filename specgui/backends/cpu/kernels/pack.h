@@ -18,11 +18,10 @@ INLINE vi level(vf weight, vf inverse, int bits) {
 
 /* It pays to try the peak on several levels, and keep the best fit.
  * Large weights count for more: a plain least-squares fit clips them, and the model does worse. */
-static vf fit_scale(const vf weights[GROUP], vf peak, int bits, vf most_inverse) {
+static vf fit_scale(const vf weights[GROUP], vf peak, int bits) {
     vf best_scale = {0}, best_fit = {0};
-    vf lowest = smaller(splat(ZERO_POINT(bits) - (bits == 4 ? 1.2f : bits == 6 ? 2 : 3.5f)), most_inverse * magnitude(peak) - 2.75f);
     for (int trial = 0; trial < 16; trial++) {
-        vf inverse = inverse_of(peak) * -(lowest + 0.17f * trial), cross = {0}, energy = {0};
+        vf inverse = inverse_of(peak) * -(ZERO_POINT(bits) - (bits == 4 ? 1.2f : bits == 6 ? 2 : 3.5f) + 0.17f * trial), cross = {0}, energy = {0};
         for (int i = 0; i < GROUP; i++) {
             vf rounded = to_float(level(weights[i], inverse, bits));
             vf weighted = rounded * magnitude(weights[i]);
@@ -52,14 +51,11 @@ static void store_levels(const vu levels[GROUP], uint8_t *block, int lane, int f
     for (int i = 0; i < BITS(format); i++) store(block + HEADER_BYTES(format) + (i * PANEL + lane) * 4, (vf)words[i]);
 }
 
-static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int format, vu levels[GROUP]) {
-    const int bits = BITS(format);
-    vf peak = {0}, most_inverse = splat(1e30f);
-    if (format & BOUNDED) most_inverse = (WEIGHT_LENGTH - ROUNDING_LENGTH) / larger(half_length(weights), splat(LEAST_PEAK));
+static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int bits, vu levels[GROUP]) {
+    vf peak = {0};
     for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
-    store_halves(block + 2 * lane, clamp(fit_scale(weights, peak, bits, most_inverse), -65504, 65504));
-    /* The scale has been fitted and rounded since, and a tiny one coarsely. */
-    vf inverse = smaller(larger(inverse_of(load_halves(block + 2 * lane)), -most_inverse), most_inverse);
+    store_halves(block + 2 * lane, clamp(fit_scale(weights, peak, bits), -65504, 65504));
+    vf inverse = inverse_of(load_halves(block + 2 * lane));
     for (int i = 0; i < GROUP; i++) levels[i] = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
 }
 

@@ -65,17 +65,6 @@ INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
 #undef WORD
 }
 
-static const float LEAST_PEAK = 1e-15f; /* a group below this counts as zeros, since its squares would underflow */
-
-/* Of the longer half of a group: see BOUNDED. */
-INLINE vf half_length(const vf values[GROUP]) {
-    vf squares[4] = {{0}};
-    UNROLL for (int i = 0; i < GROUP; i++) squares[i % 4] = fused(values[i], values[i], squares[i % 4]);
-    vf length = larger(squares[0] + squares[1], squares[2] + squares[3]);
-    for (int lane = 0; lane < LANES; lane++) length[lane] = sqrtf(length[lane]);
-    return length;
-}
-
 /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 INLINE vi nearest(vf a) { return (vi)((vu)(a + 12582912.0f) - 0x4b400000); }
 
