@@ -103,6 +103,7 @@ class Backend(ABC):
     weight_bytes: int  # read by each pass
     slot_bytes: int
     device_type = "cpu"
+    draws_on_device = False  # if so, a pass hands over its tokens, and fetching logits is dear
     asynchronous = False  # whether `draft` returns before its work is done
 
     @abstractmethod

@@ -88,7 +88,7 @@ class Speculator:
     def _takes_hints(self, reply: Reply) -> bool:
         """A GPU's logits are too dear to fetch. And hints bear traces of the noise that drew the rejected guesses,
         which the next draws use again: rejection sampling needs the draft's odds to be independent of it."""
-        return self._target.device_type == "cpu" and reply.sampler.settings.acceptance != "rejection"
+        return not self._target.draws_on_device and reply.sampler.settings.acceptance != "rejection"
 
     def _seconds(self, rows: int, round_: Round) -> float:
         return self._costs.seconds(self._target.padded_rows(rows), round_.keys)
