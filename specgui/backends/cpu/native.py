@@ -79,7 +79,7 @@ class Kernels:
         memory = allocate(megabytes << 20)
         memory.fill(1)
         medians = []
-        for streams, prefetches in product((1, 2, 4), range(3)):
+        for streams, prefetches in product((1, 2, 4), range(PREFETCH_WAYS)):
             seconds = []
             for _ in range(5):
                 started = time.perf_counter()
