@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from specgui.backends.cpu import build
 from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.native import PACKINGS, Kernels, allocate, packed_size
 from specgui.backends.cpu.structs import FetchWay
-from specgui.backends.cpu.tuning import fastest_way
+from specgui.backends.cpu.tuning import ROWS_ABREAST, TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
@@ -193,27 +194,33 @@ def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
     assert np.array_equal(rows_of(backend, segments), expected)
 
 
+FETCHINGS = [Fetching(*choice) for choice in product(FetchWay, ROWS_ABREAST)]
+
+
+@CONFIGS
 @pytest.mark.parametrize("bits", [8, 6, 4])
-def test_the_way_of_fetching_changes_no_bit(path, bits):
-    backend = backend_on(path, precision=Precision(bits, bits, 16))
+def test_the_way_of_fetching_changes_no_bit(path, config, bits):
+    backend = backend_on(path, config, precision=Precision(bits, bits, 16))
     expected = logits_of(backend, IDS[:40])
-    for backend.fetch_way, chunk in product(FetchWay, (1, 2, 3, 4, 5, 6, 9, 40)):
+    for backend.fetching, chunk in product([*FETCHINGS, Fetching(rows_abreast=99)], (1, 2, 3, 4, 5, 6, 9, 40)):
         assert np.array_equal(logits_of(backend, IDS[:40], chunk), expected)
 
 
-@pytest.mark.parametrize("best", FetchWay)
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("best", FETCHINGS)
+@pytest.mark.parametrize("seed", range(3))
 def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace(monkeypatch, best, seed):
     random, spent = np.random.default_rng(seed), []
-    blocks = [SimpleNamespace(size=random.choice([1, 3, 6])) for _ in range(49)]
+    blocks = [SimpleNamespace(size=random.choice([1, 3, 6]), fetch_way=0, rows_abreast=0) for _ in range(49)]
     paces = np.repeat(random.uniform(1, 1.3, 20), 25)
 
-    def run(block):
-        way = 1 if getattr(block, "fetch_way", None) == best else 1.06
+    def run(rows, block):
+        way = 1 if block.fetch_way == best.way else 1.06
+        if rows <= block.rows_abreast:
+            way = 0.94 if rows <= best.rows_abreast else 1.06
         spent.append(block.size * way * paces[len(spent)] * (50 if random.random() < 0.02 else 1))
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert fastest_way(blocks, [run, run]) == best
+    assert fastest_fetching(blocks, [partial(run, rows) for rows in TUNING_ROWS]) == best
 
 
 @CONFIGS

@@ -12,8 +12,8 @@ from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, 
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.native import Kernels, allocate
 from specgui.backends.cpu.recorder import Recording, cached_head_bytes
-from specgui.backends.cpu.structs import PANEL, FetchWay, round_up
-from specgui.backends.cpu.tuning import fastest_way
+from specgui.backends.cpu.structs import PANEL, round_up
+from specgui.backends.cpu.tuning import TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places, total_size
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
@@ -25,7 +25,6 @@ from specgui.progress import Report, report_nothing
 # whatever else the conversation has used.
 COMMON_TOKENS = 32768
 LEAVES_PER_STEP = 4
-TUNING_ROWS = (1, 4)  # a plain pass, and a small tree
 SOFTNESS = 1.0  # see Growth in kernels/draft.h
 
 
@@ -62,7 +61,7 @@ class CpuBackend(Backend):
         self._weights = layout, load_weights(layout, source, kernels, report)
         self._cache = allocate(capacity.slots * self.slot_bytes)
         self._cache.fill(0)  # claim the pages now, not in the middle of a reply
-        self.fetch_way = FetchWay.INTO_L2
+        self.fetching = Fetching()
         self.adapt(None, report)
         self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)
         self._shortlists = np.zeros(structs.MAX_NODES, structs.SHORTLIST)
@@ -78,7 +77,7 @@ class CpuBackend(Backend):
 
     def tune(self) -> None:
         batches = [_FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS]
-        self.fetch_way = fastest_way(self._recording.blocks(), [partial(self._run, batch) for batch in batches])
+        self.fetching = fastest_fetching(self._recording.blocks(), [partial(self._run, batch) for batch in batches])
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         self._run(_FlatBatch(segments), self._program())
@@ -107,8 +106,9 @@ class CpuBackend(Backend):
         del self._recording, self._weights, self._cache, self.kernels
 
     def _program(self) -> structs.Program:
-        self._recording.program.fetch_way = self.fetch_way
-        return self._recording.program
+        program = self._recording.program
+        program.fetch_way, program.rows_abreast = self.fetching
+        return program
 
     def _run(self, batch: "_FlatBatch", program: structs.Program) -> None:
         if not self.kernels.library.sg_forward(self.kernels.pool, byref(program), byref(batch.struct)):

@@ -1,8 +1,8 @@
 /* Replays a recorded program over a batch: one native call a pass. */
 #pragma once
+#include "abreast.h"
 #include "attention.h"
 #include "experts.h"
-#include "linear.h"
 #include "pool.h"
 
 /* Below this many values, handing rows to other threads costs more than it saves. */
@@ -50,8 +50,9 @@ static void run_op(Pool *pool, Pass *pass) {
     if (op->kind == OP_SELECT) pass->rows = pass->batch->output_count;
     if (op->kind == OP_GATHER) pass->rows = list_routed(pass);
     if (!pass->rows) return;
-    if (op->kind == OP_HEAD && pass->batch->panels) run_parallel(pool, linear_task, pass, pass->batch->panel_count);
-    else if (op->kind == OP_HEAD || op->kind == OP_LINEAR) run_parallel(pool, linear_task, pass, CEIL_DIV(op->count, PANEL));
+    int is_product = op->kind == OP_HEAD || op->kind == OP_LINEAR;
+    if (is_product && pass->rows <= MIN(pass->program->rows_abreast, MOST_ROWS_ABREAST)) run_parallel(pool, abreast_task, pass, abreast_task_count(pass));
+    else if (is_product) run_parallel(pool, linear_task, pass, panel_count(pass));
     else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * pass->program->kv_heads);
     else if (pass->rows * MAX(op->inputs, op->width) >= WORTH_SHARING) run_parallel(pool, row_tasks[op->kind], pass, pass->rows);
     else run_here(row_tasks[op->kind], pass, pass->rows);

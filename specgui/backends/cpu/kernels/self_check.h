@@ -16,7 +16,7 @@ typedef struct {
     Row rows[CHECK_ROWS];
 } Check;
 
-static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, uint64_t digest) {
+static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, int rows_abreast, uint64_t digest) {
     int cache = format == 4 ? 8 : 16, is_fancy = format > 8, mixed = 4 * CHECK_HEAD;
     const Op ops[] = {
         {OP_EMBED, format, 0, CHECK_WIDTH, .constant = 3, .out = c->x, .table = c->panels},
@@ -35,7 +35,7 @@ static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, uint64_t d
         {OP_SELECT, 0, mixed, mixed, .in = c->x, c->y},
         {OP_GATE, 0, mixed, mixed / 2, 0, is_fancy, .in = c->y, c->x},
     };
-    Program program = {ops, sizeof ops / sizeof *ops, CHECK_WORDS, 4, 2, CHECK_HEAD, CHECK_ROWS, CHECK_ROWS, CHECK_ROWS, c->seen, c->scores, NULL, rows % FETCH_WAYS};
+    Program program = {ops, sizeof ops / sizeof *ops, CHECK_WORDS, 4, 2, CHECK_HEAD, CHECK_ROWS, CHECK_ROWS, CHECK_ROWS, c->seen, c->scores, NULL, rows % FETCH_WAYS, rows_abreast};
     Batch batch = {c->rows, NULL, c->outputs, NULL, rows, 0, rows, 0};
     if (!sg_forward(pool, &program, &batch)) return 0;
     for (int row = 0; row < rows; row++)
@@ -64,7 +64,8 @@ EXPORT uint64_t sg_self_check(void) {
         for (const int *format = formats; format < formats + sizeof formats / sizeof *formats; format++) {
             if (*format > 8) sg_pack(pool, c->numbers, c->levels, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
             else sg_pack(pool, c->numbers, NULL, CHECK_QKV, CHECK_WIDTH, *format, c->panels);
-            for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, *format, rows < 7 ? rows : CHECK_ROWS, digest);
+            for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, *format, rows < 7 ? rows : CHECK_ROWS, 0, digest);
+            for (int rows = 1; rows <= 5; rows++) digest = digest_of(pool, c, *format, rows, rows, digest);
         }
     }
     if (pool) sg_pool_close(pool);

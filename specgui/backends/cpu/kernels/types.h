@@ -13,6 +13,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define LOOP _Pragma("GCC unroll 1")
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -28,6 +29,7 @@ enum {
     GROUP = 32,         /* inputs that share a scale */
     PANEL = 32,         /* outputs stored side by side */
     STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
+    ABREAST = 3,        /* panels that a few rows may take at once */
     MAX_PARTS = 3,      /* in which a group is summed */
     MAX_ROWS = 256,     /* in one pass */
     MAX_HEAD = 256,     /* values in one attention head */
@@ -83,6 +85,7 @@ typedef struct {
     float *scores;  /* [threads][MAX_QUERIES][SCORE_STRIDE] */
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
     int32_t fetch_way;
+    int32_t rows_abreast; /* a pass of up to this many rows reads panels abreast instead: see abreast.h */
 } Program;
 #define SCORE_STRIDE(context) ((size_t)ROUND_UP(context, 64) + 80)
 

@@ -44,13 +44,14 @@ INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
 
 /* Into the L2 cache, which can have more lines on their way than the L1 can. Any address is harmless. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+INLINE void prefetch_into_l1(uintptr_t address) { __builtin_prefetch((const void *)address); }
 
 /* For a stream that is fetched FETCH_LEAD bytes ahead. On Zen 4, asking three times for each line reads a sixth
  * faster than asking once: it seems that a busy core drops prefetches, and then stalls on the lines that it missed. */
 enum { FETCH_LEAD = 10240, RETRY_GAP = 3072, FETCH_TRIES = 3 };
 INLINE void prefetch_with_retries(uintptr_t address, int way) {
     UNROLL for (int i = 0; i < FETCH_TRIES; i++)
-        if (way == INTO_L1) __builtin_prefetch((const void *)(address - i * RETRY_GAP));
+        if (way == INTO_L1) prefetch_into_l1(address - i * RETRY_GAP);
         else prefetch(address - i * RETRY_GAP);
 }
 

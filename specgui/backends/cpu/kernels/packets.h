@@ -1,0 +1,83 @@
+/* Quantizes activations into packets, for the integer matrix product. */
+#pragma once
+#include "vector.h"
+
+/* Packets lie strip by strip, then row by row, so that a tile reads one run of memory. */
+INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
+    return (Packet *)packets + ((size_t)group / STRIP * rows + row) * STRIP + group % STRIP;
+}
+
+/* A group is summed in parts if its halves have their own scales, or if 16 bits would not hold the whole. */
+enum { STEPS = GROUP / 4, SHORT_PART = 3 };
+INLINE int steps_in_part(int format) { return format & HALVED ? STEPS / 2 : SHORT_SUMS && BITS(format) == 8 ? SHORT_PART : STEPS; }
+
+/* The value to put at 127, so that no weights can overflow a 16-bit sum. That saves a third of the work on
+ * AVX2, and every path does it, so that all give the same result.
+ *
+ * One multiplication adds two neighbouring inputs, times unsigned weights. A sum then gathers that pair
+ * from SHORT_PART steps at 8 bits, and from all at 6. The limits allow for rounding. They seldom bind in
+ * a group with an outlier, which is where precision is short. Longer parts are faster, and less accurate. */
+INLINE vf headroom(int bits, const vf values[GROUP]) {
+    vf peak = {0}, size = {0}, sizes[MAX_PARTS][4] = {{{0}}};
+    UNROLL for (int step = 0; step < STEPS; step++)
+        UNROLL for (int i = 0; i < 4; i++) {
+            const vf *value = values + 4 * step + i;
+            peak = larger(peak, magnitude(*value));
+            if (bits == 8 && i % 2) peak = larger(peak, magnitude(value[-1] + *value));
+            sizes[bits == 8 ? step / SHORT_PART : 0][i] += magnitude(*value);
+        }
+    UNROLL for (int part = 0; part < MAX_PARTS; part++)
+        size = larger(size, larger(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
+    return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 252));
+}
+
+/* Quantizes LANES groups, one in each lane. `words` gets the fields of their packets, in order. */
+INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
+    vf peak = headroom(BITS(format), values), inverse = choose(peak > 1e-30f, 127 / peak, splat(0));
+    vu total = {0};
+    const uint32_t zero = ZERO_POINT(format);
+    const int length = steps_in_part(format);
+    UNROLL for (int first = 0; first < STEPS; first += length) {
+        vu pairs[2] = {{0}};
+        UNROLL for (int step = first; step < MIN(first + length, STEPS); step++) {
+            vu four = {0};
+            UNROLL for (int i = 0; i < 4; i++) {
+                vu level = (vu)nearest(values[4 * step + i] * inverse);
+                pairs[i / 2] += level;
+                four |= (level & 255) << 8 * i;
+            }
+            words[step] = (vf)four;
+        }
+        words[STEPS + 2 + first / length] = (vf)dot_start(BITS(format), (vi)(-zero * pairs[0]), (vi)(-zero * pairs[1]));
+        total += pairs[0] + pairs[1];
+    }
+    words[STEPS] = peak / 127;
+    words[STEPS + 1] = words[STEPS] * to_float((vi)total);
+}
+
+static void quantize_task(const void *job, int row, int thread) {
+    const Pass *pass = job;
+    const Op *op = pass->op;
+    enum { WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
+    for (int start = 0; start < op->inputs; start += LANES * GROUP) {
+        const float *in = (const float *)op->in + row * STRIDE(op->inputs) + start;
+        int left = op->inputs - start;
+        vf values[GROUP], words[WORDS];
+        UNROLL for (int i = 0; i < GROUP; i += LANES) {
+            UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] = load(in + (lane * GROUP < left ? lane * GROUP : 0) + i);
+            transpose(values + i);
+        }
+        for (int i = left % GROUP; left < LANES * GROUP && i % GROUP; i++) values[i][left / GROUP] = 0;
+        UNROLL for (int i = 0; i < WORDS; i++) words[i] = splat(0);
+#define FORMAT(f) \
+    case f: fill_packets(f, values, words); break;
+        switch (op->format) { EACH_FORMAT(FORMAT) }
+#undef FORMAT
+        Packet *packets = packet_at(op->out, pass->rows, row, start / GROUP);
+        UNROLL for (int i = 0; i < WORDS; i += LANES) {
+            transpose(words + i);
+            UNROLL for (int lane = 0; lane < LANES; lane++)
+                memcpy((float *)(packets + lane) + i, words + i + lane, MIN(sizeof(vf), sizeof(Packet) - 4 * i));
+        }
+    }
+}
