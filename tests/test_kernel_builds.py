@@ -1,10 +1,12 @@
 """Building the kernels: other CPUs, sanitizers, and what happens when a build is bad."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from support import ROOT, ask
@@ -165,3 +167,12 @@ def test_threads_follow_the_quota(tmp_path, monkeypatch, files, granted, expecte
 def test_threads_follow_affinity(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
     assert machine.physical_cores() == 1
+
+
+def test_the_bandwidth_limit_tries_every_way_that_the_kernels_have(monkeypatch):
+    """A way left out would lower the limit, and so flatter decoding's share of it."""
+    ways = re.search(r"enum \{ (.*), PREFETCH_WAYS \}", (build.SOURCES / "bandwidth.h").read_text())[1].split(", ")
+    kernels, tried = Kernels(1), set()
+    monkeypatch.setattr(kernels, "library", SimpleNamespace(sg_read=lambda *arguments: tried.add(arguments[-1])))
+    kernels.read_bandwidth(1)
+    assert tried == set(range(len(ways)))

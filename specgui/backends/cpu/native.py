@@ -19,7 +19,7 @@ from specgui.model.weights import HALVED, SHIFTED, Packed, bits_of
 Bytes = NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
 PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 6 | HALVED)  # as EACH_FORMAT in kernels/types.h
-PREFETCH_WAYS = 4  # as in kernels/bandwidth.h
+PREFETCH_WAYS = 5  # as in kernels/bandwidth.h
 
 
 def allocate(size: int) -> Bytes:
