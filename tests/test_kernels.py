@@ -14,7 +14,7 @@ from support import logits_of, rows_of
 from specgui.backends.base import Capacity, DraftRequest, Effort, Segment
 from specgui.backends.cpu import build
 from specgui.backends.cpu.backend import CpuBackend
-from specgui.backends.cpu.native import PACKINGS, Kernels, allocate, packed_size
+from specgui.backends.cpu.native import OWN_PACKINGS, PACKINGS, Kernels, allocate, packed_size
 from specgui.backends.cpu.structs import FetchWay
 from specgui.backends.cpu.tuning import ROWS_ABREAST, TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision
@@ -65,11 +65,11 @@ def backend_on(path, config=ODD, threads=2, precision=None):
     return CpuBackend(config, RandomWeights(), CAPACITY, Kernels(threads, path), precision or Precision())
 
 
-def dequantized(kernels, weight, bits):
-    """Packs a matrix, and reads it back by the layout that types.h describes."""
+def quantized(kernels, weight, bits):
+    """Packs a matrix, and reads its levels and scales back by the layout that types.h describes."""
     outputs, inputs = weight.shape
-    packed = allocate(packed_size(outputs, inputs, bits))
-    kernels.pack(weight, bits, packed)
+    packed = allocate(packed_size(outputs, inputs, OWN_PACKINGS[bits]))
+    kernels.pack(weight, OWN_PACKINGS[bits], packed)
     blocks = packed.reshape(-(-outputs // 32), -(-inputs // 32), -1)
     scales = blocks[..., :64].copy().view(np.float16).astype(float)
     words = blocks[..., 64:].reshape(*blocks.shape[:2], bits, 32, 4).astype(int)
@@ -77,9 +77,13 @@ def dequantized(kernels, weight, bits):
     if bits == 6:
         high = high[:, :, 0::3] + 4 * high[:, :, 1::3] + 16 * high[:, :, 2::3]
     order = [0, 1, 2, 6, 3, 4, 5, 7] if bits == 6 else list(range(8))
-    levels = np.concatenate([low, high], 2)[:, :, order] - 2 ** (bits - 1)
+    return np.concatenate([low, high], 2)[:, :, order] - 2 ** (bits - 1), scales
+
+
+def dequantized(kernels, weight, bits):
+    levels, scales = quantized(kernels, weight, bits)
     values = (levels * scales[:, :, None, :, None]).transpose(0, 3, 1, 2, 4)
-    return values.reshape(32 * len(blocks), -1)[:outputs, :inputs]
+    return values.reshape(32 * len(levels), -1)[: weight.shape[0], : weight.shape[1]]
 
 
 def rounded_to_bytes(x, group, bits=4):
@@ -87,8 +91,8 @@ def rounded_to_bytes(x, group, bits=4):
     peak = np.abs(padded).max(-1)
     if bits > 4:  # room for sums in 16 bits
         pairs = padded.reshape(*padded.shape[:-1], 8, 2, 2)
-        parts = np.add.reduceat(np.abs(pairs).sum(-1), [0, 3, 6], -2)
-        peak = np.maximum(peak, parts.max((-2, -1)) * 127 / 252 if bits == 8 else parts.sum(-2).max(-1) * 127 / 1014)
+        quarters = np.sqrt((pairs.reshape(*pairs.shape[:-3], 2, 4, 2, 2) ** 2).sum((-3, -1))).max(-1) / 158
+        peak = np.maximum(peak, 127 * (quarters if bits == 8 else np.abs(pairs).sum((-3, -1)) / 1014).max(-1))
         peak = np.maximum(peak, np.abs(pairs.sum(-1)).max((-2, -1)) * (bits == 8))
     scale = np.maximum(peak[..., None], 1e-30) / 127
     return (np.rint(padded / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
@@ -269,6 +273,14 @@ def awkward_rows(random, rows):
     signs = random.choice([-1, 1], (rows, 32)) ** random.integers(0, 2, (rows, 1))
     kept = random.random((rows, 32)) < random.choice([0.2, 0.5, 1], (rows, 1))
     return (np.exp(spreads * random.standard_normal((rows, 32))) * signs * kept).astype(np.float32)
+
+
+def test_quantized_levels_keep_within_their_bound_at_any_magnitude(path):
+    random = np.random.default_rng(2)
+    weight = awkward_rows(random, 20_000) * 10 ** random.uniform(-25, 25, (20_000, 1))
+    levels, _ = quantized(Kernels(2, path), weight, 8)
+    lengths = np.sqrt((levels.reshape(*levels.shape[:2], 2, 4, 32, 2, 2) ** 2).sum((3, 6)))
+    assert 200 < lengths.max() <= 204
 
 
 @pytest.mark.parametrize("bits", [8, 6, 4])

@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.backends.cpu.build import choose_library
-from specgui.backends.cpu.structs import GROUP, PANEL, round_up
+from specgui.backends.cpu.structs import BOUNDED, GROUP, PANEL, round_up
 from specgui.model.weights import HALVED, SHIFTED, Packed, bits_of
 
 Bytes = NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
-PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 6 | HALVED)  # as EACH_FORMAT in kernels/types.h
+# Between them, EACH_FORMAT in kernels/types.h: for weights that come quantized, and by bits for those that do not.
+PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 6 | HALVED)
+OWN_PACKINGS = {8: 8 | BOUNDED, 6: 6, 4: 4}
 PREFETCH_WAYS = 5  # as in kernels/bandwidth.h
 
 
@@ -41,7 +43,7 @@ def packed_size(outputs: int, inputs: int, packing: int) -> int:
 
 
 def _scales_per_group(packing: int) -> int:
-    return 1 + (packing != bits_of(packing))
+    return 2 if packing & (SHIFTED | HALVED) else 1
 
 
 class Kernels:
@@ -56,12 +58,12 @@ class Kernels:
         # Not at exit: a daemon thread may still be inside a pass.
         weakref.finalize(self, _close_pool, self.library, self.pool, os.getpid()).atexit = False
 
-    def pack(self, weights: NDArray[np.float32], bits: int, into: Bytes) -> None:
+    def pack(self, weights: NDArray[np.float32], packing: int, into: Bytes) -> None:
         weights = np.ascontiguousarray(weights, np.float32)
         outputs, inputs = weights.shape
-        if bits not in (4, 6, 8) or len(into) < packed_size(outputs, inputs, bits):
+        if packing not in OWN_PACKINGS.values() or len(into) < packed_size(outputs, inputs, packing):
             raise ValueError("the weights do not fit the buffer")
-        self.library.sg_pack(self.pool, weights.ctypes.data, None, outputs, inputs, bits, into.ctypes.data)
+        self.library.sg_pack(self.pool, weights.ctypes.data, None, outputs, inputs, packing, into.ctypes.data)
 
     def place(self, packed: Packed, packing: int, into: Bytes) -> None:
         """Like `pack`, for weights that are quantized already."""

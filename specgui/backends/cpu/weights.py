@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from specgui.backends.cpu.native import Bytes, Kernels, allocate, packed_size
+from specgui.backends.cpu.native import OWN_PACKINGS, Bytes, Kernels, allocate, packed_size
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
 from specgui.files import cache_folder, replacing
 from specgui.model.weights import Weight, WeightSource
@@ -20,7 +20,7 @@ from specgui.progress import Report
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 4  # part of the cache key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 6  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
 UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones
 
@@ -65,13 +65,13 @@ def _runs(weight: Weight, precision: Precision, source: WeightSource | None) -> 
     packings = {part: source.packing(part) for part in weight.parts} if source and weight.is_matrix else {}
     bits = precision.head if weight.kind in ("embedding", "head", "router") else precision.weights
     if not (precision.as_stored and any(packings.values())):
-        yield weight, bits if weight.is_matrix else 0, False
+        yield weight, OWN_PACKINGS[bits] if weight.is_matrix else 0, False
     elif any(shape[0] % PANEL for shape in list(weight.parts.values())[:-1]):
-        yield weight, 8, False  # a panel cannot hold rows of two parts
+        yield weight, OWN_PACKINGS[8], False  # a panel cannot hold rows of two parts
     else:
         for packing, parts in groupby(weight.parts, packings.get):
             run = Weight(weight.name, {part: weight.parts[part] for part in parts}, weight.kind, weight.use)
-            yield run, packing or 8, bool(packing)
+            yield run, packing or OWN_PACKINGS[8], bool(packing)
 
 
 def places(layout: Layout) -> list[Placed]:

@@ -4,9 +4,10 @@
 #pragma once
 #include "linear.h"
 
-enum { MOST_ROWS_ABREAST = MIN(5, TILE_ROWS) }; /* a second tile of rows gains nothing */
+/* A second tile of rows gains nothing. Narrow vectors are spared the time that all this takes to compile. */
+enum { MOST_ROWS_ABREAST = LANES > 4 ? 5 : 0 };
 
-INLINE void multiply_abreast(int format, int rows, const uint8_t *const panels[ABREAST], int groups, void *packets, float (*totals)[MOST_ROWS_ABREAST][PANEL]) {
+INLINE void multiply_abreast(int format, int rows, const uint8_t *const panels[ABREAST], int groups, void *packets, float (*totals)[TILE_ROWS][PANEL]) {
     const int bytes = BLOCK_BYTES(format), columns = vectors_for(rows) * LANES, sweeps = ABREAST * PANEL / columns;
     const int share = bytes / 64 / sweeps, spare = bytes / 64 % sweeps; /* lines of each stream: for a sweep, and left over */
     uintptr_t streams[ABREAST], fetch = 0;
@@ -38,9 +39,9 @@ static void abreast_task(const void *job, int task, int thread) {
     }
     const uint8_t *panels[ABREAST];
     for (int i = 0; i < ABREAST; i++) panels[i] = (const uint8_t *)op->table + (size_t)panel_at(pass, task + i * gap) * groups * BLOCK_BYTES(op->format);
-    _Alignas(64) float totals[ABREAST][MOST_ROWS_ABREAST][PANEL] = {{{0}}};
+    _Alignas(64) float totals[ABREAST][TILE_ROWS][PANEL] = {{{0}}};
 #define SIZE(f, n) \
-    if (n <= TILE_ROWS && rows == n) multiply_abreast(f, MIN(n, TILE_ROWS), panels, groups, op->in, totals);
+    if (n <= MOST_ROWS_ABREAST && rows == n) multiply_abreast(f, MIN(n, TILE_ROWS), panels, groups, op->in, totals);
 #define FORMAT(f) \
     case f: SIZE(f, 1) SIZE(f, 2) SIZE(f, 3) SIZE(f, 4) SIZE(f, 5) break;
     switch (op->format) { EACH_FORMAT(FORMAT) }

@@ -17,14 +17,19 @@ INLINE vi level(vf weight, vf inverse, int bits) {
 }
 
 /* It pays to try the peak on several levels, and keep the best fit.
- * Large weights count for more: a plain least-squares fit clips them, and the model does worse. */
-static vf fit_scale(const vf weights[GROUP], vf peak, int bits) {
+ * Below 8 bits large weights count for more: a plain least-squares fit clips them, and the model does worse.
+ * At 8 bits no trial clips, and the trials can lie further apart, so that they round more differently. */
+static vf fit_scale(const vf weights[GROUP], vf peak, int bits, vf most_inverse) {
     vf best_scale = {0}, best_fit = {0};
-    for (int trial = 0; trial < 16; trial++) {
-        vf inverse = inverse_of(peak) * -(ZERO_POINT(bits) - (bits == 4 ? 1.2f : bits == 6 ? 2 : 3.5f) + 0.17f * trial), cross = {0}, energy = {0};
+    const int trials = 16;
+    const float spacing = bits == 8 ? 0.45f : 0.17f;
+    vf lowest = splat(ZERO_POINT(bits) - (bits == 4 ? 1.2f : 2));
+    if (bits == 8) lowest = smaller(splat(127.2f), most_inverse * magnitude(peak)) - spacing * (trials - 0.5f);
+    for (int trial = 0; trial < trials; trial++) {
+        vf inverse = inverse_of(peak) * -(lowest + spacing * trial), cross = {0}, energy = {0};
         for (int i = 0; i < GROUP; i++) {
             vf rounded = to_float(level(weights[i], inverse, bits));
-            vf weighted = rounded * magnitude(weights[i]);
+            vf weighted = bits == 8 ? rounded : rounded * magnitude(weights[i]);
             cross = fused(weighted, weights[i], cross);
             energy = fused(weighted, rounded, energy);
         }
@@ -51,11 +56,14 @@ static void store_levels(const vu levels[GROUP], uint8_t *block, int lane, int f
     for (int i = 0; i < BITS(format); i++) store(block + HEADER_BYTES(format) + (i * PANEL + lane) * 4, (vf)words[i]);
 }
 
-static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int bits, vu levels[GROUP]) {
-    vf peak = {0};
+static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int format, vu levels[GROUP]) {
+    const int bits = BITS(format);
+    vf peak = {0}, most_inverse = splat(1e30f);
+    if (format & BOUNDED) most_inverse = (WEIGHT_LENGTH - ROUNDING_LENGTH) / larger(quarter_length(weights), splat(LEAST_PEAK));
     for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
-    store_halves(block + 2 * lane, clamp(fit_scale(weights, peak, bits), -65504, 65504));
-    vf inverse = inverse_of(load_halves(block + 2 * lane));
+    store_halves(block + 2 * lane, clamp(fit_scale(weights, peak, bits, most_inverse), -65504, 65504));
+    /* The scale has been fitted and rounded since, and a tiny one coarsely. */
+    vf inverse = smaller(larger(inverse_of(load_halves(block + 2 * lane)), -most_inverse), most_inverse);
     for (int i = 0; i < GROUP; i++) levels[i] = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
 }
 

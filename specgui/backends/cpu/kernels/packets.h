@@ -9,15 +9,19 @@ INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
 
 /* A group is summed in parts if its halves have their own scales, or if 16 bits would not hold the whole. */
 enum { STEPS = GROUP / 4, SHORT_PART = 3 };
-INLINE int steps_in_part(int format) { return format & HALVED ? STEPS / 2 : SHORT_SUMS && BITS(format) == 8 ? SHORT_PART : STEPS; }
+INLINE int steps_in_part(int format) {
+    if (format & HALVED || (SHORT_SUMS && format & BOUNDED)) return STEPS / 2;
+    return SHORT_SUMS && format == 8 ? SHORT_PART : STEPS;
+}
 
 /* The value to put at 127, so that no weights can overflow a 16-bit sum. That saves a third of the work on
  * AVX2, and every path does it, so that all give the same result.
  *
  * One multiplication adds two neighbouring inputs, times unsigned weights. A sum then gathers that pair
- * from SHORT_PART steps at 8 bits, and from all at 6. The limits allow for rounding. They seldom bind in
- * a group with an outlier, which is where precision is short. Longer parts are faster, and less accurate. */
-INLINE vf headroom(int bits, const vf values[GROUP]) {
+ * from every step of a part. The limits allow for rounding. They seldom bind in a group with an outlier,
+ * which is where precision is short. */
+INLINE vf headroom(int format, const vf values[GROUP]) {
+    const int bits = BITS(format);
     vf peak = {0}, size = {0}, sizes[MAX_PARTS][4] = {{{0}}};
     UNROLL for (int step = 0; step < STEPS; step++)
         UNROLL for (int i = 0; i < 4; i++) {
@@ -28,12 +32,13 @@ INLINE vf headroom(int bits, const vf values[GROUP]) {
         }
     UNROLL for (int part = 0; part < MAX_PARTS; part++)
         size = larger(size, larger(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
+    if (format & BOUNDED) return larger(peak, quarter_length(values) * (127.0f / (INPUT_LENGTH - ROUNDING_LENGTH)));
     return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 252));
 }
 
 /* Quantizes LANES groups, one in each lane. `words` gets the fields of their packets, in order. */
 INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
-    vf peak = headroom(BITS(format), values), inverse = choose(peak > 1e-30f, 127 / peak, splat(0));
+    vf peak = headroom(format, values), inverse = choose(peak > LEAST_PEAK, 127 / peak, splat(0));
     vu total = {0};
     const uint32_t zero = ZERO_POINT(format);
     const int length = steps_in_part(format);

@@ -17,7 +17,7 @@ typedef struct {
 } Check;
 
 static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, int rows_abreast, uint64_t digest) {
-    int cache = format == 4 ? 8 : 16, is_fancy = format > 8, mixed = 4 * CHECK_HEAD;
+    int cache = format == 4 ? 8 : 16, is_fancy = !!(format & (SHIFTED | HALVED)), mixed = 4 * CHECK_HEAD;
     const Op ops[] = {
         {OP_EMBED, format, 0, CHECK_WIDTH, .constant = 3, .out = c->x, .table = c->panels},
         {OP_NORM, 0, CHECK_WIDTH, CHECK_WIDTH, .constant = 1e-5f, .in = c->x, c->y, c->numbers},
@@ -62,7 +62,7 @@ EXPORT uint64_t sg_self_check(void) {
 #define LISTED(format) format,
         const int formats[] = {EACH_FORMAT(LISTED)};
         for (const int *format = formats; format < formats + sizeof formats / sizeof *formats; format++) {
-            if (*format > 8) sg_pack(pool, c->numbers, c->levels, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
+            if (*format == 8 || *format & (SHIFTED | HALVED)) sg_pack(pool, c->numbers, c->levels, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
             else sg_pack(pool, c->numbers, NULL, CHECK_QKV, CHECK_WIDTH, *format, c->panels);
             for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, *format, rows < 7 ? rows : CHECK_ROWS, 0, digest);
             for (int rows = 1; rows <= 5; rows++) digest = digest_of(pool, c, *format, rows, rows, digest);

@@ -66,6 +66,21 @@ INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
 #undef WORD
 }
 
+static const float LEAST_PEAK = 1e-15f; /* a group below this counts as zeros, since its squares would underflow */
+
+/* Of the longest quarter of a group: see BOUNDED. */
+INLINE vf quarter_length(const vf values[GROUP]) {
+    vf squares[4] = {{0}};
+    UNROLL for (int i = 0; i < GROUP / 2; i++)
+        UNROLL for (int half = 0; half < 2; half++) {
+            vf value = values[half * GROUP / 2 + i], *square = squares + 2 * half + i / 2 % 2;
+            *square = fused(value, value, *square);
+        }
+    vf length = larger(larger(squares[0], squares[1]), larger(squares[2], squares[3]));
+    for (int lane = 0; lane < LANES; lane++) length[lane] = sqrtf(length[lane]);
+    return length;
+}
+
 /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 INLINE vi nearest(vf a) { return (vi)((vu)(a + 12582912.0f) - 0x4b400000); }
 
