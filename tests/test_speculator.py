@@ -71,6 +71,15 @@ def test_sizes_follow_a_machine_that_changes_after_loading(on_machine, tiny_draf
     assert rows_per_pass(ask(generator, **LONG)) > 9
 
 
+@pytest.mark.parametrize(("free_before", "free_now"), [(12, 4), (8, 4), (5, 2)])
+def test_trees_shrink_when_rows_become_dearer_after_loading(on_machine, tiny_draft, free_before, free_now):
+    """As when another program starts on the core's second thread. At one size that looks like any other slowing."""
+    slowed, informed, before = (on_machine(tiny_draft, rows, 0.02) for rows in (free_now, free_now, free_before))
+    engine_of(slowed).speculator._costs = engine_of(before).speculator._costs
+    actual, best = (ask(generator, **LONG).stats.tokens_per_second for generator in (slowed, informed))
+    assert actual > max(1, 0.8 * best)
+
+
 def test_a_stall_while_the_draft_was_measured_is_not_believed_for_long(on_machine, tiny_draft):
     calm, stalled, slow = (on_machine(tiny_draft, 8, step) for step in (0.05, 0.05, 0.4))
     engine_of(stalled).speculator.model._costs = engine_of(slow).speculator.model._costs

@@ -10,6 +10,8 @@ from specgui.backends.base import Backend, Segment
 
 SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
+KINSHIP = 0.5  # the correlation between the moves of two rises
+SLOWED, FORGETTING = 0.25, 0.97  # in log time, more than chance explains; how much of it is kept at each step
 JITTER = 0.08  # how far one timing strays on a quiet machine
 
 
@@ -27,8 +29,12 @@ class PassCosts:
         self._sizes = list(seconds)
         self._parts = np.array([*np.diff(curve, prepend=0), per_key, per_key_and_row])
         self._least = np.array([0.05] * len(curve) + [5e-5, 1e-5])  # of the first part: the scale of one that seems 0
-        self._doubt = np.diag((0.3 * self._scales()) ** 2)
+        # The rises are all arithmetic, so news of one is news of the others, even at sizes not yet tried.
+        is_rise = np.array([0] + [1] * (len(curve) - 1) + [0, 0])
+        self._kinship = np.maximum(np.eye(len(is_rise)), KINSHIP * np.outer(is_rise, is_rise))
+        self._doubt = self._spread(0.3 * self._scales())
         self._scatter = JITTER  # lately
+        self._slowing = 0.0  # of passes, lately
         self._shares: dict[int, NDArray[np.float64]] = {}
 
     @classmethod
@@ -57,18 +63,23 @@ class PassCosts:
         extra = between @ self._parts
         return bool(extra > 0.05 * self._parts[0] and between @ self._doubt @ between > (0.35 * extra) ** 2)
 
+    def may_be_much_cheaper(self, rows: int, more_rows: int) -> bool:
+        """Whether the smaller pass could save far more than it is thought to."""
+        between = self._shares_of(more_rows, 0) - self._shares_of(rows, 0)
+        return bool(between @ self._doubt @ between > (0.1 * self.seconds(more_rows, 0)) ** 2)
+
     def observe(self, rows: int, keys: float, seconds: float) -> None:
         shares, scales = self._shares_of(rows, keys), self._scales()
         expected = shares @ self._parts
         surprise = np.clip(np.log(max(seconds, 1e-9) / expected), -2, 0.7)  # one stall must not spoil the picture
         if surprise < -JITTER and self._scatter < JITTER / 2:
             # Stalls only slow a pass. One that is quick in a calm spell shows that the picture is out of date.
-            self._doubt += np.diag(np.maximum(0, (0.6 * scales) ** 2 - self._doubt.diagonal()))
+            self._doubt += self._spread(np.sqrt(np.maximum(0, (0.6 * scales) ** 2 - self._doubt.diagonal())))
         self._scatter += 0.25 * (abs(surprise) - self._scatter)
         jitter = max(JITTER, self._scatter)
         # A machine that changes its pace may have changed in other ways too.
         drift = DRIFT * min(2, jitter / JITTER) * scales
-        self._doubt += np.diag(np.where(self._doubt.diagonal() < scales**2, drift**2, 0))
+        self._doubt += self._spread(np.where(self._doubt.diagonal() < scales**2, drift, 0))
         unsure = self._doubt @ shares / expected
         # The surprise is shared out by variance: among the parts, the pace of the whole, and chance.
         of_chance = max(jitter, abs(surprise) / 2) ** 2
@@ -76,6 +87,18 @@ class PassCosts:
         pace = np.exp(surprise * 0.5 * of_chance / total)
         self._parts = pace * np.maximum(self._parts + unsure * surprise / total, 0.5 * self._parts)
         self._doubt = pace**2 * (self._doubt - np.outer(unsure, unsure) / total)
+        self._slowing = max(0, FORGETTING * self._slowing + np.log(shares @ self._parts / expected))
+        if self._slowing > SLOWED and self._scatter < 2 * JITTER:
+            self._doubt_the_slope(rows)
+
+    def _doubt_the_slope(self, rows: int) -> None:
+        """Passes of one size cannot tell a slower memory from dearer rows, which call for smaller passes."""
+        tilt = np.array([1 - rows, *np.diff(self._sizes), 0, 0]) / rows  # leaves the cost of `rows` as it is
+        self._doubt += np.outer(tilt, tilt) * (self.seconds(rows, 0) * (1 - np.exp(-self._slowing))) ** 2
+        self._slowing = 0
+
+    def _spread(self, deviations: NDArray[np.float64]) -> NDArray[np.float64]:
+        return self._kinship * np.outer(deviations, deviations)
 
     def _scales(self) -> NDArray[np.float64]:
         return np.maximum(self._parts, self._least * self._parts[0])

@@ -138,6 +138,8 @@ class Speculator:
         bolder = min(len(order), best_count + 2 + best_count // 2)
         if self._costs.is_in_doubt(sizes[best_count], sizes[bolder]):
             best_count = bolder
+        elif self._costs.may_be_much_cheaper(sizes[best_count // 2], sizes[best_count]):
+            best_count //= 2
         for grower in order[best_count:]:
             grower.tree.nodes.pop()
 
