@@ -11,7 +11,7 @@ from specgui.backends.base import Backend, Segment
 SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
 KINSHIP = 0.5  # the correlation between the moves of two rises
-SLOWED, FORGETTING = 0.25, 0.97  # in log time, more than chance explains; how much of it is kept at each step
+SLOWED, FORGETTING = 0.4, 0.97  # in log time, more than chance explains; how much of it is kept at each step
 JITTER = 0.08  # how far one timing strays on a quiet machine
 
 

@@ -23,10 +23,11 @@ class Account:
     """
 
     SAVINGS, DEBT, SHORTEST_REST, LONGEST_REST = 12, 1.5, 16, 512
+    OPENING_CREDIT = 2.0  # or a good draft is rested for a few early misses
 
     def __init__(self) -> None:
         self.rest = 0  # steps still to sit out
-        self._balance = 0.0
+        self._balance = self.OPENING_CREDIT
         self._next_rest = self.SHORTEST_REST
 
     def book(self, tokens: float) -> None:
