@@ -80,6 +80,16 @@ def test_trees_shrink_when_rows_become_dearer_after_loading(on_machine, tiny_dra
     assert actual > max(1, 0.8 * best)
 
 
+@pytest.mark.parametrize("wanted", [4, 8, 16, 32])
+def test_trying_a_smaller_pass_does_not_become_a_habit(wanted):
+    truth = {rows: max(1, rows / 4) for rows in costs.SIZES}
+    tracked, taken = costs.PassCosts(truth), []
+    for _ in range(400):
+        taken.append(wanted // 2 if tracked.may_be_much_cheaper(wanted // 2, wanted) else wanted)
+        tracked.observe(taken[-1], 0, truth[taken[-1]])
+    assert taken.count(wanted) > 0.9 * len(taken)
+
+
 def test_a_stall_while_the_draft_was_measured_is_not_believed_for_long(on_machine, tiny_draft):
     calm, stalled, slow = (on_machine(tiny_draft, 8, step) for step in (0.05, 0.05, 0.4))
     engine_of(stalled).speculator.model._costs = engine_of(slow).speculator.model._costs

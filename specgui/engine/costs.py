@@ -65,8 +65,10 @@ class PassCosts:
 
     def may_be_much_cheaper(self, rows: int, more_rows: int) -> bool:
         """Whether the smaller pass could save far more than it is thought to."""
-        between = self._shares_of(more_rows, 0) - self._shares_of(rows, 0)
-        return bool(between @ self._doubt @ between > (0.1 * self.seconds(more_rows, 0)) ** 2)
+        smaller, larger = self._shares_of(rows, 0), self._shares_of(more_rows, 0)
+        # Only doubt about the smaller one counts: trying that would never clear a doubt about the larger.
+        doubt = smaller @ self._doubt @ smaller - larger @ self._doubt @ larger
+        return bool(doubt > (0.1 * larger @ self._parts) ** 2)
 
     def observe(self, rows: int, keys: float, seconds: float) -> None:
         shares, scales = self._shares_of(rows, keys), self._scales()
