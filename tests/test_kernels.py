@@ -16,7 +16,7 @@ from specgui.backends.cpu import build
 from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.native import OWN_PACKINGS, PACKINGS, Kernels, allocate, packed_size
 from specgui.backends.cpu.structs import FetchWay
-from specgui.backends.cpu.tuning import ROWS_ABREAST, TUNING_ROWS, Fetching, fastest_fetching
+from specgui.backends.cpu.tuning import FORMATIONS, ROWS_ABREAST, TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
@@ -198,15 +198,20 @@ def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
     assert np.array_equal(rows_of(backend, segments), expected)
 
 
-FETCHINGS = [Fetching(*choice) for choice in product(FetchWay, ROWS_ABREAST)]
+FETCHINGS = [
+    *map(Fetching, FetchWay),
+    *(Fetching(*choice) for choice in product(FetchWay, ROWS_ABREAST[1:], FORMATIONS)),
+]
 
 
 @CONFIGS
 @pytest.mark.parametrize("bits", [8, 6, 4])
 def test_the_way_of_fetching_changes_no_bit(path, config, bits):
+    assert 2 * ODD.mlp_width // 32 >= 2 * 2 * max(FORMATIONS)[0]  # enough panels for two threads to take the most
     backend = backend_on(path, config, precision=Precision(bits, bits, 16))
     expected = logits_of(backend, IDS[:40])
-    for backend.fetching, chunk in product([*FETCHINGS, Fetching(rows_abreast=99)], (1, 2, 3, 4, 5, 6, 9, 40)):
+    abreast = [Fetching(rows_abreast=99, formation=formation) for formation in (*FORMATIONS, (0, 0), (99, 99))]
+    for backend.fetching, chunk in product([*map(Fetching, FetchWay), *abreast], (1, 2, 3, 4, 5, 6, 7, 11, 17, 40)):
         assert np.array_equal(logits_of(backend, IDS[:40], chunk), expected)
 
 
@@ -215,12 +220,13 @@ def test_the_way_of_fetching_changes_no_bit(path, config, bits):
 def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace(monkeypatch, best, seed):
     random, spent = np.random.default_rng(seed), []
     blocks = [SimpleNamespace(size=random.choice([1, 3, 6]), fetch_way=0, rows_abreast=0) for _ in range(49)]
-    paces = np.repeat(random.uniform(1, 1.3, 20), 25)
+    paces = np.repeat(random.uniform(1, 1.3, 30), 25)
 
     def run(rows, block):
         way = 1 if block.fetch_way == best.way else 1.06
         if rows <= block.rows_abreast:
-            way = 0.94 if rows <= best.rows_abreast else 1.06
+            suits = (block.panels_abreast, block.lead_abreast) == best.formation
+            way = 0.94 if suits and rows <= best.rows_abreast else 1.06
         spent.append(block.size * way * paces[len(spent)] * (50 if random.random() < 0.02 else 1))
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))

@@ -106,9 +106,7 @@ class CpuBackend(Backend):
         del self._recording, self._weights, self._cache, self.kernels
 
     def _program(self) -> structs.Program:
-        program = self._recording.program
-        program.fetch_way, program.rows_abreast = self.fetching
-        return program
+        return self.fetching.apply(self._recording.program)
 
     def _run(self, batch: "_FlatBatch", program: structs.Program) -> None:
         if not self.kernels.library.sg_forward(self.kernels.pool, byref(program), byref(batch.struct)):

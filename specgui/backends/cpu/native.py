@@ -81,9 +81,9 @@ class Kernels:
         memory = allocate(megabytes << 20)
         memory.fill(1)
         medians = []
-        for streams, prefetches in product((1, 2, 4), range(PREFETCH_WAYS)):
+        for streams, prefetches in product((1, 2, 4, 8, 16), range(PREFETCH_WAYS)):
             seconds = []
-            for _ in range(5):
+            for _ in range(3):
                 started = time.perf_counter()
                 self.library.sg_read(self.pool, memory.ctypes.data, megabytes, streams, prefetches)
                 seconds.append(time.perf_counter() - started)

@@ -44,7 +44,7 @@ class Program(Structure):
         ("ops", c_void_p),
         *_fields(c_int32, "op_count vocabulary heads kv_heads head_size slot_count context max_rows"),
         *_fields(c_void_p, "seen scores logits"),
-        *_fields(c_int32, "fetch_way rows_abreast"),
+        *_fields(c_int32, "fetch_way rows_abreast panels_abreast lead_abreast"),
     )
 
 

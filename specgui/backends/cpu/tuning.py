@@ -6,12 +6,12 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from specgui.backends.cpu.structs import FetchWay, Program
 
 TUNING_ROWS = (1, 4)  # a plain pass, and a small tree
-ROWS_ABREAST = (0, 2, 5)  # to read neither of those abreast, the first, or both
+ROWS_ABREAST = (0, 2, 6)  # to read neither of those abreast, the first, or both
+FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead: for Zen 3, and for Ice Lake's small and large
 STALL = 0.4  # a block whose log time is further than this from its usual one counts as only this far
 
 
@@ -20,33 +20,42 @@ class Fetching(NamedTuple):
 
     way: FetchWay = FetchWay.INTO_L2
     rows_abreast: int = 0
+    formation: tuple[int, int] = FORMATIONS[0]
+
+    def apply(self, program: Program) -> Program:
+        program.fetch_way, program.rows_abreast, (program.panels_abreast, program.lead_abreast) = self
+        return program
 
 
 def fastest_fetching(blocks: Sequence[Program], runs: Sequence[Callable[[Program], None]]) -> Fetching:
     """`runs` take a block through a pass of each of TUNING_ROWS."""
     for block in blocks:  # the first pass pays for touching its buffers
         runs[-1](block)
-    trials = [*map(Fetching, FetchWay), Fetching(rows_abreast=ROWS_ABREAST[-1])]
+    singly = {way: Fetching(way) for way in FetchWay}
+    abreast = {formation: Fetching(rows_abreast=ROWS_ABREAST[-1], formation=formation) for formation in FORMATIONS}
+    trials = [*singly.values(), *abreast.values()]
     slowness = {rows: _slowness(blocks, run, trials) for rows, run in zip(TUNING_ROWS, runs, strict=True)}
 
     def cost(choice: Fetching) -> float:
-        timed = sum(slowness[rows][-1 if rows <= choice.rows_abreast else choice.way] for rows in TUNING_ROWS)
+        few, many = abreast[choice.formation], singly[choice.way]
+        timed = sum(slowness[rows][few if rows <= choice.rows_abreast else many] for rows in TUNING_ROWS)
         # Larger passes are never read abreast, and fare much as the small tree does.
-        return float(timed + slowness[TUNING_ROWS[-1]][choice.way] / 2)
+        return timed + slowness[TUNING_ROWS[-1]][many] / 2
 
-    return min((Fetching(*choice) for choice in product(FetchWay, ROWS_ABREAST)), key=cost)
+    return min((Fetching(*choice) for choice in product(FetchWay, ROWS_ABREAST, FORMATIONS)), key=cost)
 
 
 def _slowness(
     blocks: Sequence[Program], run: Callable[[Program], None], trials: Sequence[Fetching]
-) -> NDArray[np.float64]:
+) -> dict[Fetching, float]:
     """The trials differ by less than a shared machine's pace changes from pass to pass. So they take turns within
     a pass, block by block, and each is judged by how it fares against the others on the same block."""
     seconds = np.zeros((len(blocks), len(trials)))
     for turn, (index, block) in product(range(len(trials)), enumerate(blocks)):
         trial = (turn + index) % len(trials)
-        block.fetch_way, block.rows_abreast = trials[trial]
+        trials[trial].apply(block)
         started = time.perf_counter()
         run(block)
         seconds[index, trial] = max(1e-9, time.perf_counter() - started)
-    return np.log(seconds / np.median(seconds, axis=-1, keepdims=True)).clip(-STALL, STALL).sum(axis=0)
+    totals = np.log(seconds / np.median(seconds, axis=-1, keepdims=True)).clip(-STALL, STALL).sum(axis=0)
+    return dict(zip(trials, totals.tolist(), strict=True))

@@ -4,50 +4,69 @@
 #pragma once
 #include "linear.h"
 
-/* A second tile of rows gains nothing. Narrow vectors are spared the time that all this takes to compile. */
-enum { MOST_ROWS_ABREAST = LANES > 4 ? 5 : 0 };
+/* One tile of rows. Narrow vectors are spared the time that all this takes to compile. */
+enum { MOST_ROWS_ABREAST = LANES > 4 ? TILE_ROWS : 0, MOST_PANELS_ABREAST = 8 };
 
-INLINE void multiply_abreast(int format, int rows, const uint8_t *const panels[ABREAST], int groups, void *packets, float (*totals)[TILE_ROWS][PANEL]) {
-    const int bytes = BLOCK_BYTES(format), columns = vectors_for(rows) * LANES, sweeps = ABREAST * PANEL / columns;
-    const int share = bytes / 64 / sweeps, spare = bytes / 64 % sweeps; /* lines of each stream: for a sweep, and left over */
-    uintptr_t streams[ABREAST], fetch = 0;
-    /* Each is fetched about one block ahead of its own turn. */
-    for (int i = 0; i < ABREAST; i++) streams[i] = (uintptr_t)panels[i] + bytes - i * ROUND_UP(bytes / ABREAST, 64);
-    for (int group = 0; group < groups; group++) {
+typedef struct {
+    int count, groups, lead;
+    const uint8_t *panels[MOST_PANELS_ABREAST];
+    _Alignas(64) float totals[MOST_PANELS_ABREAST][TILE_ROWS][PANEL];
+} Abreast;
+
+INLINE void multiply_abreast(int format, int rows, Abreast *work, void *packets) {
+    const int bytes = BLOCK_BYTES(format), columns = vectors_for(rows) * LANES, sweeps = PANEL / columns, count = work->count;
+    const int share = bytes / 64 / sweeps, spare = bytes / 64 % sweeps; /* lines to fetch: for a sweep, and left over */
+    /* The lines to fetch during the first group: one of each panel in turn, `lead` blocks ahead of that panel's use. */
+    uintptr_t order[MOST_PANELS_ABREAST * BLOCK_BYTES(8) / 64];
+    for (int i = 0; i < count; i++) {
+        uintptr_t first = (uintptr_t)work->panels[i] + work->lead * bytes - i * ROUND_UP(bytes / count, 64);
+        for (int line = 0; line < bytes / 64; line++) order[line * count + i] = first + 64 * line;
+    }
+    for (int group = 0; group < work->groups; group++) {
         const Packet *inputs = packet_at(packets, rows, 0, group);
-        UNROLL for (int line = 0; line < spare; line++, fetch += 64)
-            UNROLL for (int i = 0; i < ABREAST; i++) prefetch_into_l1(streams[i] + fetch);
-        LOOP for (int i = 0; i < ABREAST; i++)
-            LOOP for (int column = 0; column < PANEL; column += columns, fetch += 64 * share) {
+        const uintptr_t *lines = order, done = (size_t)group * bytes;
+        LOOP for (int i = 0; i < count; i++) {
+            UNROLL for (int line = 0; line < spare; line++) prefetch_into_l1(*lines++ + done);
+            LOOP for (int column = 0; column < PANEL; column += columns, lines += share) {
                 __asm__ volatile("" : "+r"(inputs)); /* or GCC spreads the inputs once, and keeps them on the stack */
-                Strip block = {panels[i] + (size_t)group * bytes, fetch, .groups = 1, .streams = streams};
-                multiply_tile(format, rows, ABREAST * share, &block, column, inputs, totals[i]);
+                Strip block = {work->panels[i] + done, done, .groups = 1, .lines = lines};
+                multiply_tile(format, rows, share, 0, &block, column, inputs, work->totals[i]);
             }
+        }
     }
 }
 
+/* Fewer than wanted, if a thread would otherwise be left without a task. */
+INLINE int panels_abreast(const Pass *pass) {
+    int wanted = MIN(pass->program->panels_abreast, MOST_PANELS_ABREAST);
+    return MAX(1, MIN(wanted, panel_count(pass) / (2 * pass->threads)));
+}
+
 /* The panels that are left over come last, and go singly. */
-INLINE int abreast_task_count(const Pass *pass) { return panel_count(pass) / ABREAST + panel_count(pass) % ABREAST; }
+INLINE int abreast_task_count(const Pass *pass) { return panel_count(pass) / panels_abreast(pass) + panel_count(pass) % panels_abreast(pass); }
 
 static void abreast_task(const void *job, int task, int thread) {
     const Pass *pass = job;
     const Op *op = pass->op;
-    int gap = panel_count(pass) / ABREAST, rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP);
+    int count = panels_abreast(pass), gap = panel_count(pass) / count, rows = pass->rows;
     if (task >= gap) {
-        linear_task(job, task + gap * (ABREAST - 1), thread);
+        linear_task(job, task + gap * (count - 1), thread);
         return;
     }
-    const uint8_t *panels[ABREAST];
-    for (int i = 0; i < ABREAST; i++) panels[i] = (const uint8_t *)op->table + (size_t)panel_at(pass, task + i * gap) * groups * BLOCK_BYTES(op->format);
-    _Alignas(64) float totals[ABREAST][TILE_ROWS][PANEL] = {{{0}}};
+    Abreast work;
+    work.count = count, work.groups = CEIL_DIV(op->inputs, GROUP), work.lead = pass->program->lead_abreast;
+    for (int i = 0; i < count; i++) {
+        work.panels[i] = (const uint8_t *)op->table + (size_t)panel_at(pass, task + i * gap) * work.groups * BLOCK_BYTES(op->format);
+        memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
+    }
 #define SIZE(f, n) \
-    if (n <= MOST_ROWS_ABREAST && rows == n) multiply_abreast(f, MIN(n, TILE_ROWS), panels, groups, op->in, totals);
+    if (n <= MOST_ROWS_ABREAST && rows == n) multiply_abreast(f, MIN(n, TILE_ROWS), &work, op->in);
 #define FORMAT(f) \
-    case f: SIZE(f, 1) SIZE(f, 2) SIZE(f, 3) SIZE(f, 4) SIZE(f, 5) break;
+    case f: SIZE(f, 1) SIZE(f, 2) SIZE(f, 3) SIZE(f, 4) SIZE(f, 5) SIZE(f, 6) break;
     switch (op->format) { EACH_FORMAT(FORMAT) }
 #undef FORMAT
 #undef SIZE
-    for (int i = 0; i < ABREAST; i++)
+    for (int i = 0; i < count; i++)
         for (int row = 0; row < rows; row++)
-            memcpy((float *)op->out + row * STRIDE(op->width) + op->first + (task + i * gap) * PANEL, totals[i][row], sizeof totals[i][row]);
+            memcpy((float *)op->out + row * STRIDE(op->width) + op->first + (task + i * gap) * PANEL, work.totals[i][row], sizeof work.totals[i][row]);
 }

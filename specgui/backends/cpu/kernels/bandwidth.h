@@ -35,7 +35,7 @@ static void read_task(const void *job, int chunk, int thread) {
         if (way == reading->prefetches) read_chunk(reading->memory + (size_t)chunk * READ_CHUNK, reading->streams, way);
 }
 
-/* `streams` is how many places each thread reads at once: 1, 2 or 4. CPUs differ in which is best,
+/* `streams` is how many places each thread reads at once: a power of two. CPUs differ in which is best,
  * and in whether prefetching helps or gets in the way of their own. */
 EXPORT void sg_read(Pool *pool, const uint8_t *memory, int chunks, int streams, int prefetches) {
     Reading reading = {memory, streams, prefetches};

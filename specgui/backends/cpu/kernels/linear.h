@@ -11,35 +11,37 @@ INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / 
 /* Weights are fetched as one stream, evenly, every few steps, into the L2 cache or the L1. Or else side by side:
  * while some strips are multiplied, as many of the next are fetched. With more rows, fewer of those leave more of
  * the cache to the work. */
-enum { STEPS_PER_FETCH = 2 };
-INLINE int streams_for(int rows) { return rows == 1 ? 8 : 3; }
+enum { STEPS_PER_FETCH = 2, FEW_STREAMS = 3, MORE_STREAMS = 6 };
+INLINE int streams_for(int rows) { return rows == 1 ? STEPS : FEW_STREAMS; }
 
-/* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
-INLINE int fetches_in_turn(int rows) { return streams_for(rows) == GROUP / 4; }
+/* With wide vectors, even a tree of a few tiles waits for its 8-bit weights, and gains from more streams. */
+enum { WAITING_TILES = 3 };
+INLINE int may_wait(int format, int rows) { return LANES == 16 && BITS(format) == 8 && rows > 2; }
 
 typedef struct {
     const uint8_t *blocks;
     uintptr_t fetch; /* may run past the matrix, which is harmless for a prefetch */
     int groups, pace; /* each stream moves on by `pace` bytes for each group multiplied */
-    int way;
-    const uintptr_t *streams; /* if panels are read abreast: what `fetch` is added to, for each */
+    int way, streams;
+    const uintptr_t *lines; /* if panels are read abreast: what `fetch` is added to, for each line */
 } Strip;
 
-/* `lines` is how many to fetch from the strip's `streams` for each group, or 0 to go by its `way`. */
-INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
+/* `lines` is how many of the strip's to fetch for each group, or 0 to go by its `way` and `streams`. */
+INLINE void multiply_tile(int format, int rows, int lines, int streams, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
     const int bits = BITS(format), steps = steps_in_part(format), parts = CEIL_DIV(STEPS, steps), vectors = vectors_for(rows);
     vf total[TILE_ROWS][TILE_VECTORS];
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
     EACH_SUM total[r][v] = load(&totals[r][column + v * LANES]);
     const uint8_t *block = strip->blocks;
-    const int way = strip->way, side_by_side = way == SIDE_BY_SIDE;
+    const int way = streams == MORE_STREAMS ? SIDE_BY_SIDE : strip->way, side_by_side = way == SIDE_BY_SIDE;
+    const int in_turn = streams > FEW_STREAMS; /* asking for so many at once would stall the arithmetic */
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
         const uintptr_t unfetched = fetch;
-        if (side_by_side && fetches_in_turn(rows)) due += strip->pace, fetch = ROUND_UP(due, 64);
+        if (side_by_side && in_turn) due += strip->pace, fetch = ROUND_UP(due, 64);
         else if (side_by_side)
             for (due += strip->pace; fetch < due; fetch += 64)
-                UNROLL for (int s = 0; s < streams_for(rows); s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
+                UNROLL for (int s = 0; s < streams; s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
         const uint8_t *words = block + 4 * column;
         __asm__("" : "+r"(words)); /* or GCC keeps an offset for each load in a register of its own */
         vi sum[TILE_ROWS][TILE_VECTORS], earlier[TILE_ROWS][TILE_VECTORS];
@@ -50,11 +52,12 @@ INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int col
                 int step = bits == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
                 const int taken = part * steps + turn;
                 UNROLL for (int line = 0; line < lines; line++)
-                    if (line * STEPS / lines == taken) prefetch_into_l1(strip->streams[line % ABREAST] + due + line / ABREAST * 64);
+                    if (line * STEPS / lines == taken) prefetch_into_l1(strip->lines[line] + due);
                 if (!lines && !side_by_side && taken % STEPS_PER_FETCH == 0)
                     for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch, way);
-                if (side_by_side && fetches_in_turn(rows))
-                    for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + step * STRIP * BLOCK_BYTES(format));
+                UNROLL for (int s = 0; s < streams; s++)
+                    if (side_by_side && in_turn && s * STEPS / streams == taken)
+                        for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + s * STRIP * BLOCK_BYTES(format));
                 /* A tile that takes every other line does better if those are brought from the L2 cache early. */
                 if (!lines && LANES == 8 && vectors == 2 && step < bits)
                     prefetch_into_l1((uintptr_t)words + 2 * BLOCK_BYTES(format) + HEADER_BYTES(format) + 4 * PANEL * step);
@@ -86,7 +89,8 @@ INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int col
 /* Each call has constant arguments, so that the tile is unrolled into registers. */
 static void multiply(int format, int rows, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
 #define SIZE(f, n) \
-    if (n <= TILE_ROWS && rows == n) multiply_tile(f, MIN(n, TILE_ROWS), 0, strip, column, packets, totals);
+    if (may_wait(f, n) && rows == n && strip->streams == MORE_STREAMS) multiply_tile(f, MIN(n, TILE_ROWS), 0, MORE_STREAMS, strip, column, packets, totals); \
+    else if (n <= TILE_ROWS && rows == n) multiply_tile(f, MIN(n, TILE_ROWS), 0, streams_for(n), strip, column, packets, totals);
 #define FORMAT(f) \
     case f: SIZE(f, 1) SIZE(f, 2) SIZE(f, 3) SIZE(f, 4) SIZE(f, 5) SIZE(f, 6) break;
     switch (format) { EACH_FORMAT(FORMAT) }
@@ -106,12 +110,13 @@ static void linear_task(const void *job, int task, int thread) {
     int panel = panel_at(pass, task), rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
     int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
     int way = pass->program->fetch_way, side_by_side = way == SIDE_BY_SIDE, streams = side_by_side ? streams_for(rows / tiles) : 1;
+    if (side_by_side && tiles <= WAITING_TILES && may_wait(op->format, rows / tiles)) streams = MORE_STREAMS;
     int pace = CEIL_DIV(bytes, streams * sweeps), least = rows / tiles, taller = rows % tiles;
     float *out = (float *)op->out + op->first + task * PANEL;
     _Alignas(64) float totals[MAX_ROWS][PANEL];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
-        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way};
+        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way, streams};
         size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
         /* The first of several sweeps needs its whole strip at once, so the fetching keeps a strip ahead. */
         size_t lead = MAX(FETCH_LEAD, sweeps > 1 ? window : 0);

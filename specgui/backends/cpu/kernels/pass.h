@@ -60,7 +60,7 @@ static void run_op(Pool *pool, Pass *pass) {
 
 /* Returns 0, having computed nothing, if the batch does not fit the program. */
 EXPORT int sg_forward(Pool *pool, const Program *program, const Batch *batch) {
-    Pass pass = {.program = program, .batch = batch, .rows = batch->row_count};
+    Pass pass = {.program = program, .batch = batch, .threads = pool->threads, .rows = batch->row_count};
     if (!trace_rows(&pass)) return 0;
     plan_tiles(&pass);
     const Op *end = program->ops + program->op_count;

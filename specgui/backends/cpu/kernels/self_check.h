@@ -35,7 +35,7 @@ static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, int rows_a
         {OP_SELECT, 0, mixed, mixed, .in = c->x, c->y},
         {OP_GATE, 0, mixed, mixed / 2, 0, is_fancy, .in = c->y, c->x},
     };
-    Program program = {ops, sizeof ops / sizeof *ops, CHECK_WORDS, 4, 2, CHECK_HEAD, CHECK_ROWS, CHECK_ROWS, CHECK_ROWS, c->seen, c->scores, NULL, rows % FETCH_WAYS, rows_abreast};
+    Program program = {ops, sizeof ops / sizeof *ops, CHECK_WORDS, 4, 2, CHECK_HEAD, CHECK_ROWS, CHECK_ROWS, CHECK_ROWS, c->seen, c->scores, NULL, rows % FETCH_WAYS, rows_abreast, 1 + rows % 4, 1};
     Batch batch = {c->rows, NULL, c->outputs, NULL, rows, 0, rows, 0};
     if (!sg_forward(pool, &program, &batch)) return 0;
     for (int row = 0; row < rows; row++)
@@ -65,7 +65,7 @@ EXPORT uint64_t sg_self_check(void) {
             if (*format == 8 || *format & (SHIFTED | HALVED)) sg_pack(pool, c->numbers, c->levels, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
             else sg_pack(pool, c->numbers, NULL, CHECK_QKV, CHECK_WIDTH, *format, c->panels);
             for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, *format, rows < 7 ? rows : CHECK_ROWS, 0, digest);
-            for (int rows = 1; rows <= 5; rows++) digest = digest_of(pool, c, *format, rows, rows, digest);
+            for (int rows = 1; rows <= 6; rows++) digest = digest_of(pool, c, *format, rows, rows, digest);
         }
     }
     if (pool) sg_pool_close(pool);

@@ -29,7 +29,6 @@ enum {
     GROUP = 32,         /* inputs that share a scale */
     PANEL = 32,         /* outputs stored side by side */
     STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
-    ABREAST = 3,        /* panels that a few rows may take at once */
     MAX_PARTS = 3,      /* in which a group is summed */
     MAX_ROWS = 256,     /* in one pass */
     MAX_HEAD = 256,     /* values in one attention head */
@@ -92,6 +91,7 @@ typedef struct {
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
     int32_t fetch_way;
     int32_t rows_abreast; /* a pass of up to this many rows reads panels abreast instead: see abreast.h */
+    int32_t panels_abreast, lead_abreast; /* how many, and how many blocks ahead each is fetched */
 } Program;
 #define SCORE_STRIDE(context) ((size_t)ROUND_UP(context, 64) + 80)
 
@@ -118,7 +118,7 @@ typedef struct {
     const Program *program;
     const Batch *batch;
     const Op *op;
-    int32_t rows, tile_count;
+    int32_t threads, rows, tile_count;
     int32_t positions[MAX_ROWS];
     int32_t routed[MAX_ROWS]; /* the rows that the current expert works on */
     Tile tiles[MAX_ROWS];
