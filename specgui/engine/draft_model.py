@@ -11,9 +11,10 @@ from specgui.sampling.noise import Purpose
 
 SPARE_SLOTS = 64
 OPENING_ROWS = 16
-# Of a long prompt the draft reads the opening and the end. More would help it a little, but the reply stands still
-# meanwhile, and may be short. So it reads for the time of a few of the target's passes, within these limits.
-OPENING, CUT_STEP, LEAST_READ, WIDEST_VIEW, READING_PASSES = 48, 64, 256, 896, 4
+# Of a long prompt the draft reads the end, and enough of the opening to get past a system prompt to what is asked.
+# More would help it a little, but the reply stands still meanwhile, and may be short. So it reads for the time of a few
+# of the target's passes, within these limits.
+OPENING, CUT_STEP, LEAST_READ, WIDEST_VIEW, READING_PASSES = 128, 64, 320, 896, 4
 
 
 class Account:
