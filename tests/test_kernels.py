@@ -211,7 +211,7 @@ def test_the_way_of_fetching_changes_no_bit(path, config, bits):
     backend = backend_on(path, config, precision=Precision(bits, bits, 16))
     expected = logits_of(backend, IDS[:40])
     abreast = [Fetching(rows_abreast=99, formation=formation) for formation in (*FORMATIONS, (0, 0), (99, 99))]
-    for backend.fetching, chunk in product([*map(Fetching, FetchWay), *abreast], (1, 2, 3, 4, 5, 6, 7, 11, 17, 40)):
+    for backend.fetching, chunk in product([*map(Fetching, FetchWay), *abreast], (*range(1, 14), 40)):
         assert np.array_equal(logits_of(backend, IDS[:40], chunk), expected)
 
 
@@ -220,7 +220,7 @@ def test_the_way_of_fetching_changes_no_bit(path, config, bits):
 def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace(monkeypatch, best, seed):
     random, spent = np.random.default_rng(seed), []
     blocks = [SimpleNamespace(size=random.choice([1, 3, 6]), fetch_way=0, rows_abreast=0) for _ in range(49)]
-    paces = np.repeat(random.uniform(1, 1.3, 30), 25)
+    paces = np.repeat(random.uniform(1, 1.3, 40), 25)
 
     def run(rows, block):
         way = 1 if block.fetch_way == best.way else 1.06

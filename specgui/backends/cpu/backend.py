@@ -24,7 +24,7 @@ from specgui.progress import Report, report_nothing
 # Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
 # whatever else the conversation has used.
 COMMON_TOKENS = 32768
-LEAVES_PER_STEP = 4
+LEAVES_PER_STEP = 3
 SOFTNESS = 1.0  # see Growth in kernels/draft.h
 
 

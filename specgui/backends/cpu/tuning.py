@@ -9,8 +9,8 @@ import numpy as np
 
 from specgui.backends.cpu.structs import FetchWay, Program
 
-TUNING_ROWS = (1, 4)  # a plain pass, and a small tree
-ROWS_ABREAST = (0, 2, 6)  # to read neither of those abreast, the first, or both
+TUNING_ROWS = (1, 4, 9)  # a plain pass, a small tree and a large one
+ROWS_ABREAST = (0, 2, 6, 12)  # to read none of those abreast, the first, two, or all
 FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead: for Zen 3, and for Ice Lake's small and large
 STALL = 0.4  # a block whose log time is further than this from its usual one counts as only this far
 
@@ -39,7 +39,7 @@ def fastest_fetching(blocks: Sequence[Program], runs: Sequence[Callable[[Program
     def cost(choice: Fetching) -> float:
         few, many = abreast[choice.formation], singly[choice.way]
         timed = sum(slowness[rows][few if rows <= choice.rows_abreast else many] for rows in TUNING_ROWS)
-        # Larger passes are never read abreast, and fare much as the small tree does.
+        # Larger passes are never read abreast, and fare much as the large tree does.
         return timed + slowness[TUNING_ROWS[-1]][many] / 2
 
     return min((Fetching(*choice) for choice in product(FetchWay, ROWS_ABREAST, FORMATIONS)), key=cost)

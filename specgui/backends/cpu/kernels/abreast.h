@@ -4,13 +4,15 @@
 #pragma once
 #include "linear.h"
 
-/* One tile of rows. Narrow vectors are spared the time that all this takes to compile. */
-enum { MOST_ROWS_ABREAST = LANES > 4 ? TILE_ROWS : 0, MOST_PANELS_ABREAST = 8 };
+enum { MOST_PANELS_ABREAST = 8 };
+
+/* The rows make one tile: a second gains nothing. Tall ones compile slowly, so only the usual formats have them. */
+INLINE int most_rows_abreast(int format) { return BITS(format) == 8 || format == 6 ? ROWS_ABREAST : MIN(ROWS_ABREAST, TILE_ROWS); }
 
 typedef struct {
     int count, groups, lead;
     const uint8_t *panels[MOST_PANELS_ABREAST];
-    _Alignas(64) float totals[MOST_PANELS_ABREAST][TILE_ROWS][PANEL];
+    _Alignas(64) Totals totals[MOST_PANELS_ABREAST][MOST_TILE_ROWS];
 } Abreast;
 
 INLINE void multiply_abreast(int format, int rows, Abreast *work, void *packets) {
@@ -26,15 +28,31 @@ INLINE void multiply_abreast(int format, int rows, Abreast *work, void *packets)
         const Packet *inputs = packet_at(packets, rows, 0, group);
         const uintptr_t *lines = order, done = (size_t)group * bytes;
         LOOP for (int i = 0; i < count; i++) {
+            /* The inputs of a tall tile outgrow the L1 cache, and a miss would queue behind the weights. */
+            for (int row = i; rows > TILE_ROWS && row < rows; row += count) prefetch_into_l1((uintptr_t)packet_at(packets, rows, row, MIN(group + 1, work->groups - 1)) + sizeof(Packet) - 1);
             UNROLL for (int line = 0; line < spare; line++) prefetch_into_l1(*lines++ + done);
             LOOP for (int column = 0; column < PANEL; column += columns, lines += share) {
                 __asm__ volatile("" : "+r"(inputs)); /* or GCC spreads the inputs once, and keeps them on the stack */
                 Strip block = {work->panels[i] + done, done, .groups = 1, .lines = lines};
-                multiply_tile(format, rows, share, 0, &block, column, inputs, work->totals[i]);
+                multiply_tile(format, rows, share, &block, column, inputs, work->totals[i]);
             }
         }
     }
 }
+
+/* Constant arguments unroll a tile into registers. One function for all sizes would take far longer to compile. */
+#define EACH_SIZE(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
+#define FORMAT(f) \
+    if (format == (f) && rows <= most_rows_abreast(f)) multiply_abreast(f, MIN(rows, MOST_TILE_ROWS), work, packets);
+#define DEFINE(n) \
+    static void multiply_abreast_##n(int format, Abreast *work, void *packets) { enum { rows = n }; EACH_FORMAT(FORMAT) }
+#define LIST(n) multiply_abreast_##n,
+EACH_SIZE(DEFINE)
+static void (*const multipliers_abreast[])(int, Abreast *, void *) = {EACH_SIZE(LIST)};
+#undef LIST
+#undef DEFINE
+#undef FORMAT
+#undef EACH_SIZE
 
 /* Fewer than wanted, if a thread would otherwise be left without a task. */
 INLINE int panels_abreast(const Pass *pass) {
@@ -59,13 +77,7 @@ static void abreast_task(const void *job, int task, int thread) {
         work.panels[i] = (const uint8_t *)op->table + (size_t)panel_at(pass, task + i * gap) * work.groups * BLOCK_BYTES(op->format);
         memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
     }
-#define SIZE(f, n) \
-    if (n <= MOST_ROWS_ABREAST && rows == n) multiply_abreast(f, MIN(n, TILE_ROWS), &work, op->in);
-#define FORMAT(f) \
-    case f: SIZE(f, 1) SIZE(f, 2) SIZE(f, 3) SIZE(f, 4) SIZE(f, 5) SIZE(f, 6) break;
-    switch (op->format) { EACH_FORMAT(FORMAT) }
-#undef FORMAT
-#undef SIZE
+    multipliers_abreast[rows - 1](op->format, &work, op->in);
     for (int i = 0; i < count; i++)
         for (int row = 0; row < rows; row++)
             memcpy((float *)op->out + row * STRIDE(op->width) + op->first + (task + i * gap) * PANEL, work.totals[i][row], sizeof work.totals[i][row]);

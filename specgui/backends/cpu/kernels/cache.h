@@ -52,6 +52,12 @@ static void store_task(const void *job, int row, int thread) {
     const Program *program = pass->program;
     const float *in = input_row(pass->op, row) + program->heads * program->head_size;
     float values[MAX_HEAD] = {0};
+    /* No entry is in the cache, and stores would wait for them one by one. */
+    for (int part = KEYS; part <= VALUES; part++)
+        for (int i = 0; i < program->kv_heads; i++) {
+            Head head = head_of(pass, part, i);
+            for (int at = 0; at < head.bytes; at += 64) __builtin_prefetch(entry_of(head, pass->batch->rows[row].slot) + at, 1);
+        }
     for (int part = KEYS; part <= VALUES; part++)
         for (int i = 0; i < program->kv_heads; i++, in += program->head_size) {
             Head head = head_of(pass, part, i);

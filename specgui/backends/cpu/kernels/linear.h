@@ -3,7 +3,7 @@
 #pragma once
 #include "packets.h"
 
-enum { TILE_VECTORS = 4 };
+enum { TILE_VECTORS = 4, MOST_TILE_ROWS = MAX(TILE_ROWS, ROWS_ABREAST) };
 
 /* Few rows leave registers for a wider tile, which reads the weights in one sweep. */
 INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / LANES) : 2; }
@@ -11,40 +11,43 @@ INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / 
 /* Weights are fetched as one stream, evenly, every few steps, into the L2 cache or the L1. Or else side by side:
  * while some strips are multiplied, as many of the next are fetched. With more rows, fewer of those leave more of
  * the cache to the work. */
-enum { STEPS_PER_FETCH = 2, FEW_STREAMS = 3, MORE_STREAMS = 6 };
-INLINE int streams_for(int rows) { return rows == 1 ? STEPS : FEW_STREAMS; }
+enum { STEPS_PER_FETCH = 2 };
+INLINE int streams_for(int rows) { return rows == 1 ? 8 : LANES == 16 ? 4 : 3; }
 
-/* With wide vectors, even a tree of a few tiles waits for its 8-bit weights, and gains from more streams. */
-enum { WAITING_TILES = 3 };
-INLINE int may_wait(int format, int rows) { return LANES == 16 && BITS(format) == 8 && rows > 2; }
+/* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
+INLINE int fetches_in_turn(int rows) { return streams_for(rows) == GROUP / 4; }
 
 typedef struct {
     const uint8_t *blocks;
     uintptr_t fetch; /* may run past the matrix, which is harmless for a prefetch */
     int groups, pace; /* each stream moves on by `pace` bytes for each group multiplied */
-    int way, streams;
+    int way;
     const uintptr_t *lines; /* if panels are read abreast: what `fetch` is added to, for each line */
 } Strip;
 
-/* `lines` is how many of the strip's to fetch for each group, or 0 to go by its `way` and `streams`. */
-INLINE void multiply_tile(int format, int rows, int lines, int streams, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
+typedef vf Totals[PANEL / LANES]; /* of one row */
+
+/* `lines` is how many of the strip's to fetch, or 0 to go by its `way`. A strip with lines is a single block, so its
+ * totals stay in memory, which leaves registers for more rows. */
+INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int column, const Packet *packets, Totals *totals) {
     const int bits = BITS(format), steps = steps_in_part(format), parts = CEIL_DIV(STEPS, steps), vectors = vectors_for(rows);
-    vf total[TILE_ROWS][TILE_VECTORS];
+    vf held[MOST_TILE_ROWS][TILE_VECTORS];
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-    EACH_SUM total[r][v] = load(&totals[r][column + v * LANES]);
+#define STORED totals[r][column / LANES + v]
+#define TOTAL *(lines ? &STORED : &held[r][v])
+    EACH_SUM if (!lines) held[r][v] = STORED;
     const uint8_t *block = strip->blocks;
-    const int way = streams == MORE_STREAMS ? SIDE_BY_SIDE : strip->way, side_by_side = way == SIDE_BY_SIDE;
-    const int in_turn = streams > FEW_STREAMS; /* asking for so many at once would stall the arithmetic */
+    const int way = strip->way, side_by_side = way == SIDE_BY_SIDE;
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
         const uintptr_t unfetched = fetch;
-        if (side_by_side && in_turn) due += strip->pace, fetch = ROUND_UP(due, 64);
+        if (side_by_side && fetches_in_turn(rows)) due += strip->pace, fetch = ROUND_UP(due, 64);
         else if (side_by_side)
             for (due += strip->pace; fetch < due; fetch += 64)
-                UNROLL for (int s = 0; s < streams; s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
+                UNROLL for (int s = 0; s < streams_for(rows); s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
         const uint8_t *words = block + 4 * column;
         __asm__("" : "+r"(words)); /* or GCC keeps an offset for each load in a register of its own */
-        vi sum[TILE_ROWS][TILE_VECTORS], earlier[TILE_ROWS][TILE_VECTORS];
+        vi sum[MOST_TILE_ROWS][TILE_VECTORS], earlier[MOST_TILE_ROWS][TILE_VECTORS];
         UNROLL for (int part = 0; part < parts; part++) {
             EACH_SUM sum[r][v] = splat_int(packets[r * STRIP].starts[part]);
             UNROLL for (int turn = 0; turn < MIN(steps, STEPS - part * steps); turn++) {
@@ -55,9 +58,8 @@ INLINE void multiply_tile(int format, int rows, int lines, int streams, Strip *s
                     if (line * STEPS / lines == taken) prefetch_into_l1(strip->lines[line] + due);
                 if (!lines && !side_by_side && taken % STEPS_PER_FETCH == 0)
                     for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch, way);
-                UNROLL for (int s = 0; s < streams; s++)
-                    if (side_by_side && in_turn && s * STEPS / streams == taken)
-                        for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + s * STRIP * BLOCK_BYTES(format));
+                if (side_by_side && fetches_in_turn(rows))
+                    for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + step * STRIP * BLOCK_BYTES(format));
                 /* A tile that takes every other line does better if those are brought from the L2 cache early. */
                 if (!lines && LANES == 8 && vectors == 2 && step < bits)
                     prefetch_into_l1((uintptr_t)words + 2 * BLOCK_BYTES(format) + HEADER_BYTES(format) + 4 * PANEL * step);
@@ -69,28 +71,30 @@ INLINE void multiply_tile(int format, int rows, int lines, int streams, Strip *s
                     sum[r][v] = dot_step(bits, sum[r][v], weights[v], splat_int(four));
                 }
             }
+            vf scales[TILE_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) scales[v] = load_halves(block + 2 * ((format & HALVED ? part * PANEL : 0) + column + v * LANES));
             EACH_SUM {
                 vi dot = dot_finish(sum[r][v]);
                 if (!(format & HALVED)) earlier[r][v] = dot = part ? earlier[r][v] + dot : dot;
                 if (!(format & HALVED) && part < parts - 1) continue;
-                vf scales = load_halves(block + 2 * ((format & HALVED ? part * PANEL : 0) + column + v * LANES));
-                total[r][v] = fused(to_float(dot), scales * packets[r * STRIP].scale, total[r][v]);
+                TOTAL = fused(to_float(dot), scales[v] * packets[r * STRIP].scale, TOTAL);
             }
         }
         if (format & SHIFTED) {
-            EACH_SUM total[r][v] = fused(load_halves(block + 2 * (PANEL + column + v * LANES)), splat(packets[r * STRIP].total), total[r][v]);
+            EACH_SUM TOTAL = fused(load_halves(block + 2 * (PANEL + column + v * LANES)), splat(packets[r * STRIP].total), TOTAL);
         }
     }
     strip->fetch = due;
-    EACH_SUM store(&totals[r][column + v * LANES], total[r][v]);
+    EACH_SUM if (!lines) STORED = held[r][v];
+#undef TOTAL
+#undef STORED
 #undef EACH_SUM
 }
 
 /* Each call has constant arguments, so that the tile is unrolled into registers. */
-static void multiply(int format, int rows, Strip *strip, int column, const Packet *packets, float (*totals)[PANEL]) {
+static void multiply(int format, int rows, Strip *strip, int column, const Packet *packets, Totals *totals) {
 #define SIZE(f, n) \
-    if (may_wait(f, n) && rows == n && strip->streams == MORE_STREAMS) multiply_tile(f, MIN(n, TILE_ROWS), 0, MORE_STREAMS, strip, column, packets, totals); \
-    else if (n <= TILE_ROWS && rows == n) multiply_tile(f, MIN(n, TILE_ROWS), 0, streams_for(n), strip, column, packets, totals);
+    if (n <= TILE_ROWS && rows == n) multiply_tile(f, MIN(n, TILE_ROWS), 0, strip, column, packets, totals);
 #define FORMAT(f) \
     case f: SIZE(f, 1) SIZE(f, 2) SIZE(f, 3) SIZE(f, 4) SIZE(f, 5) SIZE(f, 6) break;
     switch (format) { EACH_FORMAT(FORMAT) }
@@ -110,13 +114,12 @@ static void linear_task(const void *job, int task, int thread) {
     int panel = panel_at(pass, task), rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
     int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
     int way = pass->program->fetch_way, side_by_side = way == SIDE_BY_SIDE, streams = side_by_side ? streams_for(rows / tiles) : 1;
-    if (side_by_side && tiles <= WAITING_TILES && may_wait(op->format, rows / tiles)) streams = MORE_STREAMS;
     int pace = CEIL_DIV(bytes, streams * sweeps), least = rows / tiles, taller = rows % tiles;
     float *out = (float *)op->out + op->first + task * PANEL;
-    _Alignas(64) float totals[MAX_ROWS][PANEL];
+    _Alignas(64) Totals totals[MAX_ROWS];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
-        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way, streams};
+        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way};
         size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
         /* The first of several sweeps needs its whole strip at once, so the fetching keeps a strip ahead. */
         size_t lead = MAX(FETCH_LEAD, sweeps > 1 ? window : 0);

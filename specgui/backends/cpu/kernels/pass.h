@@ -51,7 +51,7 @@ static void run_op(Pool *pool, Pass *pass) {
     if (op->kind == OP_GATHER) pass->rows = list_routed(pass);
     if (!pass->rows) return;
     int is_product = op->kind == OP_HEAD || op->kind == OP_LINEAR;
-    if (is_product && pass->rows <= MIN(pass->program->rows_abreast, MOST_ROWS_ABREAST)) run_parallel(pool, abreast_task, pass, abreast_task_count(pass));
+    if (is_product && pass->rows <= MIN(pass->program->rows_abreast, most_rows_abreast(op->format))) run_parallel(pool, abreast_task, pass, abreast_task_count(pass));
     else if (is_product) run_parallel(pool, linear_task, pass, panel_count(pass));
     else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * pass->program->kv_heads);
     else if (pass->rows * MAX(op->inputs, op->width) >= WORTH_SHARING) run_parallel(pool, row_tasks[op->kind], pass, pass->rows);

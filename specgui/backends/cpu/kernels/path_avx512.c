@@ -1,5 +1,6 @@
 /* x86 with AVX-512 VNNI. */
 #define SHORT_SUMS 0
+#define ROWS_ABREAST 12
 #include "avx512.h"
 
 INLINE vi dot_start(int bits, vi front, vi back) { return front + back; }

@@ -1,5 +1,6 @@
 /* x86 with AVX-512 but no VNNI, as on Skylake servers: the 16-bit sums of path_avx2.c, twice as wide. */
 #define SHORT_SUMS 1
+#define ROWS_ABREAST 6
 #include "avx512.h"
 
 INLINE vi dot_start(int bits, vi front, vi back) { return (vi)(((vu)front & 0xffff) | (vu)back << 16); }

@@ -3,6 +3,7 @@
 #define TILE_ROWS 6
 #define TILE_QUERIES 5
 #define SHORT_SUMS 0
+#define ROWS_ABREAST 0
 #include "vector.h"
 
 #include <arm_neon.h>

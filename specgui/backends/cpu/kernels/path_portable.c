@@ -3,6 +3,7 @@
 #define TILE_ROWS 2
 #define TILE_QUERIES 2
 #define SHORT_SUMS 0
+#define ROWS_ABREAST 0
 #include "vector.h"
 
 #if defined(__aarch64__) && defined(__linux__)

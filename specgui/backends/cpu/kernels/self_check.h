@@ -65,7 +65,7 @@ EXPORT uint64_t sg_self_check(void) {
             if (*format == 8 || *format & (SHIFTED | HALVED)) sg_pack(pool, c->numbers, c->levels, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
             else sg_pack(pool, c->numbers, NULL, CHECK_QKV, CHECK_WIDTH, *format, c->panels);
             for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, *format, rows < 7 ? rows : CHECK_ROWS, 0, digest);
-            for (int rows = 1; rows <= 6; rows++) digest = digest_of(pool, c, *format, rows, rows, digest);
+            for (int rows = 1; rows <= 12; rows++) digest = digest_of(pool, c, *format, rows, rows, digest);
         }
     }
     if (pool) sg_pool_close(pool);
