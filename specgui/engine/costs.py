@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from specgui.backends.base import Backend, Segment
 
-SIZES = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
+SIZES = (1, 2, 4, 6, 8, 10, 12, 13, 16, 24, 32)  # at 13 the CPU kernels start another tile
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
 KINSHIP = 0.5  # the correlation between the moves of two rises
 SLOWED, FORGETTING = 0.4, 0.97  # in log time, more than chance explains; how much of it is kept at each step
@@ -48,7 +48,7 @@ class PassCosts:
                 break  # rows are no longer cheap, and the line goes on straight
         keys, rows = min(2048, backend.capacity.context // 2), min(8, max(seconds))
         one, several = (_time_pass(backend, size, keys) for size in (1, rows))
-        for size in list(seconds)[:6]:  # again, since a stall can outlast the tries at one size
+        for size in list(seconds)[:7]:  # again, since a stall can outlast the tries at one size
             seconds[size] = min(seconds[size], _time_pass(backend, size, 0))
         one, several = max(0, one - seconds[1]) / keys, max(0, several - seconds[rows]) / keys
         return cls(seconds, one, max(0, several - one) / (rows - 1))
