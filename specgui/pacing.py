@@ -11,6 +11,7 @@ from specgui.settings import Settings
 
 Events = Generator[Event, None, None]
 EventQueue = queue.SimpleQueue[Event | Exception]
+REST_OF_PASS_SECONDS = 0.02
 
 
 def paced(start: Callable[[], None], events: EventQueue, settings: Settings, closed: threading.Event) -> Events:
@@ -22,7 +23,7 @@ def paced(start: Callable[[], None], events: EventQueue, settings: Settings, clo
             batch = [events.get()]
             while isinstance(batch[-1], Text) or not events.empty():
                 try:
-                    batch.append(events.get(timeout=max(0, due - time.perf_counter())))
+                    batch.append(events.get(timeout=max(_patience(batch[-1]), due - time.perf_counter())))
                 except queue.Empty:
                     break
             for event in _joined(batch):
@@ -34,6 +35,12 @@ def paced(start: Callable[[], None], events: EventQueue, settings: Settings, clo
                 yield event
     finally:
         closed.set()  # must not block: a web server may close us on its event loop
+
+
+def _patience(last: Event | Exception) -> float:
+    """After an accepted guess, more of its pass is on the way. Sending it all as one takes less time from the next."""
+    guessed = isinstance(last, Text) and last.tokens and last.tokens[-1].origin in ("draft", "lookup")
+    return REST_OF_PASS_SECONDS if guessed else 0
 
 
 def _joined(events: list[Event | Exception]) -> list[Event | Exception]:

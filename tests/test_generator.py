@@ -1,7 +1,9 @@
 """The promise, and the generator's contract, on small random models."""
 
+import queue
 import random
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,8 @@ from support import answers, ask, assert_all_slots_free, engine_of, user
 from tiny_models import END, SMOLLM, oracle, save_perturbed
 
 import specgui
-from specgui import Finished, Progress, Settings, SpecguiError, Text
+from specgui import Finished, Progress, Settings, SpecguiError, Text, pacing
+from specgui.events import Token
 
 ENDLESS = {"ban_eos_token": True, "max_tokens": 10**6}
 GUESSING = {"speculation": "draft", "draft_tokens": 6}
@@ -246,6 +249,20 @@ def test_token_healing_redraws_the_last_token_and_shows_only_what_is_new(generat
         generator.complete("fox ", Settings(token_healing=True, max_tokens=1, logit_bias={whole: 50, 5: 100}))
     )[0]
     assert (healed.ids, healed.text, healed.stats.prompt_tokens) == ([whole], "the", len(cut) - 1)
+
+
+def test_the_tokens_of_one_pass_come_as_one_chunk(monkeypatch):
+    monkeypatch.setattr(pacing, "REST_OF_PASS_SECONDS", 60)
+    events = queue.SimpleQueue()
+
+    def write(origins):
+        for origin in origins:
+            time.sleep(0.01)
+            token = Token(id=1, piece=b"a", origin=origin, rejected=None, logprob=None, alternatives=())
+            events.put(specgui.Text(sample=0, text="a", tokens=(token,)))
+
+    writer = threading.Thread(target=write, args=[("draft", "lookup", "target")])
+    assert next(pacing.paced(writer.start, events, specgui.Settings(), threading.Event())).text == "aaa"
 
 
 def test_stream_interval_gathers_chunks(generator):
