@@ -45,7 +45,7 @@ INLINE void multiply_abreast(int format, int rows, Abreast *work, void *packets)
 #define FORMAT(f) \
     if (format == (f) && rows <= most_rows_abreast(f)) multiply_abreast(f, MIN(rows, MOST_TILE_ROWS), work, packets);
 #define DEFINE(n) \
-    static void multiply_abreast_##n(int format, Abreast *work, void *packets) { enum { rows = n }; EACH_FORMAT(FORMAT) }
+    static void multiply_abreast_##n(int format, Abreast *work, void *packets) { const int rows = n; EACH_FORMAT(FORMAT) }
 #define LIST(n) multiply_abreast_##n,
 EACH_SIZE(DEFINE)
 static void (*const multipliers_abreast[])(int, Abreast *, void *) = {EACH_SIZE(LIST)};
