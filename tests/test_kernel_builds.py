@@ -60,6 +60,7 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "SPECGUI_CFLAGS": "-Og -fsanitize=address,undefined -fno-sanitize-recover=all",
     }
     chosen = "matches_the_reference or (any_tree and 0) or out_of_range or each_guess or fewer_steps or quantizing"
+    chosen += " or test_precedents"
     command = [
         sys.executable,
         "-c",
@@ -68,6 +69,7 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "-p",
         "no:cacheprovider",
         "tests/test_kernels.py",
+        "tests/test_precedents.py",
         "-k",
         chosen,
     ]

@@ -3,7 +3,6 @@
 import random
 import time
 
-import numpy as np
 import pytest
 from support import ask, engine_of
 from tiny_models import save_llama
@@ -12,7 +11,6 @@ import specgui
 from specgui.backends.cpu.backend import CpuBackend
 from specgui.engine import costs
 from specgui.engine.draft_model import Account
-from specgui.engine.hints import Hints
 from specgui.engine.lookup import Lookup
 from specgui.loading import MEASURING
 
@@ -138,38 +136,6 @@ def test_a_draft_reads_as_much_of_a_long_prompt_as_is_cheap_and_keeps_it_for_the
 
 def test_draft_tokens_fixes_the_size(on_machine, tiny_draft):
     assert rows_per_pass(ask(on_machine(tiny_draft, 1, 1), draft_tokens=5, **LONG)) == pytest.approx(6, abs=0.1)
-
-
-def test_hints_lift_the_top_tokens_of_every_row_until_they_come_or_fade():
-    hints, bias = Hints(), np.full(6, -1, np.float32)
-    assert hints.added_to(None) is None and hints.added_to(bias) is bias
-    hints.learn(np.array([[9, 8, 6, -9, -9, -9], [-30, -30, -30, -20, -30, -30]], np.float32), [0])
-    first = hints.added_to(None).copy()
-    assert first[3] > first[1] > first[2] > first[0] == first[4] == 0
-    assert hints.added_to(bias) == pytest.approx(first - 1)
-    only_the_last = np.array([[0, 0, 0, 0, 0, 20]], np.float32)
-    hints.learn(only_the_last, [3, 5])
-    assert 0 < hints.added_to(None)[1] < first[1] and hints.added_to(None)[3] == 0
-    for _ in range(20):
-        hints.learn(only_the_last, [5])
-    assert not hints.added_to(None).any()
-
-
-@pytest.mark.parametrize("damage", [np.nan, np.inf, -np.inf])
-def test_a_damaged_row_leaves_the_hints_finite(damage):
-    hints = Hints()
-    hints.learn(np.array([[1, 2, damage], [damage] * 3, [3, 2, 1]], np.float32), [])
-    assert np.isfinite(hints.added_to(None)).all()
-
-
-@pytest.mark.parametrize(("acceptance", "hinted"), [("match", True), ("rejection", False)])
-def test_the_draft_gets_hints_unless_they_would_shift_the_distribution(generator, monkeypatch, acceptance, hinted):
-    draft, biases = engine_of(generator).draft, []
-    real = draft.draft
-    monkeypatch.setattr(draft, "draft", lambda asked, *rest: (biases.append(asked[0].bias), real(asked, *rest))[1])
-    ask(generator, acceptance=acceptance, speculation="draft", draft_tokens=3, temperature=1, repetition_penalty=1)
-    assert len(biases) > 2 and biases[0] is None
-    assert all((bias is not None and bias.any()) == hinted for bias in biases[1:])
 
 
 def test_lookup_finds_what_a_search_finds():

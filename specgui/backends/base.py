@@ -55,6 +55,17 @@ class Result:
     held: Sequence[int] = ()  # the tokens that the placeholders stood for
 
 
+class Precedents(ABC):
+    """Both models' logits at the places in one reply's recent trees. A draft corrects its guesses by them."""
+
+    @abstractmethod
+    def note(self, logits: Floats, slot: int, position: int, was_read: bool) -> None:
+        """The target's logits after the guess in this slot of the draft's, or after the root if that is -1.
+
+        Either the draft's last call read that guess, or its next has it among the `unread`.
+        """
+
+
 @dataclass(frozen=True)
 class DraftRequest:
     opening: Segment  # brings the draft up to date; it has one output
@@ -63,6 +74,8 @@ class DraftRequest:
     chain: bool  # draw exactly `depth` tokens in a line, and say from what
     bias: Floats | None
     conversation: Sequence[int]  # its tokens, which are likely to come again
+    precedents: Precedents | None = None
+    unread: Sequence[Segment] = ()  # of one row each, for the precedents
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,7 @@ class Guess:
     token: int
     confidence: float  # that it is right if its parent is
     drawn_with: Mapping[int, float] | None = None
+    slot: int | None = None  # one of the spare ones, if the draft has read it there
 
 
 @dataclass(frozen=True)
@@ -118,6 +132,10 @@ class Backend(ABC):
     @abstractmethod
     def adapt(self, adapters: Adapters | None, report: Report) -> None:
         """Replace the LoRA adapters. What the cache holds is stale afterwards."""
+
+    def new_precedents(self, vocabulary: int) -> Precedents | None:
+        """None, if this back end's drafts make no use of them."""
+        return None
 
     def tune(self) -> None:  # noqa: B027
         """Choose by timing among ways that give the same results. It may write to any slot."""

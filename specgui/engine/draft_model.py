@@ -3,9 +3,10 @@
 import time
 from collections.abc import Collection, Sequence
 
-from specgui.backends.base import Backend, DraftRequest, Effort, Proposal, Segment
+from specgui.backends.base import DECODE_ROWS, Backend, DraftRequest, Effort, Proposal, Segment
 from specgui.engine.cache import Lane, SlotPool
 from specgui.engine.costs import PassCosts
+from specgui.engine.draft_lane import DraftLane
 from specgui.engine.reply import Reply
 from specgui.sampling.noise import Purpose
 
@@ -57,17 +58,13 @@ class DraftModel:
     def step_seconds(self, lanes: Collection[Lane]) -> float:
         return self.seconds(*_step_shape(lanes))
 
-    def follow(self, reply: Reply) -> Lane:
+    def follow(self, reply: Reply) -> DraftLane:
         """The draft's view of the reply, with whatever is cached taken up."""
         if reply.draft_lane and len(reply.draft_lane.tokens) >= self.backend.capacity.context:
             reply.release_draft()
         reply.draft_lane = reply.draft_lane or self._widest_cheap_view(reply)
         reply.draft_lane.take_up_cached()
         return reply.draft_lane
-
-    def append(self, reply: Reply, token: int) -> None:
-        if reply.draft_lane:
-            reply.draft_lane.tokens.append(self._known(token))
 
     def catch_up(self, lanes: Sequence[Lane]) -> None:
         """Read long backlogs, such as prompts, leaving what one small pass can take."""
@@ -81,7 +78,7 @@ class DraftModel:
                 self._observe(count, start + count / 2, time.perf_counter() - started)
                 lane.commit(slots)
 
-    def propose(self, lanes: dict[Reply, Lane], depths: Sequence[int], effort: Effort) -> Proposal:
+    def propose(self, lanes: dict[Reply, DraftLane], depths: Sequence[int], effort: Effort) -> Proposal:
         """The lanes have been caught up, and the pool has room for what they still have pending."""
         requests = []
         for (reply, lane), depth in zip(lanes.items(), depths, strict=True):
@@ -91,19 +88,27 @@ class DraftModel:
             # Rejection sampling needs the draft's draw to be independent of the target's.
             rule = sampler.rule(Purpose.PROPOSE if chain else Purpose.DRAW)
             depth = min(depth, self.backend.capacity.context - len(lane.tokens))
-            bias = reply.hints.added_to(sampler.adjustment)
-            requests.append(DraftRequest(opening, rule, depth, chain, bias, lane.tokens))
+            # So it gets no precedents: they bear traces of the noise that drew rejected guesses, which is used again.
+            if not (chain or lane.precedents):
+                lane.precedents = self.backend.new_precedents(self._vocabulary)
+            unread = lane.unread[: DECODE_ROWS // len(lanes) - 1]
+            request = DraftRequest(
+                opening, rule, depth, chain, sampler.adjustment, lane.tokens, lane.precedents, unread
+            )
+            requests.append(request)
         spare = self.pool.take(min(SPARE_SLOTS, self.pool.available))
         started = time.perf_counter()
         proposal = self.backend.draft(requests, spare, effort, self._vocabulary)
         if not self.backend.asynchronous:
             self._observe(*_step_shape(lanes.values()), (time.perf_counter() - started) / proposal.steps)
-        self.pool.release(spare)
-        for lane, request in zip(lanes.values(), requests, strict=True):
+        read = [{guess.slot for guess in guesses if guess.slot is not None} for guesses in proposal.guesses]
+        self.pool.release(list(set(spare).difference(*read)))
+        for lane, request, slots in zip(lanes.values(), requests, read, strict=True):
             lane.commit(request.opening.slots)
+            lane.hold_guesses(slots)
         return proposal
 
-    def _widest_cheap_view(self, reply: Reply) -> Lane:
+    def _widest_cheap_view(self, reply: Reply) -> DraftLane:
         """The cut moves in steps, so that the next turn finds this one's view cached."""
         tokens, context = reply.lanes[0].tokens, self.backend.capacity.context
         opening, step, widest = min(OPENING, context // 8), min(CUT_STEP, context // 8), min(WIDEST_VIEW, context // 2)
@@ -111,7 +116,7 @@ class DraftModel:
         affordable = max(LEAST_READ, READING_PASSES * self._target_costs.seconds(1, 0) / token_seconds)
         cut = max(0, len(tokens) - widest + step - 1) // step * step
         while True:
-            lane = Lane(self.pool, map(self._known, tokens[:opening] + tokens[opening + cut :]), reply.namespace)
+            lane = DraftLane(self.pool, tokens[:opening] + tokens[opening + cut :], reply.namespace, self._vocabulary)
             lane.take_up_cached()
             # Every view shares the opening, so having that cached is no reason to prefer a wider one.
             if min(len(lane.tokens), lane.pending + opening) <= affordable:
@@ -121,9 +126,6 @@ class DraftModel:
 
     def _observe(self, rows: int, keys: float, seconds: float) -> None:
         self._costs.observe(rows, keys, seconds * self._usual_pass / self._target_costs.seconds(8, 0))
-
-    def _known(self, token: int) -> int:
-        return token if token < self._vocabulary else 0
 
 
 def _step_shape(lanes: Collection[Lane]) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from specgui.engine.cache import Lane, SlotPool
-from specgui.engine.hints import Hints
+from specgui.engine.draft_lane import DraftLane
 from specgui.engine.lookup import Lookup
 from specgui.events import FinishReason, Origin
 from specgui.sampling.filters import Floats
@@ -65,9 +65,8 @@ class Reply:
     cancel_signals: list[threading.Event] = field(default_factory=list)
     place: int = 0  # in the queue, as last told to the listener
     lanes: list[Lane] = field(default_factory=list)
-    draft_lane: Lane | None = None
+    draft_lane: DraftLane | None = None
     lookup: Lookup = field(default_factory=Lookup)
-    hints: Hints = field(default_factory=Hints)
 
     def open(self, pool: SlotPool, context: int) -> None:
         prompts = [self.prompt, *([self.negative_prompt] if self.negative_prompt else [])]

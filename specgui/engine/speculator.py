@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from specgui.backends.base import DECODE_ROWS, FIRST_CHOICE, Backend, Effort, Guess, Proposal
-from specgui.engine.cache import Lane
 from specgui.engine.costs import PassCosts
+from specgui.engine.draft_lane import DraftLane
 from specgui.engine.draft_model import DraftModel
 from specgui.engine.odds import Odds, weigh
 from specgui.engine.reply import Reply
@@ -62,14 +62,15 @@ class Speculator:
         self, work: Work, path: Sequence[int], tokens: Sequence[int], round_: Round, logits: Callable[[int], Floats]
     ) -> None:
         """`tokens` were decided along `path`, which starts below the root. `logits` are the root's, then the nodes'."""
-        if work.reply in round_.modelled and self._takes_hints(work.reply):
-            work.reply.hints.learn([logits(row) for row in range(1 + len(work.tree.nodes))], tokens)
         for parent, token in zip([ROOT, *path], tokens, strict=False):
             for node in work.tree.weighed.get(parent, ()):
                 self._odds.learn(node.evidence, node.token == token)
         round_.won_by_model += sum(work.tree.nodes[index].origin == "draft" for index in path)
-        for token in tokens if self.model else ():
-            self.model.append(work.reply, token)  # type: ignore[union-attr]
+        if lane := work.reply.draft_lane:
+            for token in tokens:
+                lane.append(token)
+            if work.reply in round_.modelled:
+                lane.learn(work.tree, path, logits)
 
     def learn_step(self, works: Sequence[Work], round_: Round, tokens: int, pass_seconds: float) -> None:
         if not all(work.is_decoding for work in works):
@@ -84,11 +85,6 @@ class Speculator:
             model_rows = sum(node.origin == "draft" for work in works for node in work.tree.nodes)
             extra = self._seconds(rows, round_) - self._seconds(rows - model_rows, round_)
             self.model.account.book(round_.won_by_model - (round_.usual_draft_seconds + extra) / plain)
-
-    def _takes_hints(self, reply: Reply) -> bool:
-        """A GPU's logits are too dear to fetch. And hints bear traces of the noise that drew the rejected guesses,
-        which the next draws use again: rejection sampling needs the draft's odds to be independent of it."""
-        return not self._target.draws_on_device and reply.sampler.settings.acceptance != "rejection"
 
     def _seconds(self, rows: int, round_: Round) -> float:
         return self._costs.seconds(self._target.padded_rows(rows), round_.keys)
@@ -166,8 +162,8 @@ class Speculator:
             round_.draft_seconds = max(round_.draft_seconds, reading + round_.usual_draft_seconds)
         return dict(zip(lanes, proposal.guesses, strict=True))
 
-    def _lanes_to_draft(self, model: DraftModel, replies: list[Reply], round_: Round) -> dict[Reply, Lane]:
-        lanes: dict[Reply, Lane] = {}
+    def _lanes_to_draft(self, model: DraftModel, replies: list[Reply], round_: Round) -> dict[Reply, DraftLane]:
+        lanes: dict[Reply, DraftLane] = {}
         resting, model.account.rest = model.account.rest > 0, max(0, model.account.rest - 1)
         saving = _likely_saving(self._seconds(round_.rows, round_), model.seconds(1, 0)) / round_.rows
         for reply in replies:
@@ -189,7 +185,7 @@ class Speculator:
                 reply.release_draft()
         return lanes
 
-    def _effort(self, model: DraftModel, lanes: dict[Reply, Lane], round_: Round, room: int) -> Effort:
+    def _effort(self, model: DraftModel, lanes: dict[Reply, DraftLane], round_: Round, room: int) -> Effort:
         rate = self._rate(round_)
         step_cost = rate * model.step_seconds(lanes.values())
         base = self._seconds(round_.rows, round_)

@@ -24,6 +24,7 @@ class Node:
     depth: int
     guess: int | None  # its place among the draft model's guesses
     drawn_with: Mapping[int, float] | None = None
+    draft_slot: int | None = None
 
 
 @dataclass
@@ -79,7 +80,8 @@ class Grower:
         children = []
         for index, guess in guesses:
             evidence = weigh(guess.confidence, match.length, ranks.pop(guess.token, None), len(followers))
-            children.append(Node(parent, guess.token, "draft", evidence, 0, depth + 1, index, guess.drawn_with))
+            node = Node(parent, guess.token, "draft", evidence, 0, depth + 1, index, guess.drawn_with, guess.slot)
+            children.append(node)
         asked = bool(guesses) and guesses[0][1].token >= 0
         for token, rank in ranks.items():
             evidence = weigh(0 if asked else None, match.length, rank, len(followers))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, Effort, Guess, Proposal, Result, Segment
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.native import Kernels, allocate
+from specgui.backends.cpu.precedents import CpuPrecedents
 from specgui.backends.cpu.recorder import Recording, cached_head_bytes
 from specgui.backends.cpu.structs import PANEL, round_up
 from specgui.backends.cpu.tuning import TUNING_ROWS, Fetching, fastest_fetching
@@ -87,20 +88,25 @@ class CpuBackend(Backend):
         self, requests: Sequence[DraftRequest], spare_slots: Sequence[int], effort: Effort, vocabulary: int
     ) -> Proposal:
         conversations = [np.array(request.conversation, np.int32) for request in requests]
-        batch = _FlatBatch([request.opening for request in requests], self._head_panels(conversations))
-        if batch.struct.output_count != len(requests):
-            raise ValueError("each opening needs exactly one output")
+        segments = [request.opening for request in requests] + [row for request in requests for row in request.unread]
+        if any(segment.outputs != 1 for segment in segments):
+            raise ValueError("each opening and unread guess needs exactly one output")
+        batch = _FlatBatch(segments, self._head_panels(conversations))
         biases = [self._padded_bias(request) for request in requests]
         roots = (structs.Root * len(requests))(*map(_root, requests, batch.table_starts, conversations, biases))
         spare = np.array(spare_slots, np.int32)
         growth = structs.Growth(
             *(addressof(roots), spare.ctypes.data, self._nodes.ctypes.data, self._shortlists.ctypes.data),
-            *(len(spare), vocabulary, effort.budget, min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1)),
+            *(len(requests), len(spare), vocabulary, effort.budget),
+            min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1),
             *(effort.step_cost, effort.row_cost, SOFTNESS),
         )
         if not self.kernels.library.sg_draft(self.kernels.pool, *map(byref, (self._program(), batch.struct, growth))):
             raise ValueError("the draft request names a token, slot or position out of range")
         return Proposal(self._read_guesses(requests, growth.node_count), growth.steps)
+
+    def new_precedents(self, vocabulary: int) -> CpuPrecedents:
+        return CpuPrecedents(self.kernels.library, vocabulary)
 
     def close(self) -> None:
         del self._recording, self._weights, self._cache, self.kernels
@@ -129,13 +135,13 @@ class CpuBackend(Backend):
     def _read_guesses(self, requests: Sequence[DraftRequest], node_count: int) -> list[list[Guess]]:
         guesses: list[list[Guess]] = [[] for _ in requests]
         places = [-1] * len(requests)  # of each node among its own request's guesses
-        for root, parent, token, _, _, confidence, _ in self._nodes[len(requests) : node_count].tolist():
+        for root, parent, token, _, slot, confidence, _ in self._nodes[len(requests) : node_count].tolist():
             drawn_with = None
             if requests[root].chain:
                 tokens, probabilities = self._shortlists[len(places)].tolist()
                 drawn_with = {int(t): float(p) for t, p in zip(tokens, probabilities, strict=True) if p > 0}
             places.append(len(guesses[root]))
-            guesses[root].append(Guess(places[parent], token, confidence, drawn_with))
+            guesses[root].append(Guess(places[parent], token, confidence, drawn_with, slot if slot >= 0 else None))
         return guesses
 
 
@@ -146,8 +152,9 @@ def _root(
     return structs.Root(
         *(rule.stream, rule.position, request.depth, rule.top_k, request.chain),
         *(rule.temperature, rule.top_p, rule.min_p),
-        *(table_start, len(opening.context) + len(opening.slots), len(conversation), conversation.ctypes.data),
-        None if bias is None else bias.ctypes.data,
+        *(table_start, len(opening.context) + len(opening.slots), len(conversation), len(request.unread)),
+        *(conversation.ctypes.data, None if bias is None else bias.ctypes.data),
+        addressof(request.precedents.struct) if isinstance(request.precedents, CpuPrecedents) else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""ctypes mirrors of kernels/types.h and kernels/draft.h, where the fields are explained."""
+"""ctypes mirrors of the structs in kernels/, where the fields are explained."""
 
 from ctypes import Structure, c_float, c_int32, c_uint64, c_void_p
 from enum import IntEnum
@@ -14,6 +14,7 @@ MAX_QUERIES = 64
 PACKET_BYTES = 52
 CANDIDATES = 32
 MAX_NODES = 1024
+PRECEDENTS = 64
 
 Kind = IntEnum(
     "Kind",
@@ -55,20 +56,28 @@ class Batch(Structure):
     )
 
 
+class Precedents(Structure):
+    _fields_ = (
+        ("logits", c_void_p),
+        *_fields(c_int32, "vocabulary newest"),
+        *_fields(c_int32 * PRECEDENTS, "slots positions sides"),
+    )
+
+
 class Root(Structure):
     _fields_ = (
         ("stream", c_uint64),
         *_fields(c_int32, "position depth top_k chain"),
         *_fields(c_float, "temperature top_p min_p"),
-        *_fields(c_int32, "table_start length token_count"),
-        *_fields(c_void_p, "tokens bias"),
+        *_fields(c_int32, "table_start length token_count unread"),
+        *_fields(c_void_p, "tokens bias precedents"),
     )
 
 
 class Growth(Structure):
     _fields_ = (
         *_fields(c_void_p, "roots spare_slots nodes shortlists"),
-        *_fields(c_int32, "spare_count vocabulary budget width"),
+        *_fields(c_int32, "root_count spare_count vocabulary budget width"),
         *_fields(c_float, "step_cost least_value softness"),
         *_fields(c_int32, "node_count steps spares_used"),
     )

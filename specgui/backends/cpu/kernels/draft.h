@@ -7,8 +7,9 @@
  * that followed the same words in the conversation. Where it agrees, it has gone deeper without a step. */
 #pragma once
 #include "pass.h"
+#include "precedents.h"
 
-enum { CANDIDATES = 32, MAX_CHILDREN = 8, MAX_NODES = 1024, LONGEST_MATCH = 16 };
+enum { MAX_CHILDREN = 8, MAX_NODES = 1024, LONGEST_MATCH = 16 };
 static const float LEAST_HUNCH = 0.06f; /* chance of being reached: about what a row costs, as a share of a step */
 
 /* One reply to draft for. Its own entry in `nodes` has the same index. */
@@ -19,8 +20,10 @@ typedef struct {
     float temperature, top_p, min_p;
     int32_t table_start, length; /* its slots, with those that the opening batch fills */
     int32_t token_count;
+    int32_t unread;        /* how many of the opening batch's later outputs are only for its precedents */
     const int32_t *tokens; /* the conversation */
     const float *bias;     /* added to the logits; may be NULL */
+    Precedents *precedents; /* may be NULL */
 } Root;
 
 typedef struct {
@@ -39,7 +42,7 @@ typedef struct {
     const int32_t *spare_slots;
     Node *nodes;           /* [MAX_NODES] */
     Shortlist *shortlists; /* [MAX_NODES]: what each node of a chain was drawn from */
-    int32_t spare_count, vocabulary, budget, width;
+    int32_t root_count, spare_count, vocabulary, budget, width;
     float step_cost, least_value; /* in tokens: of one more step, and of one more row to verify */
     float softness;               /* how far the target's logits tend to lie from the draft's */
     int32_t node_count, steps;    /* results */
@@ -102,12 +105,33 @@ static int truncate_shortlist(const Root *root, const float *logits, int count, 
     return left;
 }
 
+INLINE const float *logits_at(const Program *program, int output) { return program->logits + output * STRIDE(program->vocabulary); }
+
+static const int8_t *note_draft(Precedents *past, const Program *program, const Batch *batch, int output, int is_second, int slot, int position) {
+    int8_t *into = past ? place_for(past, DRAFTED, is_second, slot, position) : NULL;
+    if (into) note_logits(into, past->vocabulary, logits_at(program, output), batch->panels, batch->panel_count);
+    return into;
+}
+
+static void sort_shortlist(int32_t *tokens, float *logits, int count) {
+    for (int i = 1; i < count; i++) {
+        int32_t token = tokens[i], at = i;
+        float logit = logits[i];
+        for (; at && logits[at - 1] < logit; at--) logits[at] = logits[at - 1], tokens[at] = tokens[at - 1];
+        logits[at] = logit, tokens[at] = token;
+    }
+}
+
 static void add_children(Growth *growth, const Program *program, const Batch *batch, int output, int parent) {
     Node from = growth->nodes[parent];
     const Root *root = &growth->roots[from.root];
     Shortlist list = {{0}, {0}};
     float scores[CANDIDATES], peak = -INFINITY, total = 0;
-    int count = find_likeliest(program, batch, growth->vocabulary, program->logits + output * STRIDE(program->vocabulary), root->bias, list.tokens, scores);
+    int count = find_likeliest(program, batch, growth->vocabulary, logits_at(program, output), root->bias, list.tokens, scores);
+    int position = root->length + from.depth - 1;
+    const int8_t *now = note_draft(root->precedents, program, batch, output, 0, from.slot, position);
+    if (now && count) correct(root->precedents, now, position, list.tokens, count, scores);
+    sort_shortlist(list.tokens, scores, count);
     int left = truncate_shortlist(root, scores, count, list.probabilities);
     for (int i = 0; i < count; i++) {
         if (root->temperature > 0) {
@@ -132,22 +156,22 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
 static int descending(const void *a, const void *b) { return (*(const float *)a < *(const float *)b) - (*(const float *)a > *(const float *)b); }
 
 /* What a new node must be worth to get a row in the target's pass. */
-static float entry_value(const Growth *growth, int root_count) {
+static float entry_value(const Growth *growth) {
     float values[MAX_NODES];
-    int count = growth->node_count - root_count;
+    int count = growth->node_count - growth->root_count;
     if (count < growth->budget) return growth->least_value;
-    for (int i = 0; i < count; i++) values[i] = growth->nodes[root_count + i].value;
+    for (int i = 0; i < count; i++) values[i] = growth->nodes[growth->root_count + i].value;
     qsort(values, count, sizeof(float), descending);
     return MAX(growth->least_value, values[growth->budget - 1]);
 }
 
 /* Gives a slot to each leaf that the next step will read, and returns how many there are. */
-static int choose_leaves(Growth *growth, int root_count, int32_t *leaves) {
-    float entry = entry_value(growth, root_count), gain = 0;
+static int choose_leaves(Growth *growth, int32_t *leaves) {
+    float entry = entry_value(growth), gain = 0;
     int count = 0, forced = 0;
     for (; count < growth->width && growth->spares_used < growth->spare_count; count++) {
         Node *best = NULL;
-        for (Node *node = growth->nodes + root_count; node < growth->nodes + growth->node_count; node++)
+        for (Node *node = growth->nodes + growth->root_count; node < growth->nodes + growth->node_count; node++)
             if (node->slot < 0 && node->depth < growth->roots[node->root].depth && (!best || node->value > best->value)) best = node;
         if (!best) break;
         int chain = growth->roots[best->root].chain;
@@ -158,7 +182,9 @@ static int choose_leaves(Growth *growth, int root_count, int32_t *leaves) {
         best->slot = growth->spare_slots[growth->spares_used++];
         leaves[count] = (int32_t)(best - growth->nodes);
     }
-    return forced || gain > growth->step_cost ? count : 0;
+    if (forced || gain > growth->step_cost) return count;
+    while (count) growth->nodes[leaves[--count]].slot = -1;
+    return 0;
 }
 
 /* Writes the slots that a leaf attends to into `table`, and returns its row. */
@@ -209,10 +235,16 @@ static int confirm(Growth *growth, const Step *step, Row hunch) {
     return -1;
 }
 
-static int take_step(Pool *pool, const Program *program, Growth *growth, Step *step) {
-    for (int i = 0, leaves = step->batch.output_count; i < leaves; i++) add_hunches(growth, step, step->outputs[i], MIN(program->max_rows, MAX_ROWS));
+/* The outputs are those of `leaves` leaves, then any of unread guesses, then the hunches'. */
+static int take_step(Pool *pool, const Program *program, Growth *growth, Step *step, int leaves) {
+    int first_hunch = step->batch.output_count;
+    for (int i = 0; i < leaves; i++) add_hunches(growth, step, step->outputs[i], MIN(program->max_rows, MAX_ROWS));
     if (!sg_forward(pool, program, &step->batch)) return 0;
+    for (int i = leaves, root = 0; i < first_hunch; root++)
+        for (int left = growth->roots[root].unread; left; left--, i++)
+            note_draft(growth->roots[root].precedents, program, &step->batch, i, 1, step->rows[step->outputs[i]].slot, 0);
     for (int i = 0; i < step->batch.output_count; i++) {
+        if (i >= leaves && i < first_hunch) continue;
         int32_t *node = &step->node_of[step->outputs[i]];
         if (*node < 0) *node = confirm(growth, step, step->rows[step->outputs[i]]);
         if (*node >= 0) add_children(growth, program, &step->batch, i, *node);
@@ -222,25 +254,25 @@ static int take_step(Pool *pool, const Program *program, Growth *growth, Step *s
 }
 
 static int roots_fit(const Program *program, const Batch *opening, const Growth *growth) {
-    for (const Root *root = growth->roots; root < growth->roots + opening->output_count; root++)
+    int outputs = growth->root_count;
+    for (const Root *root = growth->roots; root < growth->roots + growth->root_count; outputs += root++->unread)
         if (!within(root->length, program->context + 1) || !within(root->depth - 1, program->context - root->length + 1) ||
-            !within(root->table_start, opening->table_size - root->length + 1))
+            !within(root->table_start, opening->table_size - root->length + 1) || !within(root->unread, MAX_ROWS) ||
+            (root->precedents && (root->precedents->vocabulary != growth->vocabulary || growth->vocabulary > program->vocabulary)))
             return 0;
-    return growth->budget > 0 && within(growth->width - 1, MIN(program->max_rows, MAX_ROWS));
+    return outputs == opening->output_count && growth->budget > 0 && within(growth->width - 1, MIN(program->max_rows, MAX_ROWS));
 }
 
-/* `opening` brings the model up to date, and has one output for each root. Returns 0 on bad input. */
+/* `opening` brings the model up to date, and has one output for each root, then their unread guesses. Returns 0 on bad input. */
 EXPORT int sg_draft(Pool *pool, const Program *program, const Batch *opening, Growth *growth) {
     if (!counts_fit(program, opening) || !roots_fit(program, opening, growth)) return 0;
     Step step = {*opening};
     step.batch.rows = memcpy(step.rows, opening->rows, opening->row_count * sizeof(Row));
     step.batch.outputs = memcpy(step.outputs, opening->outputs, opening->output_count * sizeof(int32_t));
-    int root_count = growth->node_count = opening->output_count;
-    for (int i = 0; i < root_count; i++) growth->nodes[step.node_of[step.outputs[i]] = i] = (Node){i, -1, -1, 0, -1, 1, 1};
+    int count = growth->node_count = growth->root_count;
+    for (int i = 0; i < count; i++) growth->nodes[step.node_of[step.outputs[i]] = i] = (Node){i, -1, -1, 0, -1, 1, 1};
     int32_t *table = malloc((size_t)growth->width * program->context * sizeof(int32_t)), fits;
-    while ((fits = take_step(pool, program, growth, &step)) && table) {
-        int count = choose_leaves(growth, root_count, step.node_of);
-        if (!count) break;
+    while ((fits = take_step(pool, program, growth, &step, count)) && table && (count = choose_leaves(growth, step.node_of))) {
         step.batch = (Batch){step.rows, table, step.outputs, opening->panels, count, 0, count, opening->panel_count};
         for (int i = 0; i < count; i++) {
             step.rows[i] = row_for(growth, opening, step.node_of[i], table, step.batch.table_size);
