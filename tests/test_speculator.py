@@ -88,6 +88,17 @@ def test_trying_a_smaller_pass_does_not_become_a_habit(wanted):
     assert taken.count(wanted) > 0.9 * len(taken)
 
 
+def test_plain_replies_in_between_do_not_lead_to_dear_experiments(on_machine, tiny_draft):
+    """Passes of one row say nothing of larger ones, so doubt about those grows."""
+    steady, interrupted = (on_machine(tiny_draft, 8, 0.02) for _ in range(2))
+    sizes = {steady: [], interrupted: []}
+    for number in range(6):
+        ask(interrupted, **LONG | {"speculation": "off"})
+        for generator, found in sizes.items():
+            found.append(rows_per_pass(ask(generator, f"Story {number}", **LONG | {"max_tokens": 40})))
+    assert sum(sizes[interrupted]) < 1.03 * sum(sizes[steady])
+
+
 def test_a_stall_while_the_draft_was_measured_is_not_believed_for_long(on_machine, tiny_draft):
     calm, stalled, slow = (on_machine(tiny_draft, 8, step) for step in (0.05, 0.05, 0.4))
     engine_of(stalled).speculator.model._costs = engine_of(slow).speculator.model._costs

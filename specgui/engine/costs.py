@@ -2,16 +2,18 @@
 
 import time
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specgui.backends.base import Backend, Segment
+from specgui.backends.base import DECODE_ROWS, Backend, Segment
 
 SIZES = (1, 2, 4, 6, 8, 10, 12, 13, 16, 24, 32)  # at 13 the CPU kernels start another tile
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
 KINSHIP = 0.5  # the correlation between the moves of two rises
 SLOWED, FORGETTING = 0.4, 0.97  # in log time, more than chance explains; how much of it is kept at each step
+BOLDNESS, WILDEST = 0.7, 2.5  # of a plausible part: its share of the doubt, and the most that it is off by, as a factor
 JITTER = 0.08  # how far one timing strays on a quiet machine
 
 
@@ -35,7 +37,9 @@ class PassCosts:
         self._doubt = self._spread(0.3 * self._scales())
         self._scatter = JITTER  # lately
         self._slowing = 0.0  # of passes, lately
-        self._shares: dict[int, NDArray[np.float64]] = {}
+        self._shares = _shares_at_one_key(self._sizes)
+        self._curve = self._shares[:, :-2] @ self._parts[:-2]
+        self._chance = np.random.default_rng(0)
 
     @classmethod
     def measure(cls, backend: Backend) -> "PassCosts":
@@ -55,20 +59,26 @@ class PassCosts:
 
     def seconds(self, rows: int, keys: float) -> float:
         """`keys` is how many tokens of context the rows attend to."""
-        return float(self._shares_of(rows, keys) @ self._parts)
+        without_keys = self._curve[rows] if rows <= DECODE_ROWS else self._shares_of(rows, 0) @ self._parts
+        return float(without_keys + keys * (self._parts[-2] + self._parts[-1] * (rows - 1)))
 
-    def is_in_doubt(self, rows: int, more_rows: int) -> bool:
-        """Whether the larger pass is thought dearer, on evidence too old to trust."""
-        between = self._shares_of(more_rows, 0) - self._shares_of(rows, 0)
-        extra = between @ self._parts
-        return bool(extra > 0.05 * self._parts[0] and between @ self._doubt @ between > (0.35 * extra) ** 2)
+    def plausible(self, keys: float) -> list[float]:
+        """Seconds for 0 to DECODE_ROWS rows, drawn at random from what the evidence allows.
+
+        To plan by these is Thompson sampling: a size with a stale price is tried about as often as it may be the best.
+        """
+        variances, directions = np.linalg.eigh(self._doubt)
+        errors = directions @ (np.sqrt(np.maximum(0, variances)) * self._chance.standard_normal(len(variances)))
+        parts = np.clip(self._parts + BOLDNESS * errors, self._parts / WILDEST, self._parts * WILDEST)
+        parts[-2:] = self._parts[-2:] * keys
+        return list((self._shares @ parts).tolist())
 
     def may_be_much_cheaper(self, rows: int, more_rows: int) -> bool:
-        """Whether the smaller pass could save far more than it is thought to."""
-        smaller, larger = self._shares_of(rows, 0), self._shares_of(more_rows, 0)
+        """Whether the smaller pass could save far more than it is thought to, and than a plausible curve allows."""
+        smaller, larger = self._shares[rows, :-2], self._shares[more_rows, :-2]
         # Only doubt about the smaller one counts: trying that would never clear a doubt about the larger.
-        doubt = smaller @ self._doubt @ smaller - larger @ self._doubt @ larger
-        return bool(doubt > (0.1 * larger @ self._parts) ** 2)
+        doubt = smaller @ self._doubt[:-2, :-2] @ smaller - larger @ self._doubt[:-2, :-2] @ larger
+        return bool(doubt > (0.1 * self._curve[more_rows]) ** 2)
 
     def observe(self, rows: int, keys: float, seconds: float) -> None:
         shares, scales = self._shares_of(rows, keys), self._scales()
@@ -88,6 +98,7 @@ class PassCosts:
         total = shares @ unsure / expected + 1.5 * of_chance
         pace = np.exp(surprise * 0.5 * of_chance / total)
         self._parts = pace * np.maximum(self._parts + unsure * surprise / total, 0.5 * self._parts)
+        self._curve = self._shares[:, :-2] @ self._parts[:-2]
         self._doubt = pace**2 * (self._doubt - np.outer(unsure, unsure) / total)
         self._slowing = max(0, FORGETTING * self._slowing + np.log(shares @ self._parts / expected))
         if self._slowing > SLOWED and self._scatter < 2 * JITTER:
@@ -106,14 +117,18 @@ class PassCosts:
         return np.maximum(self._parts, self._least * self._parts[0])
 
     def _shares_of(self, rows: int, keys: float) -> NDArray[np.float64]:
-        """How much of each part a pass pays. Past the largest size, the last two rises go on."""
-        if rows not in self._shares:
-            shares = np.array([1, *np.clip((rows - np.array(self._sizes[:-1])) / np.diff(self._sizes), 0, 1), 0, 0])
-            shares[-4:-2] += max(0, rows - self._sizes[-1]) / (self._sizes[-1] - self._sizes[-3])
-            self._shares[rows] = shares
-        shares = self._shares[rows].copy()
+        shares = self._shares[min(rows, DECODE_ROWS)].copy()
+        shares += max(0, rows - DECODE_ROWS) * (self._shares[-1] - self._shares[-2])
         shares[-2:] = keys, keys * (rows - 1)
         return shares
+
+
+def _shares_at_one_key(sizes: Sequence[int]) -> NDArray[np.float64]:
+    """How much of each part a pass of 0 to DECODE_ROWS rows pays. Past the largest size, the last two rises go on."""
+    rows = np.arange(DECODE_ROWS + 1.0)[:, None]
+    rises = np.clip((rows - sizes[:-1]) / np.diff(sizes), 0, 1)
+    rises[:, -2:] += np.maximum(0, rows - sizes[-1]) / (sizes[-1] - sizes[-3])
+    return np.hstack([np.ones_like(rows), rises, np.ones_like(rows), rows - 1])
 
 
 def _time_pass(backend: Backend, rows: int, keys: int) -> float:

@@ -113,28 +113,25 @@ class Speculator:
             while grower.next_value and len(grower.tree.nodes) < (settings.draft_tokens or room) and cost <= room:
                 grower.grow()
                 rows, room = rows + cost, room - cost
-        rate, value, order = self._rate(round_), 0.0, list[Grower]()
-        sizes = [rows]
-        best_count, best_profit = 0, -rate * self._seconds(rows, round_)
+        value, order, sizes = 0.0, list[Grower](), [rows]
+        rate, seconds = self._rate(round_), self._costs.plausible(round_.keys)
+        prices = [rate * seconds[self._target.padded_rows(size)] for size in range(rows + room + 1)]
+        best_count, best_profit = 0, -prices[rows]
         while sized:
             reply, grower = max(sized.items(), key=lambda item: item[1].next_value)
             cost = len(reply.lanes)
             if grower.next_value < LEAST_VALUE or cost > room:
                 break
-            value, rows, room = value + grower.next_value - LEAST_VALUE, rows + cost, room - cost
+            worth = grower.next_value - LEAST_VALUE
+            value, rows, room = value + worth, rows + cost, room - cost
             grower.grow()
             order.append(grower)
             sizes.append(rows)
-            profit = value - rate * self._seconds(rows, round_)
-            if profit > best_profit:
-                best_count, best_profit = len(order), profit
-            elif profit < best_profit - 1 and len(order) > 2 * best_count:
-                break
-        # A size that is never tried would keep a stale price for ever.
-        bolder = min(len(order), best_count + 2 + best_count // 2)
-        if self._costs.is_in_doubt(sizes[best_count], sizes[bolder]):
-            best_count = bolder
-        elif self._costs.may_be_much_cheaper(sizes[best_count // 2], sizes[best_count]):
+            if value - prices[rows] > best_profit:
+                best_count, best_profit = len(order), value - prices[rows]
+            elif all(value + worth * more - price <= best_profit for more, price in enumerate(prices[rows:])):
+                break  # later guesses are worth no more than this one
+        if self._costs.may_be_much_cheaper(sizes[best_count // 2], sizes[best_count]):
             best_count //= 2
         for grower in order[best_count:]:
             grower.tree.nodes.pop()
