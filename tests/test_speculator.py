@@ -129,7 +129,7 @@ def test_a_draft_that_does_not_pay_backs_off_says_so_and_is_tried_again(
     assert "backed off" in first.end.notices[-1] and second.stats.draft_seconds > 0
 
 
-@pytest.mark.parametrize(("draft_row", "least", "most"), [(0.02, 256, 320), (0.001, 832, 896)])
+@pytest.mark.parametrize(("draft_row", "least", "most"), [(0.02, 192, 256), (0.001, 832, 896)])
 def test_a_draft_reads_as_much_of_a_long_prompt_as_is_cheap_and_keeps_it_for_the_next_turn(
     on_machine, tiny_draft, monkeypatch, draft_row, least, most
 ):

@@ -13,9 +13,9 @@ from specgui.sampling.noise import Purpose
 SPARE_SLOTS = 64
 OPENING_ROWS = 16
 # Of a long prompt the draft reads the end, and enough of the opening to get past a system prompt to what is asked.
-# More would help it a little, but the reply stands still meanwhile, and may be short. So it reads for the time of a few
+# More would help it a little, but the reply stands still meanwhile, and may be short. So it reads for the time of two
 # of the target's passes, within these limits.
-OPENING, CUT_STEP, LEAST_READ, WIDEST_VIEW, READING_PASSES = 128, 64, 320, 896, 4
+OPENING, CUT_STEP, LEAST_READ, WIDEST_VIEW, READING_PASSES = 128, 64, 256, 896, 2
 
 
 class Account:
