@@ -210,8 +210,10 @@ def test_the_way_of_fetching_changes_no_bit(path, config, bits):
     assert 2 * ODD.mlp_width // 32 >= 2 * 2 * max(FORMATIONS)[0]  # enough panels for two threads to take the most
     backend = backend_on(path, config, precision=Precision(bits, bits, 16))
     expected = logits_of(backend, IDS[:40])
-    abreast = [Fetching(rows_abreast=99, formation=formation) for formation in (*FORMATIONS, (0, 0), (99, 99))]
-    for backend.fetching, chunk in product([*map(Fetching, FetchWay), *abreast], (*range(1, 14), 40)):
+    # Panels that are left over go singly, in the way of the rest.
+    abreast = [Fetching(way, 99, formation) for way, formation in product(FetchWay, FORMATIONS)]
+    odd = [Fetching(rows_abreast=99, formation=formation) for formation in ((0, 0), (99, 99))]
+    for backend.fetching, chunk in product([*map(Fetching, FetchWay), *abreast, *odd], (*range(1, 14), 40)):
         assert np.array_equal(logits_of(backend, IDS[:40], chunk), expected)
 
 
@@ -230,7 +232,14 @@ def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace
         spent.append(block.size * way * paces[len(spent)] * (50 if random.random() < 0.02 else 1))
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert fastest_fetching(blocks, [partial(run, rows) for rows in TUNING_ROWS]) == best
+    assert fastest_fetching(blocks, [partial(run, rows) for rows in TUNING_ROWS], 12) == best
+
+
+def test_no_time_goes_to_reading_more_rows_abreast_than_the_kernels_can():
+    tried = set()
+    runs = [partial(lambda rows, block: tried.add((rows, block.rows_abreast > 0)), rows) for rows in TUNING_ROWS]
+    fastest_fetching([SimpleNamespace(rows_abreast=0) for _ in range(9)], runs, 5)
+    assert {rows for rows, is_abreast in tried if is_abreast} == {1, 4}
 
 
 @CONFIGS

@@ -1,5 +1,6 @@
 """What a pass costs on this machine: measured at load, and corrected by every pass after."""
 
+import math
 import time
 from array import array
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ SIZES = (1, 2, 4, 6, 8, 10, 12, 13, 16, 24, 32)  # at 13 the CPU kernels start a
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
 KINSHIP = 0.5  # the correlation between the moves of two rises
 SLOWED, FORGETTING = 0.4, 0.97  # in log time, more than chance explains; how much of it is kept at each step
-BOLDNESS, WILDEST = 0.7, 2.5  # of a plausible part: its share of the doubt, and the most that it is off by, as a factor
+# Of a plausible part: how much of its doubt is drawn, and the most that it is off by, as a factor.
+BOLDNESS, WILDEST = 0.5, 2
 JITTER = 0.08  # how far one timing strays on a quiet machine
 
 
@@ -69,7 +71,7 @@ class PassCosts:
         """
         variances, directions = np.linalg.eigh(self._doubt)
         errors = directions @ (np.sqrt(np.maximum(0, variances)) * self._chance.standard_normal(len(variances)))
-        parts = np.clip(self._parts + BOLDNESS * errors, self._parts / WILDEST, self._parts * WILDEST)
+        parts = np.minimum(np.maximum(self._parts + BOLDNESS * errors, self._parts / WILDEST), self._parts * WILDEST)
         parts[-2:] = self._parts[-2:] * keys
         return list((self._shares @ parts).tolist())
 
@@ -82,8 +84,8 @@ class PassCosts:
 
     def observe(self, rows: int, keys: float, seconds: float) -> None:
         shares, scales = self._shares_of(rows, keys), self._scales()
-        expected = shares @ self._parts
-        surprise = np.clip(np.log(max(seconds, 1e-9) / expected), -2, 0.7)  # one stall must not spoil the picture
+        expected = float(shares @ self._parts)
+        surprise = min(0.7, max(-2, math.log(max(seconds, 1e-9) / expected)))  # one stall must not spoil the picture
         if surprise < -JITTER and self._scatter < JITTER / 2:
             # Stalls only slow a pass. One that is quick in a calm spell shows that the picture is out of date.
             self._doubt += self._spread(np.sqrt(np.maximum(0, (0.6 * scales) ** 2 - self._doubt.diagonal())))
@@ -96,22 +98,22 @@ class PassCosts:
         # The surprise is shared out by variance: among the parts, the pace of the whole, and chance.
         of_chance = max(jitter, abs(surprise) / 2) ** 2
         total = shares @ unsure / expected + 1.5 * of_chance
-        pace = np.exp(surprise * 0.5 * of_chance / total)
+        pace = math.exp(surprise * 0.5 * of_chance / total)
         self._parts = pace * np.maximum(self._parts + unsure * surprise / total, 0.5 * self._parts)
         self._curve = self._shares[:, :-2] @ self._parts[:-2]
-        self._doubt = pace**2 * (self._doubt - np.outer(unsure, unsure) / total)
-        self._slowing = max(0, FORGETTING * self._slowing + np.log(shares @ self._parts / expected))
+        self._doubt = pace**2 * (self._doubt - unsure[:, None] * unsure / total)
+        self._slowing = max(0, FORGETTING * self._slowing + math.log(shares @ self._parts / expected))
         if self._slowing > SLOWED and self._scatter < 2 * JITTER:
             self._doubt_the_slope(rows)
 
     def _doubt_the_slope(self, rows: int) -> None:
         """Passes of one size cannot tell a slower memory from dearer rows, which call for smaller passes."""
         tilt = np.array([1 - rows, *np.diff(self._sizes), 0, 0]) / rows  # leaves the cost of `rows` as it is
-        self._doubt += np.outer(tilt, tilt) * (self.seconds(rows, 0) * (1 - np.exp(-self._slowing))) ** 2
+        self._doubt += np.outer(tilt, tilt) * (self.seconds(rows, 0) * (1 - math.exp(-self._slowing))) ** 2
         self._slowing = 0
 
     def _spread(self, deviations: NDArray[np.float64]) -> NDArray[np.float64]:
-        return self._kinship * np.outer(deviations, deviations)
+        return self._kinship * deviations[:, None] * deviations
 
     def _scales(self) -> NDArray[np.float64]:
         return np.maximum(self._parts, self._least * self._parts[0])

@@ -78,7 +78,10 @@ class CpuBackend(Backend):
 
     def tune(self) -> None:
         batches = [_FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS]
-        self.fetching = fastest_fetching(self._recording.blocks(), [partial(self._run, batch) for batch in batches])
+        runs = [partial(self._run, batch) for batch in batches]
+        packings = {placed.packing for placed in places(self._weights[0]) if placed.weight.is_matrix}
+        most_abreast = max(map(self.kernels.library.sg_most_rows_abreast, packings))
+        self.fetching = fastest_fetching(self._recording.blocks(), runs, most_abreast)
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         self._run(_FlatBatch(segments), self._program())

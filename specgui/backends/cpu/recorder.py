@@ -168,16 +168,19 @@ class Recording:
 
 
 def _assign_buffers(steps: list[Step], rows: int) -> dict[Value, Bytes]:
-    """Reuse a buffer once its value has been read for the last time, so that all layers share a few."""
+    """Reuse a buffer once its value has been read for the last time, so that all layers share a few.
+
+    Only values of one shape share: one row may be some ops ahead of another, and must not write over it.
+    """
     last_read = {value: index for index, step in enumerate(steps) for value in (step.source, step.other) if value}
     buffers: dict[Value, Bytes] = {}
-    free: defaultdict[int, list[Bytes]] = defaultdict(list)
+    free: defaultdict[tuple[int, int], list[Bytes]] = defaultdict(list)
     for index, step in enumerate(steps):
         if step.out and step.out not in buffers:
-            spare = free[step.out.row_bytes]
+            spare = free[step.out.width, step.out.row_bytes]
             # One more group, because the gate reads whole vectors past an odd width.
             buffers[step.out] = spare.pop() if spare else allocate(rows * step.out.row_bytes + 4 * GROUP)
         for value in (step.source, step.other):
             if value and last_read[value] == index:
-                free[value.row_bytes].append(buffers[value])
+                free[value.width, value.row_bytes].append(buffers[value])
     return buffers

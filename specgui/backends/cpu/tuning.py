@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specgui.backends.cpu.structs import FetchWay, Program
+from specgui.backends.cpu.structs import MAX_ROWS, FetchWay, Program
 
 TUNING_ROWS = (1, 4, 9)  # a plain pass, a small tree and a large one
-ROWS_ABREAST = (0, 2, 6, 12)  # to read none of those abreast, the first, two, or all
+ROWS_ABREAST = (0, 2, 6, MAX_ROWS)  # to read none of those abreast, the first, two, or all that the kernels can
 FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead: for Zen 3, and for Ice Lake's small and large
 STALL = 0.4  # a block whose log time is further than this from its usual one counts as only this far
 
@@ -27,18 +27,24 @@ class Fetching(NamedTuple):
         return program
 
 
-def fastest_fetching(blocks: Sequence[Program], runs: Sequence[Callable[[Program], None]]) -> Fetching:
-    """`runs` take a block through a pass of each of TUNING_ROWS."""
+def fastest_fetching(
+    blocks: Sequence[Program], runs: Sequence[Callable[[Program], None]], most_abreast: int
+) -> Fetching:
+    """`runs` take a block through a pass of each of TUNING_ROWS. The kernels can read `most_abreast` rows abreast."""
     for block in blocks:  # the first pass pays for touching its buffers
         runs[-1](block)
     singly = {way: Fetching(way) for way in FetchWay}
     abreast = {formation: Fetching(rows_abreast=ROWS_ABREAST[-1], formation=formation) for formation in FORMATIONS}
-    trials = [*singly.values(), *abreast.values()]
-    slowness = {rows: _slowness(blocks, run, trials) for rows, run in zip(TUNING_ROWS, runs, strict=True)}
+    slowness = {
+        rows: _slowness(blocks, run, [*singly.values(), *(abreast.values() if rows <= most_abreast else ())])
+        for rows, run in zip(TUNING_ROWS, runs, strict=True)
+    }
 
     def cost(choice: Fetching) -> float:
         few, many = abreast[choice.formation], singly[choice.way]
-        timed = sum(slowness[rows][few if rows <= choice.rows_abreast else many] for rows in TUNING_ROWS)
+        timed = sum(
+            slowness[rows][few if rows <= min(choice.rows_abreast, most_abreast) else many] for rows in TUNING_ROWS
+        )
         # Larger passes are never read abreast, and fare much as the large tree does.
         return timed + slowness[TUNING_ROWS[-1]][many] / 2
 

@@ -8,6 +8,7 @@ enum { MOST_PANELS_ABREAST = 8 };
 
 /* The rows make one tile: a second gains nothing. Tall ones compile slowly, so only the usual formats have them. */
 INLINE int most_rows_abreast(int format) { return BITS(format) == 8 || format == 6 ? ROWS_ABREAST : MIN(ROWS_ABREAST, TILE_ROWS); }
+EXPORT int sg_most_rows_abreast(int format) { return most_rows_abreast(format); }
 
 typedef struct {
     int count, groups, lead;

@@ -208,7 +208,7 @@ static void attend_task(const void *job, int task, int thread) {
     int head = task / pass->tile_count, group = program->heads / program->kv_heads, size = program->head_size;
     Tile tile = pass->tiles[task % pass->tile_count];
     int goes_on = (task + 1) % pass->tile_count == 0 && head + 1 < program->kv_heads;
-    Head keys = head_of(pass, KEYS, head), values = head_of(pass, VALUES, head), in_order[] = {keys, values, head_of(pass, KEYS, head + goes_on)};
+    Head keys = head_of(program, pass->op, KEYS, head), values = head_of(program, pass->op, VALUES, head), in_order[] = {keys, values, head_of(program, pass->op, KEYS, head + goes_on)};
     Span spans[MAX_QUERIES + 1];
     int span_count = spans_of(pass, tile, group, spans), queries = tile.count * group;
     Workspace work;

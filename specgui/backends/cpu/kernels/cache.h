@@ -11,12 +11,11 @@ typedef struct {
 
 enum { KEYS, VALUES };
 
-INLINE Head head_of(const Pass *pass, int part, int head) {
-    const Program *program = pass->program;
-    int bits = pass->op->format, padded = STRIDE(program->head_size);
+INLINE Head head_of(const Program *program, const Op *op, int part, int head) {
+    int bits = op->format, padded = STRIDE(program->head_size);
     int key_bytes = padded * bits / 8 + 4, value_bytes = bits == 16 ? 2 * padded : key_bytes;
     size_t before = part == VALUES ? head * value_bytes : program->kv_heads * value_bytes + head * key_bytes;
-    return (Head){(uint8_t *)pass->op->table + before * program->slot_count, bits, padded, part == VALUES ? value_bytes : key_bytes};
+    return (Head){(uint8_t *)op->table + before * program->slot_count, bits, padded, part == VALUES ? value_bytes : key_bytes};
 }
 
 INLINE uint8_t *entry_of(Head head, int slot) { return head.entries + (size_t)slot * head.bytes; }
@@ -47,20 +46,19 @@ INLINE float to_shorts(const float *values, int padded, void *shorts) {
     return 1 / inverse;
 }
 
-static void store_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
+static void store_task(const Pass *pass, const Op *op, int row) {
     const Program *program = pass->program;
-    const float *in = input_row(pass->op, row) + program->heads * program->head_size;
+    const float *in = input_row(op, row) + program->heads * program->head_size;
     float values[MAX_HEAD] = {0};
     /* No entry is in the cache, and stores would wait for them one by one. */
     for (int part = KEYS; part <= VALUES; part++)
         for (int i = 0; i < program->kv_heads; i++) {
-            Head head = head_of(pass, part, i);
+            Head head = head_of(program, op, part, i);
             for (int at = 0; at < head.bytes; at += 64) __builtin_prefetch(entry_of(head, pass->batch->rows[row].slot) + at, 1);
         }
     for (int part = KEYS; part <= VALUES; part++)
         for (int i = 0; i < program->kv_heads; i++, in += program->head_size) {
-            Head head = head_of(pass, part, i);
+            Head head = head_of(program, op, part, i);
             uint8_t *entry = entry_of(head, pass->batch->rows[row].slot);
             memcpy(values, in, program->head_size * sizeof(float));
             if (head.bits == 16 && part == VALUES) {

@@ -4,8 +4,7 @@
 #include "rows.h"
 
 /* Turns scores, in place, into shares for the best `count` experts and 0 for the rest. Clears `out`. */
-static void route_task(const void *job, int row, int thread) {
-    const Op *op = ((const Pass *)job)->op;
+static void route_task(const Pass *pass, const Op *op, int row) {
     float *scores = input_row(op, row), shares[MAX_EXPERTS] = {0}, peak = 0, total = 0;
     for (int taken = 0; taken < op->count; taken++) {
         int best = -1;
@@ -28,15 +27,13 @@ static int list_routed(Pass *pass) {
     return count;
 }
 
-static void gather_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
-    memcpy(output_row(pass->op, row), input_row(pass->op, pass->routed[row]), STRIDE(pass->op->width) * sizeof(float));
+static void gather_task(const Pass *pass, const Op *op, int row) {
+    memcpy(output_row(op, row), input_row(op, pass->routed[row]), STRIDE(op->width) * sizeof(float));
 }
 
-static void scatter_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
-    const float *in = input_row(pass->op, row);
-    float *out = output_row(pass->op, pass->routed[row]);
-    vf share = splat(share_of(pass->op, pass->routed[row]));
-    for (size_t i = 0; i < STRIDE(pass->op->width); i += LANES) store(out + i, fused(share, load(in + i), load(out + i)));
+static void scatter_task(const Pass *pass, const Op *op, int row) {
+    const float *in = input_row(op, row);
+    float *out = output_row(op, pass->routed[row]);
+    vf share = splat(share_of(op, pass->routed[row]));
+    for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(out + i, fused(share, load(in + i), load(out + i)));
 }

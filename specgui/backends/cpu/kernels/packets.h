@@ -60,9 +60,7 @@ INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
     words[STEPS + 1] = words[STEPS] * to_float((vi)total);
 }
 
-static void quantize_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
-    const Op *op = pass->op;
+static void quantize_task(const Pass *pass, const Op *op, int row) {
     enum { WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
     for (int start = 0; start < op->inputs; start += LANES * GROUP) {
         const float *in = (const float *)op->in + row * STRIDE(op->inputs) + start;

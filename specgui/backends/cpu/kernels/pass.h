@@ -40,22 +40,35 @@ static int trace_rows(Pass *pass) {
     return 1;
 }
 
-static void run_op(Pool *pool, Pass *pass) {
-    static const Task row_tasks[] = {
-        [OP_EMBED] = embed_task, [OP_NORM] = norm_task, [OP_QUANTIZE] = quantize_task, [OP_ROTATE] = rotate_task,
-        [OP_STORE] = store_task, [OP_GATE] = gate_task, [OP_SELECT] = select_task, [OP_HEAD_NORM] = head_norm_task,
-        [OP_ADD] = add_task, [OP_CAP] = cap_task, [OP_ROUTE] = route_task, [OP_GATHER] = gather_task, [OP_SCATTER] = scatter_task,
-    };
+static void (*const ROW_TASKS[])(const Pass *, const Op *, int row) = {
+    [OP_EMBED] = embed_task, [OP_NORM] = norm_task, [OP_QUANTIZE] = quantize_task, [OP_ROTATE] = rotate_task,
+    [OP_STORE] = store_task, [OP_GATE] = gate_task, [OP_SELECT] = select_task, [OP_HEAD_NORM] = head_norm_task,
+    [OP_ADD] = add_task, [OP_CAP] = cap_task, [OP_ROUTE] = route_task, [OP_GATHER] = gather_task, [OP_SCATTER] = scatter_task,
+};
+
+/* Ops that touch no row but their own. One thread takes a row through a run of them, while it is in the L1 cache. */
+enum { OWN_ROW = 1 << OP_EMBED | 1 << OP_NORM | 1 << OP_QUANTIZE | 1 << OP_ROTATE | 1 << OP_STORE | 1 << OP_HEAD_NORM | 1 << OP_ADD | 1 << OP_CAP };
+
+static void row_task(const void *job, int row, int thread) {
+    const Pass *pass = job;
+    for (const Op *op = pass->op; op < pass->next; op++) ROW_TASKS[op->kind](pass, op, row);
+}
+
+/* Carries out `pass->op`, and any that can run with it. */
+static void run_ops(Pool *pool, Pass *pass, const Op *end) {
     const Op *op = pass->op;
+    pass->next = op + 1;
     if (op->kind == OP_SELECT) pass->rows = pass->batch->output_count;
     if (op->kind == OP_GATHER) pass->rows = list_routed(pass);
     if (!pass->rows) return;
-    int is_product = op->kind == OP_HEAD || op->kind == OP_LINEAR;
+    int is_product = op->kind == OP_HEAD || op->kind == OP_LINEAR, values = MAX(op->inputs, op->width);
+    /* The gate reads past the end of an odd row, so it can only start a run. */
+    for (; (OWN_ROW | 1 << OP_GATE) >> op->kind & 1 && pass->next < end && OWN_ROW >> pass->next->kind & 1; pass->next++) values += pass->next->inputs;
     if (is_product && pass->rows <= MIN(pass->program->rows_abreast, most_rows_abreast(op->format))) run_parallel(pool, abreast_task, pass, abreast_task_count(pass));
     else if (is_product) run_parallel(pool, linear_task, pass, panel_count(pass));
     else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * pass->program->kv_heads);
-    else if (pass->rows * MAX(op->inputs, op->width) >= WORTH_SHARING) run_parallel(pool, row_tasks[op->kind], pass, pass->rows);
-    else run_here(row_tasks[op->kind], pass, pass->rows);
+    else if (pass->rows * values >= WORTH_SHARING) run_parallel(pool, row_task, pass, pass->rows);
+    else run_here(row_task, pass, pass->rows);
 }
 
 /* Returns 0, having computed nothing, if the batch does not fit the program. */
@@ -65,8 +78,8 @@ EXPORT int sg_forward(Pool *pool, const Program *program, const Batch *batch) {
     plan_tiles(&pass);
     const Op *end = program->ops + program->op_count;
     while (!batch->output_count && end[-1].kind != OP_STORE) end--; /* the rest only leads to logits */
-    for (pass.op = program->ops; pass.op < end; pass.op++) {
-        run_op(pool, &pass);
+    for (pass.op = program->ops; pass.op < end; pass.op = pass.next) {
+        run_ops(pool, &pass, end);
         if (pass.op->kind == OP_SCATTER) pass.rows = batch->row_count;
     }
     return 1;

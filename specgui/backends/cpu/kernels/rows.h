@@ -6,9 +6,7 @@ INLINE float *input_row(const Op *op, int row) { return (float *)op->in + row * 
 INLINE float *output_row(const Op *op, int row) { return (float *)op->out + row * STRIDE(op->width); }
 
 /* Embeddings are stored as panels too, so that a tied output head costs no memory. `constant` scales them. */
-static void embed_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
-    const Op *op = pass->op;
+static void embed_task(const Pass *pass, const Op *op, int row) {
     int token = pass->batch->rows[row].token, lane = token % LANES, column = token % PANEL - lane, format = op->format;
     int groups = CEIL_DIV(op->width, GROUP);
     const uint8_t *block = (const uint8_t *)op->table + (size_t)(token / PANEL) * groups * BLOCK_BYTES(format);
@@ -34,35 +32,32 @@ INLINE float inverse_rms(const float *in, int width, float epsilon) {
 }
 
 /* `constant` is the epsilon. */
-static void norm_task(const void *job, int row, int thread) {
-    const Op *op = ((const Pass *)job)->op;
+static void norm_task(const Pass *pass, const Op *op, int row) {
     const float *in = input_row(op, row), *weights = op->table;
     float *out = output_row(op, row), scale = inverse_rms(in, op->width, op->constant);
     for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(out + i, load(in + i) * scale * load(weights + i));
 }
 
 /* The same, in place, on each query and key head. The table has the queries' weights, then the keys'. */
-static void head_norm_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
+static void head_norm_task(const Pass *pass, const Op *op, int row) {
     int size = pass->program->head_size, queries = pass->program->heads;
     float padded[MAX_HEAD] = {0};
     for (int head = 0; head < queries + pass->program->kv_heads; head++) {
-        const float *weights = (const float *)pass->op->table + (head < queries ? 0 : size);
-        float *values = input_row(pass->op, row) + head * size;
-        float scale = inverse_rms(memcpy(padded, values, size * sizeof(float)), size, pass->op->constant);
+        const float *weights = (const float *)op->table + (head < queries ? 0 : size);
+        float *values = input_row(op, row) + head * size;
+        float scale = inverse_rms(memcpy(padded, values, size * sizeof(float)), size, op->constant);
         for (int i = 0; i < size; i++) values[i] = padded[i] * scale * weights[i];
     }
 }
 
 /* RoPE, in place, on the first `count` values of each query and key head.
  * The table has each position's cosines, then sines. */
-static void rotate_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
+static void rotate_task(const Pass *pass, const Op *op, int row) {
     const Program *program = pass->program;
-    int half = pass->op->count / 2;
-    const float *cosines = (const float *)pass->op->table + (size_t)pass->positions[row] * 2 * half, *sines = cosines + half;
+    int half = op->count / 2;
+    const float *cosines = (const float *)op->table + (size_t)pass->positions[row] * 2 * half, *sines = cosines + half;
     for (int head = 0; head < program->heads + program->kv_heads; head++) {
-        float *restrict low = input_row(pass->op, row) + head * program->head_size, *restrict high = low + half;
+        float *restrict low = input_row(op, row) + head * program->head_size, *restrict high = low + half;
         for (int i = 0; i < half; i++) {
             float a = low[i], b = high[i];
             low[i] = a * cosines[i] - b * sines[i];
@@ -72,8 +67,7 @@ static void rotate_task(const void *job, int row, int thread) {
 }
 
 /* The input has the gates, then the values. SiLU, or if `count` is 1, GELU in its tanh form. */
-static void gate_task(const void *job, int row, int thread) {
-    const Op *op = ((const Pass *)job)->op;
+static void gate_task(const Pass *pass, const Op *op, int row) {
     const float *gates = input_row(op, row), *values = gates + op->width;
     float *out = output_row(op, row);
     for (int i = 0; i < op->width; i += LANES) {
@@ -83,20 +77,16 @@ static void gate_task(const void *job, int row, int thread) {
 }
 
 /* Adds the table, as a bias, or else the same row of `other`. */
-static void add_task(const void *job, int row, int thread) {
-    const Op *op = ((const Pass *)job)->op;
+static void add_task(const Pass *pass, const Op *op, int row) {
     const float *in = input_row(op, row), *added = op->table ? op->table : op->other + row * STRIDE(op->width);
     for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(output_row(op, row) + i, load(in + i) + load(added + i));
 }
 
-static void cap_task(const void *job, int row, int thread) {
-    const Op *op = ((const Pass *)job)->op;
+static void cap_task(const Pass *pass, const Op *op, int row) {
     float *values = input_row(op, row);
     for (int i = 0; i < op->inputs; i += LANES) store(values + i, capped(load(values + i), op->cap));
 }
 
-static void select_task(const void *job, int row, int thread) {
-    const Pass *pass = job;
-    const Op *op = pass->op;
+static void select_task(const Pass *pass, const Op *op, int row) {
     memcpy(output_row(op, row), input_row(op, pass->batch->outputs[row]), STRIDE(op->width) * sizeof(float));
 }

@@ -117,7 +117,7 @@ typedef struct {
 typedef struct {
     const Program *program;
     const Batch *batch;
-    const Op *op;
+    const Op *op, *next; /* the ops in hand: one, or a run that each row goes through */
     int32_t threads, rows, tile_count;
     int32_t positions[MAX_ROWS];
     int32_t routed[MAX_ROWS]; /* the rows that the current expert works on */
