@@ -3,17 +3,24 @@
 import json
 import re
 import socket
+from functools import partialmethod
 
 import pytest
 from support import ROOT, ask, specgui_command
 
 from specgui import SpecguiError
+from specgui.backends.cpu.native import Kernels
 from specgui.bench import prompts, runs
 from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.main import build_parser
 from specgui.settings import ModelOptions, Settings
 from specgui.text import formats
 from specgui.text.tokenizer import load_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def brief_bandwidth_measure(monkeypatch):
+    monkeypatch.setattr(Kernels, "read_bandwidth", partialmethod(Kernels.read_bandwidth, 16))
 
 
 @pytest.mark.parametrize("source", ["flag", "stdin"])

@@ -6,6 +6,7 @@ import os
 import shutil
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
@@ -156,6 +157,12 @@ def test_add_bos_token(tiny, tmp_path):
 def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkeypatch):
     folder, cache = copy_with(tiny, tmp_path / "model"), tmp_path / "weights"
     monkeypatch.setattr(weights, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(weights, "PIECE_BYTES", 10_000)
+
+    def flip_a_bit(share, path):
+        content = bytearray(path.read_bytes())
+        content[int(share * len(content))] ^= 1
+        path.write_bytes(content)
 
     def load():
         activities = set()
@@ -167,7 +174,8 @@ def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkey
     quantized, reply = load()
     (file,) = cache.glob("*.bin")
     assert quantized and load() == (False, reply)
-    for damage in (truncate, lambda path: path.write_bytes(bytes(path.stat().st_size))):
+    flips = [partial(flip_a_bit, share) for share in (0, 0.5, 0.99)]
+    for damage in (truncate, lambda path: path.write_bytes(bytes(path.stat().st_size)), *flips):
         damage(file)
         assert load() == (True, reply)
     shutil.copy(save_llama(tmp_path / "other", seed=5) / "model.safetensors", folder)

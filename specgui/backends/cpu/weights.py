@@ -5,6 +5,7 @@ import logging
 import time
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 LAYOUT_VERSION = 6  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
+PIECE_BYTES = 1 << 24  # of the cached file, each with a checksum
 UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones
 
 
@@ -88,7 +90,7 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
     key = hashlib.sha256(repr((LAYOUT_VERSION, source.identity, layout)).encode()).hexdigest()[:32]
     file = cache_folder() / "weights" / f"{key}.bin"
     report("Reading weights", None)
-    if source.identity and _read_cached(file, memory):
+    if source.identity and _read_cached(file, memory, kernels.threads):
         with suppress(OSError):
             file.touch()
         return memory
@@ -109,7 +111,7 @@ def _save(file: Path, memory: Bytes) -> None:
                 other.unlink(missing_ok=True)
         with replacing(file) as partial, partial.open("wb") as out:
             out.write(memory.data)
-            out.write(_checksum(memory))
+            out.writelines(_checksum(memory[start:][:PIECE_BYTES]) for start in range(0, len(memory), PIECE_BYTES))
     except OSError as error:
         log.warning("The quantized weights were not cached (%s), so the next start will be slow too.", error)
 
@@ -118,10 +120,19 @@ def _checksum(memory: Bytes) -> bytes:
     return zlib.crc32(memory.data).to_bytes(4, "little")
 
 
-def _read_cached(file: Path, memory: Bytes) -> bool:
+def _read_cached(file: Path, memory: Bytes, threads: int) -> bool:
+    def read(start: int) -> bytes:
+        piece = memory[start:][:PIECE_BYTES]
+        with file.open("rb") as part:
+            part.seek(start)
+            part.readinto(piece.data)
+        return _checksum(piece)
+
     try:
-        with file.open("rb") as cached:
-            return cached.readinto(memory.data) == len(memory) and cached.read(5) == _checksum(memory)
+        with file.open("rb") as cached, ThreadPoolExecutor(threads) as readers:
+            checksums = b"".join(readers.map(read, range(0, len(memory), PIECE_BYTES)))
+            cached.seek(len(memory))
+            return cached.read(len(checksums) + 1) == checksums
     except OSError:
         return False
 
