@@ -137,7 +137,7 @@ def _progress_bar(name: str, report: Report | None) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             """Not from `display`, where a report that cancels would leave tqdm's lock held for good."""
-            super().update(n)
+            super().update(n or 0)
             if report and self.total:
                 report(f"Downloading {name} ({self.total / 1e9:.2f} GB)", self.n / self.total)
 
