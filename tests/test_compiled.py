@@ -54,7 +54,7 @@ def decode_step(folder, device):
         requests = [
             DraftRequest(Segment.chain([], [5, 6], [at, at + 1], 1), rule, 3, False, np.zeros(320), []) for at in (0, 2)
         ]
-        proposal = draft.draft(requests, range(10, 30), Effort(8, 0, 0, 3), 320)
+        proposal = draft.draft(requests, range(10, 30), Effort([0] * 8, 0, 0, 3), 320)
         guesses = proposal.guesses[0]
         tree = Segment([], [6, *(g.token for g in guesses)], range(7), [-1, *(g.parent + 1 for g in guesses)], 7, rule)
         return target.launch([tree], proposal.held)

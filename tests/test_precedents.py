@@ -26,7 +26,7 @@ def draft(tiny_draft):
 def first_guess(draft, precedents, unread=(), vocabulary=320):
     opening = Segment.chain([], PROMPT, range(len(PROMPT)), 1)
     request = DraftRequest(opening, Rule(0, 0), 1, False, None, PROMPT, precedents, unread)
-    return draft.draft([request], range(100, 164), Effort(8, 0, 0, 1), vocabulary).guesses[0][0].token
+    return draft.draft([request], range(100, 164), Effort([0] * 8, 0, 0, 1), vocabulary).guesses[0][0].token
 
 
 def preferring(logits, rank):

@@ -82,9 +82,9 @@ class DraftRequest:
 class Effort:
     """How hard to draft. Costs are in tokens: what the same time would yield otherwise."""
 
-    budget: int  # guesses that the target's pass can take
+    prices: Sequence[float]  # of one guess in the target's pass, of two, and so on to the most that could pay
     step_cost: float
-    row_cost: float  # of one more guess in the target's pass
+    row_share: float  # what one more row costs the draft, as a share of a step
     likely_depth: int  # for a back end that cannot look at its guesses as it goes
 
 

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from specgui.backends.base import DECODE_ROWS, Backend, Segment
 
-SIZES = (1, 2, 4, 6, 8, 10, 12, 13, 16, 24, 32)  # at 13 the CPU kernels start another tile
+SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 13, 16, 24, 32)  # at 6 or at 13 the CPU kernels start another tile
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
 KINSHIP = 0.5  # the correlation between the moves of two rises
 SLOWED, FORGETTING = 0.4, 0.97  # in log time, more than chance explains; how much of it is kept at each step
-# Of a plausible part: how much of its doubt is drawn, and the most that it is off by, as a factor.
-BOLDNESS, WILDEST = 0.5, 2
+# Of a plausible part: how much of its doubt is drawn, and its least and most, as multiples of the likeliest.
+BOLDNESS, LOWEST, HIGHEST = 0.5, 0.25, 2
+HOPEFUL_EVERY = 48  # draws: then a pass a third larger is tried, however dear it was when last seen
 JITTER = 0.08  # how far one timing strays on a quiet machine
 
 
@@ -41,7 +42,7 @@ class PassCosts:
         self._slowing = 0.0  # of passes, lately
         self._shares = _shares_at_one_key(self._sizes)
         self._curve = self._shares[:, :-2] @ self._parts[:-2]
-        self._chance = np.random.default_rng(0)
+        self._chance, self._until_hopeful = np.random.default_rng(0), HOPEFUL_EVERY
 
     @classmethod
     def measure(cls, backend: Backend) -> "PassCosts":
@@ -54,7 +55,7 @@ class PassCosts:
                 break  # rows are no longer cheap, and the line goes on straight
         keys, rows = min(2048, backend.capacity.context // 2), min(8, max(seconds))
         one, several = (_time_pass(backend, size, keys) for size in (1, rows))
-        for size in list(seconds)[:7]:  # again, since a stall can outlast the tries at one size
+        for size in list(seconds)[:9]:  # again, since a stall can outlast the tries at one size
             seconds[size] = min(seconds[size], _time_pass(backend, size, 0))
         one, several = max(0, one - seconds[1]) / keys, max(0, several - seconds[rows]) / keys
         return cls(seconds, one, max(0, several - one) / (rows - 1))
@@ -70,10 +71,13 @@ class PassCosts:
         To plan by these is Thompson sampling: a size with a stale price is tried about as often as it may be the best.
         """
         variances, directions = np.linalg.eigh(self._doubt)
-        errors = directions @ (np.sqrt(np.maximum(0, variances)) * self._chance.standard_normal(len(variances)))
-        parts = np.minimum(np.maximum(self._parts + BOLDNESS * errors, self._parts / WILDEST), self._parts * WILDEST)
+        root = directions * np.sqrt(np.maximum(0, variances)) @ directions.T  # unique, though the directions are not
+        errors = root @ self._chance.standard_normal(len(root))
+        parts = np.minimum(np.maximum(self._parts + BOLDNESS * errors, LOWEST * self._parts), HIGHEST * self._parts)
         parts[-2:] = self._parts[-2:] * keys
-        return list((self._shares @ parts).tolist())
+        seconds: list[float] = (self._shares @ parts).tolist()
+        self._until_hopeful = (self._until_hopeful - 1) % HOPEFUL_EVERY
+        return seconds if self._until_hopeful else [seconds[rows * 3 // 4] for rows in range(len(seconds))]
 
     def may_be_much_cheaper(self, rows: int, more_rows: int) -> bool:
         """Whether the smaller pass could save far more than it is thought to, and than a plausible curve allows."""
@@ -89,14 +93,15 @@ class PassCosts:
         if surprise < -JITTER and self._scatter < JITTER / 2:
             # Stalls only slow a pass. One that is quick in a calm spell shows that the picture is out of date.
             self._doubt += self._spread(np.sqrt(np.maximum(0, (0.6 * scales) ** 2 - self._doubt.diagonal())))
+        if surprise < -JITTER / 2 and not self._until_hopeful:  # the hope came true, so go on
+            self._until_hopeful = 2
         self._scatter += 0.25 * (abs(surprise) - self._scatter)
-        jitter = max(JITTER, self._scatter)
         # A machine that changes its pace may have changed in other ways too.
-        drift = DRIFT * min(2, jitter / JITTER) * scales
+        drift = DRIFT * min(2, max(1, self._scatter / JITTER)) * scales
         self._doubt += self._spread(np.where(self._doubt.diagonal() < scales**2, drift, 0))
         unsure = self._doubt @ shares / expected
         # The surprise is shared out by variance: among the parts, the pace of the whole, and chance.
-        of_chance = max(jitter, abs(surprise) / 2) ** 2
+        of_chance = max(JITTER / 2, self._scatter, abs(surprise) / 2) ** 2
         total = shares @ unsure / expected + 1.5 * of_chance
         pace = math.exp(surprise * 0.5 * of_chance / total)
         self._parts = pace * np.maximum(self._parts + unsure * surprise / total, 0.5 * self._parts)

@@ -46,6 +46,7 @@ class DraftModel:
     def __init__(self, backend: Backend, costs: PassCosts, target_costs: PassCosts, vocabulary: int) -> None:
         self.backend, self._costs, self._target_costs = backend, costs, target_costs
         self._usual_pass = target_costs.seconds(8, 0)
+        self.row_share = (costs.seconds(8, 0) / costs.seconds(2, 0) - 1) / 6  # of a step, for one more row
         self.pool = SlotPool(backend.capacity.slots)
         self.account = Account()
         # Models may pad one vocabulary to different sizes.

@@ -4,6 +4,7 @@ Guesses never change a reply, so everything here is free to depend on timing.
 """
 
 import time
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from specgui.engine.tree import ROOT, Grower
 from specgui.sampling.filters import Floats
 
 LEAST_VALUE = 0.005  # a row is never quite free
+CHEAP_TREE, DEAREST_TREE = 0.5, 1.2  # in tokens: what its rows may cost if the draft is taken on trust, and if sure
 SURE_LOOKUP = 0.88  # above this chance, the draft model could add little
 LIKELY_REPLY = 200  # tokens over which the draft's reading of a prompt has to pay off
 
@@ -29,6 +31,7 @@ class Round:
     rows: int  # in the pass before any guess
     keys: float
     started: float
+    prices: list[float] = field(default_factory=list)  # in tokens, of a pass of each size: one draw for all choices
     held: object = None
     draft_seconds: float = 0
     usual_draft_seconds: float = 0  # what its steps would take with no stall, and no prompt to read
@@ -51,6 +54,8 @@ class Speculator:
         wanting = [w for w in works if w.reply.sampler.settings.speculation != "off" and w.reply.guess_depth > 0]
         if room <= 0 or not wanting or not all(work.is_decoding for work in works):
             return round_
+        rate, seconds = self._rate(round_), self._costs.plausible(round_.keys)
+        round_.prices = [rate * seconds[self._target.padded_rows(size)] for size in range(rows + room + 1)]
         guesses = self._ask_model([work.reply for work in wanting], round_, room)
         growers = {work.reply: self._grower(work.reply, guesses.get(work.reply, [])) for work in wanting}
         self._fill(growers, round_, room)
@@ -113,9 +118,7 @@ class Speculator:
             while grower.next_value and len(grower.tree.nodes) < (settings.draft_tokens or room) and cost <= room:
                 grower.grow()
                 rows, room = rows + cost, room - cost
-        value, order, sizes = 0.0, list[Grower](), [rows]
-        rate, seconds = self._rate(round_), self._costs.plausible(round_.keys)
-        prices = [rate * seconds[self._target.padded_rows(size)] for size in range(rows + room + 1)]
+        value, order, sizes, prices = 0.0, list[Grower](), [rows], round_.prices
         best_count, best_profit = 0, -prices[rows]
         while sized:
             reply, grower = max(sized.items(), key=lambda item: item[1].next_value)
@@ -147,7 +150,7 @@ class Speculator:
         depths = []
         for reply in lanes:
             settings = reply.sampler.settings
-            planned = effort.likely_depth if settings.acceptance == "rejection" else effort.budget
+            planned = effort.likely_depth if settings.acceptance == "rejection" else len(effort.prices)
             depths.append(min(reply.guess_depth, settings.draft_tokens or planned))
         round_.modelled = list(lanes)
         model.catch_up(list(lanes.values()))
@@ -183,20 +186,16 @@ class Speculator:
         return lanes
 
     def _effort(self, model: DraftModel, lanes: dict[Reply, DraftLane], round_: Round, room: int) -> Effort:
-        rate = self._rate(round_)
-        step_cost = rate * model.step_seconds(lanes.values())
-        base = self._seconds(round_.rows, round_)
-        # The rows that cost little between them, and the price of one more.
-        budget = 1
-        while budget < room and rate * (self._seconds(round_.rows + budget + 1, round_) - base) < 0.5:
-            budget += 1
-        row_cost = max(LEAST_VALUE, rate * (self._seconds(round_.rows + budget, round_) - base) / budget)
-        chance, depth = self._odds.of(weigh(FIRST_CHOICE, 0, None, 0)), 1
-        while depth * len(lanes) < budget and len(lanes) * (chance ** (depth + 1) - row_cost) > step_cost:
-            depth += 1
         if fixed := [reply.sampler.settings.draft_tokens for reply in lanes if reply.sampler.settings.draft_tokens]:
-            return Effort(min(room, sum(fixed)), 0, 0, max(fixed))
-        return Effort(budget, step_cost, row_cost, depth)
+            return Effort([0] * min(room, sum(fixed)), 0, model.row_share, max(fixed))
+        base, *larger = round_.prices[round_.rows :]
+        prices = [max(count * LEAST_VALUE, price - base) for count, price in enumerate(larger, 1)]
+        del prices[bisect(prices, DEAREST_TREE) + 1 :]
+        step_cost, cheap = self._rate(round_) * model.step_seconds(lanes.values()), max(1, bisect(prices, CHEAP_TREE))
+        chance, row_cost, depth = self._odds.of(weigh(FIRST_CHOICE, 0, None, 0)), prices[cheap - 1] / cheap, 1
+        while depth * len(lanes) < cheap and len(lanes) * (chance ** (depth + 1) - row_cost) > step_cost:
+            depth += 1
+        return Effort(prices, step_cost, model.row_share, depth)
 
 
 def _likely_saving(pass_seconds: float, draft_seconds: float) -> float:

@@ -97,12 +97,13 @@ class CpuBackend(Backend):
         batch = _FlatBatch(segments, self._head_panels(conversations))
         biases = [self._padded_bias(request) for request in requests]
         roots = (structs.Root * len(requests))(*map(_root, requests, batch.table_starts, conversations, biases))
-        spare = np.array(spare_slots, np.int32)
+        spare, prices = np.array(spare_slots, np.int32), np.array(effort.prices, np.float32)
         growth = structs.Growth(
-            *(addressof(roots), spare.ctypes.data, self._nodes.ctypes.data, self._shortlists.ctypes.data),
-            *(len(requests), len(spare), vocabulary, effort.budget),
+            addressof(roots),
+            *(array.ctypes.data for array in (spare, self._nodes, self._shortlists, prices)),
+            *(len(requests), len(spare), vocabulary, len(prices)),
             min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1),
-            *(effort.step_cost, effort.row_cost, SOFTNESS),
+            *(effort.step_cost, effort.row_share, SOFTNESS),
         )
         if not self.kernels.library.sg_draft(self.kernels.pool, *map(byref, (self._program(), batch.struct, growth))):
             raise ValueError("the draft request names a token, slot or position out of range")

@@ -76,9 +76,9 @@ class Root(Structure):
 
 class Growth(Structure):
     _fields_ = (
-        *_fields(c_void_p, "roots spare_slots nodes shortlists"),
+        *_fields(c_void_p, "roots spare_slots nodes shortlists prices"),
         *_fields(c_int32, "root_count spare_count vocabulary budget width"),
-        *_fields(c_float, "step_cost least_value softness"),
+        *_fields(c_float, "step_cost least_hunch softness"),
         *_fields(c_int32, "node_count steps spares_used"),
     )
 

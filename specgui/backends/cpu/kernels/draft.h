@@ -3,14 +3,13 @@
  * A node's value is the estimated chance that the target will accept the path to it. Each step
  * runs the most valuable leaves through the model, until another step would cost more than it finds.
  *
- * A few more rows cost a step little, so the draft speculates too: under a leaf go "hunches", the tokens
+ * More rows cost less than more steps, so the draft speculates too: under a leaf go "hunches", the tokens
  * that followed the same words in the conversation. Where it agrees, it has gone deeper without a step. */
 #pragma once
 #include "pass.h"
 #include "precedents.h"
 
 enum { MAX_CHILDREN = 8, MAX_NODES = 1024, LONGEST_MATCH = 16 };
-static const float LEAST_HUNCH = 0.06f; /* chance of being reached: about what a row costs, as a share of a step */
 
 /* One reply to draft for. Its own entry in `nodes` has the same index. */
 typedef struct {
@@ -42,10 +41,12 @@ typedef struct {
     const int32_t *spare_slots;
     Node *nodes;           /* [MAX_NODES] */
     Shortlist *shortlists; /* [MAX_NODES]: what each node of a chain was drawn from */
+    const float *prices;   /* [budget]: in tokens, of the target's checking one guess, two, and so on */
     int32_t root_count, spare_count, vocabulary, budget, width;
-    float step_cost, least_value; /* in tokens: of one more step, and of one more row to verify */
-    float softness;               /* how far the target's logits tend to lie from the draft's */
-    int32_t node_count, steps;    /* results */
+    float step_cost;           /* in tokens */
+    float least_hunch;         /* chance of being reached: what a row costs, as a share of a step */
+    float softness;            /* how far the target's logits tend to lie from the draft's */
+    int32_t node_count, steps; /* results */
     int32_t spares_used;
 } Growth;
 
@@ -146,7 +147,7 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
         int best = 0;
         for (int i = 1; i < count; i++) best = scores[i] > scores[best] ? i : best;
         float confidence = scores[best] / total, value = root->chain ? 1 : from.value * confidence;
-        if (!(confidence > 0) || (child && value < growth->least_value / 4)) break;
+        if (!(confidence > 0) || (child && value < growth->prices[0] / 4)) break;
         if (root->chain) growth->shortlists[growth->node_count] = list;
         growth->nodes[growth->node_count++] = (Node){from.root, parent, list.tokens[best], from.depth + 1, -1, confidence, value};
         scores[best] = -1;
@@ -155,14 +156,19 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
 
 static int descending(const void *a, const void *b) { return (*(const float *)a < *(const float *)b) - (*(const float *)a > *(const float *)b); }
 
-/* What a new node must be worth to get a row in the target's pass. */
+/* What a new node must be worth to get a row in the target's pass, by ousting another or by paying for its own. */
 static float entry_value(const Growth *growth) {
     float values[MAX_NODES];
     int count = growth->node_count - growth->root_count;
-    if (count < growth->budget) return growth->least_value;
     for (int i = 0; i < count; i++) values[i] = growth->nodes[growth->root_count + i].value;
     qsort(values, count, sizeof(float), descending);
-    return MAX(growth->least_value, values[growth->budget - 1]);
+    float worth = 0, profit = 0, profit_with_a_spare_row = -growth->prices[0];
+    for (int i = 0; i < MIN(count, growth->budget); i++) {
+        worth += values[i];
+        profit = MAX(profit, worth - growth->prices[i]);
+        if (i + 1 < growth->budget) profit_with_a_spare_row = MAX(profit_with_a_spare_row, worth - growth->prices[i + 1]);
+    }
+    return profit - profit_with_a_spare_row;
 }
 
 /* Gives a slot to each leaf that the next step will read, and returns how many there are. */
@@ -175,7 +181,7 @@ static int choose_leaves(Growth *growth, int32_t *leaves) {
             if (node->slot < 0 && node->depth < growth->roots[node->root].depth && (!best || node->value > best->value)) best = node;
         if (!best) break;
         int chain = growth->roots[best->root].chain;
-        float hope = 0.8f * best->value - entry; /* a child is worth less than its parent */
+        float hope = 0.9f * best->value - entry; /* a child is worth less than its parent */
         if (hope <= 0 && !chain) break;
         forced |= chain;
         gain += hope;
@@ -217,7 +223,7 @@ static void add_hunches(Growth *growth, Step *step, int row, int most_rows) {
     int length = 0, at = root->chain ? 0 : find_repeat(growth, node, &length);
     for (float chance = node.value; at < root->token_count && ++node.depth < root->depth; at++, length++) {
         chance *= length / (length + 3.0f); /* about how often a repeat of this length goes on */
-        if (chance < LEAST_HUNCH || step->batch.row_count >= most_rows || growth->spares_used == growth->spare_count) return;
+        if (chance <= growth->least_hunch || step->batch.row_count >= most_rows || growth->spares_used == growth->spare_count) return;
         step->rows[step->batch.row_count] = (Row){root->tokens[at], growth->spare_slots[growth->spares_used++], row, 0, 0};
         step->outputs[step->batch.output_count++] = row = step->batch.row_count++;
         step->node_of[row] = -1;
