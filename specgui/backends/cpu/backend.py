@@ -14,7 +14,7 @@ from specgui.backends.cpu.native import Kernels, allocate
 from specgui.backends.cpu.precedents import CpuPrecedents
 from specgui.backends.cpu.recorder import Recording, cached_head_bytes
 from specgui.backends.cpu.structs import PANEL, round_up
-from specgui.backends.cpu.tuning import TUNING_ROWS, Fetching, fastest_fetching
+from specgui.backends.cpu.tuning import SMALL_TREE, TUNING_ROWS, Fetching, fastest_fetching, timed_size
 from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places, total_size
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
@@ -62,7 +62,7 @@ class CpuBackend(Backend):
         self._weights = layout, load_weights(layout, source, kernels, report)
         self._cache = allocate(capacity.slots * self.slot_bytes)
         self._cache.fill(0)  # claim the pages now, not in the middle of a reply
-        self.fetching = Fetching()
+        self.fetchings = dict.fromkeys(TUNING_ROWS, Fetching())
         self.adapt(None, report)
         self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)
         self._shortlists = np.zeros(structs.MAX_NODES, structs.SHORTLIST)
@@ -77,14 +77,18 @@ class CpuBackend(Backend):
         )
 
     def tune(self) -> None:
-        batches = [_FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS]
-        runs = [partial(self._run, batch) for batch in batches]
         packings = {placed.packing for placed in places(self._weights[0]) if placed.weight.is_matrix}
         most_abreast = max(map(self.kernels.library.sg_most_rows_abreast, packings))
-        self.fetching = fastest_fetching(self._recording.blocks(), runs, most_abreast)
+        batches = {rows: _FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS}
+        self._run(batches[max(batches)], self._recording.program)  # the first pass pays for touching its buffers
+        self.fetchings = {
+            rows: fastest_fetching(self._recording.blocks(), partial(self._run, batch), rows <= most_abreast)
+            for rows, batch in batches.items()
+        }
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
-        self._run(_FlatBatch(segments), self._program())
+        batch = _FlatBatch(segments)
+        self._run(batch, self._program(batch.struct.row_count))
         return Result(self._recording.logits.__getitem__)
 
     def draft(
@@ -105,7 +109,8 @@ class CpuBackend(Backend):
             min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1),
             *(effort.step_cost, effort.row_share, SOFTNESS),
         )
-        if not self.kernels.library.sg_draft(self.kernels.pool, *map(byref, (self._program(), batch.struct, growth))):
+        program = self._program(SMALL_TREE)
+        if not self.kernels.library.sg_draft(self.kernels.pool, *map(byref, (program, batch.struct, growth))):
             raise ValueError("the draft request names a token, slot or position out of range")
         return Proposal(self._read_guesses(requests, growth.node_count), growth.steps)
 
@@ -115,8 +120,8 @@ class CpuBackend(Backend):
     def close(self) -> None:
         del self._recording, self._weights, self._cache, self.kernels
 
-    def _program(self) -> structs.Program:
-        return self.fetching.apply(self._recording.program)
+    def _program(self, rows: int) -> structs.Program:
+        return self.fetchings[timed_size(rows)].apply(self._recording.program)
 
     def _run(self, batch: "_FlatBatch", program: structs.Program) -> None:
         if not self.kernels.library.sg_forward(self.kernels.pool, byref(program), byref(batch.struct)):

@@ -1,4 +1,4 @@
-"""Finds the way of fetching weights that suits this CPU."""
+"""Finds the way of fetching weights that suits this CPU, for each size of pass."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,8 +9,7 @@ import numpy as np
 
 from specgui.backends.cpu.structs import MAX_ROWS, FetchWay, Program
 
-TUNING_ROWS = (1, 4, 9)  # a plain pass, a small tree and a large one
-ROWS_ABREAST = (0, 2, 6, MAX_ROWS)  # to read none of those abreast, the first, two, or all that the kernels can
+TUNING_ROWS = PLAIN, SMALL_TREE, LARGE_TREE = (1, 4, 9)
 FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead: for Zen 3, and for Ice Lake's small and large
 STALL = 0.4  # a block whose log time is further than this from its usual one counts as only this far
 
@@ -27,28 +26,18 @@ class Fetching(NamedTuple):
         return program
 
 
-def fastest_fetching(
-    blocks: Sequence[Program], runs: Sequence[Callable[[Program], None]], most_abreast: int
-) -> Fetching:
-    """`runs` take a block through a pass of each of TUNING_ROWS. The kernels can read `most_abreast` rows abreast."""
-    for block in blocks:  # the first pass pays for touching its buffers
-        runs[-1](block)
-    singly = {way: Fetching(way) for way in FetchWay}
-    abreast = {formation: Fetching(rows_abreast=ROWS_ABREAST[-1], formation=formation) for formation in FORMATIONS}
-    slowness = {
-        rows: _slowness(blocks, run, [*singly.values(), *(abreast.values() if rows <= most_abreast else ())])
-        for rows, run in zip(TUNING_ROWS, runs, strict=True)
-    }
+def timed_size(rows: int) -> int:
+    """The one of TUNING_ROWS that a pass of this size behaves like."""
+    return PLAIN if rows <= 2 else SMALL_TREE if rows <= 6 else LARGE_TREE
 
-    def cost(choice: Fetching) -> float:
-        few, many = abreast[choice.formation], singly[choice.way]
-        timed = sum(
-            slowness[rows][few if rows <= min(choice.rows_abreast, most_abreast) else many] for rows in TUNING_ROWS
-        )
-        # Larger passes are never read abreast, and fare much as the large tree does.
-        return timed + slowness[TUNING_ROWS[-1]][many] / 2
 
-    return min((Fetching(*choice) for choice in product(FetchWay, ROWS_ABREAST, FORMATIONS)), key=cost)
+def fastest_fetching(blocks: Sequence[Program], run: Callable[[Program], None], can_go_abreast: bool) -> Fetching:
+    """`run` takes a block through a pass of one size."""
+    singly = [Fetching(way) for way in FetchWay]
+    abreast = [Fetching(rows_abreast=MAX_ROWS, formation=formation) for formation in FORMATIONS if can_go_abreast]
+    slowness = _slowness(blocks, run, singly + abreast)
+    # What the kernels cannot read abreast, such as a prompt, goes in the best of the other ways.
+    return min(slowness, key=slowness.__getitem__)._replace(way=min(singly, key=slowness.__getitem__).way)
 
 
 def _slowness(
@@ -57,8 +46,10 @@ def _slowness(
     """The trials differ by less than a shared machine's pace changes from pass to pass. So they take turns within
     a pass, block by block, and each is judged by how it fares against the others on the same block."""
     seconds = np.zeros((len(blocks), len(trials)))
+    # In no fixed order: on some hosts, whichever follows a slow trial runs faster.
+    order = np.random.default_rng(0).permuted(np.indices(seconds.shape)[1], axis=1)
     for turn, (index, block) in product(range(len(trials)), enumerate(blocks)):
-        trial = (turn + index) % len(trials)
+        trial = order[index, turn]
         trials[trial].apply(block)
         started = time.perf_counter()
         run(block)
