@@ -74,8 +74,6 @@ static void abreast_task(const void *job, int task, int thread) {
     }
     Abreast work;
     work.count = count, work.groups = CEIL_DIV(op->inputs, GROUP), work.lead = pass->program->lead_abreast;
-    /* A lead of one block suits a pass that only waits for memory. One that computes meanwhile needs some slack. */
-    if (rows > 2) work.lead = MAX(work.lead, 2);
     for (int i = 0; i < count; i++) {
         work.panels[i] = (const uint8_t *)op->table + (size_t)panel_at(pass, task + i * gap) * work.groups * BLOCK_BYTES(op->format);
         memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
