@@ -58,6 +58,14 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", params=build.PATHS)
+def path(request):
+    """Each kernel path."""
+    if request.param not in build.runnable_paths():
+        pytest.skip(f"this CPU cannot run the {request.param} kernels")
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("tiny"))

@@ -69,6 +69,7 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "-p",
         "no:cacheprovider",
         "tests/test_kernels.py",
+        "tests/test_draft_growth.py",
         "tests/test_precedents.py",
         "-k",
         chosen,

@@ -1,0 +1,48 @@
+"""CPU back ends with random weights in awkward shapes."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from specgui.backends.base import Capacity
+from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.native import Kernels
+from specgui.backends.cpu.weights import Precision
+from specgui.model.config import ModelConfig
+from specgui.model.rope import Rope
+from specgui.model.weights import WeightSource
+
+ODD = ModelConfig(77, 70, 555, layers=2, heads=6, kv_heads=2, head_size=22, trained_context=512)
+WIDE_HEADS = ModelConfig(64, 96, 64, layers=1, heads=2, kv_heads=2, head_size=144, trained_context=512, tied_head=True)
+EVERYTHING = replace(
+    ODD,
+    window=37,
+    windowed=frozenset({0}),
+    window_rope=Rope(100),
+    unrotated=6,
+    biased=frozenset({"qkv", "down"}),
+    head_norms=True,
+    sandwich_norms=True,
+    gelu=True,
+    score_cap=3,
+    logit_cap=4,
+    experts=5,
+    experts_per_token=2,
+    mlp_width=45,
+)
+CONFIGS = pytest.mark.parametrize("config", [ODD, EVERYTHING], ids=["llama", "every trait"])
+CAPACITY = Capacity(context=300, slots=700, chunk=192)
+IDS = np.random.default_rng(0).integers(0, 64, 200).tolist()
+
+
+class RandomWeights(WeightSource):
+    def read(self, weight):
+        values = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape, np.float32)
+        return torch.from_numpy(values * weight.shape[1] ** -0.5 if weight.is_matrix else 1 + 0.2 * values)
+
+
+def backend_on(path, config=ODD, threads=2, precision=None):
+    return CpuBackend(config, RandomWeights(), CAPACITY, Kernels(threads, path), precision or Precision())
