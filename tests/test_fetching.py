@@ -48,7 +48,7 @@ def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace
         spent.append(block.size * way * paces[len(spent)] * (50 if random.random() < 0.02 else 1))
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert fastest_fetching(blocks, run, can_go_abreast=True) == best
+    assert fastest_fetching(blocks, run, rows=1, most_abreast=1) == best
 
 
 @pytest.mark.parametrize(("best", "slow"), list(permutations(FetchWay, 2)))
@@ -60,12 +60,12 @@ def test_no_way_wins_by_following_a_slow_one(monkeypatch, best, slow):
         ways.append(block.fetch_way)
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert fastest_fetching([SimpleNamespace() for _ in range(49)], run, can_go_abreast=False).way == best
+    assert fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=1, most_abreast=0).way == best
 
 
 def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monkeypatch, path):
     backend, ran, spent = backend_on(path, ODD), [], []
-    suits = dict(zip(TUNING_ROWS, FetchWay, strict=True))
+    suits = dict(zip(TUNING_ROWS, reversed(FetchWay), strict=False))
 
     def run(batch, program):
         ran.append((batch.struct.row_count, program.fetch_way, program.rows_abreast))
@@ -76,6 +76,7 @@ def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monke
     backend.tune()
     most_abreast = backend.kernels.library.sg_most_rows_abreast(OWN_PACKINGS[8])
     assert {rows for rows, _, abreast in ran if abreast} == {rows for rows in TUNING_ROWS if rows <= most_abreast}
+    assert {rows for rows, way, _ in ran if way == FetchWay.INSISTENTLY} == {1}
     for rows, like in ((1, 1), (2, 1), (3, 4), (6, 4), (7, 9), (40, 9)):
         backend.forward([Segment.chain([], IDS[:rows], range(rows), 1)])
         assert ran[-1] == (rows, suits[like], 0)

@@ -82,7 +82,7 @@ class CpuBackend(Backend):
         batches = {rows: _FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS}
         self._run(batches[max(batches)], self._recording.program)  # the first pass pays for touching its buffers
         self.fetchings = {
-            rows: fastest_fetching(self._recording.blocks(), partial(self._run, batch), rows <= most_abreast)
+            rows: fastest_fetching(self._recording.blocks(), partial(self._run, batch), rows, most_abreast)
             for rows, batch in batches.items()
         }
 

@@ -21,7 +21,7 @@ HUGE_PAGE = 2 << 20
 # Between them, EACH_FORMAT in kernels/types.h: for weights that come quantized, and by bits for those that do not.
 PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 6 | HALVED)
 OWN_PACKINGS = {8: 8 | BOUNDED, 6: 6, 4: 4}
-PREFETCH_WAYS = 5  # as in kernels/bandwidth.h
+PREFETCH_WAYS = 6  # as in kernels/bandwidth.h
 
 
 def allocate(size: int) -> Bytes:

@@ -21,7 +21,7 @@ Kind = IntEnum(
     "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT HEAD_NORM ADD CAP ROUTE GATHER SCATTER",
     start=0,
 )
-FetchWay = IntEnum("FetchWay", "INTO_L2 INTO_L1 SIDE_BY_SIDE", start=0)
+FetchWay = IntEnum("FetchWay", "INTO_L2 INTO_L1 SIDE_BY_SIDE INSISTENTLY", start=0)
 
 
 def round_up(count: int, multiple: int) -> int:

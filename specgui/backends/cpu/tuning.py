@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from specgui.backends.cpu.structs import MAX_ROWS, FetchWay, Program
 
 TUNING_ROWS = PLAIN, SMALL_TREE, LARGE_TREE = (1, 4, 9)
 FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead: for Zen 3, and for Ice Lake's small and large
 STALL = 0.4  # a block whose log time is further than this from its usual one counts as only this far
+NEIGHBOURS = 7  # timings on either side, which show the machine's pace at that moment
 
 
 class Fetching(NamedTuple):
@@ -31,10 +32,13 @@ def timed_size(rows: int) -> int:
     return PLAIN if rows <= 2 else SMALL_TREE if rows <= 6 else LARGE_TREE
 
 
-def fastest_fetching(blocks: Sequence[Program], run: Callable[[Program], None], can_go_abreast: bool) -> Fetching:
-    """`run` takes a block through a pass of one size."""
-    singly = [Fetching(way) for way in FetchWay]
-    abreast = [Fetching(rows_abreast=MAX_ROWS, formation=formation) for formation in FORMATIONS if can_go_abreast]
+def fastest_fetching(
+    blocks: Sequence[Program], run: Callable[[Program], None], rows: int, most_abreast: int
+) -> Fetching:
+    """`run` takes a block through a pass of `rows`."""
+    # Insisting can win at four rows and then lose at six, which go the same way.
+    singly = [Fetching(way) for way in FetchWay if rows == PLAIN or way != FetchWay.INSISTENTLY]
+    abreast = [Fetching(rows_abreast=MAX_ROWS, formation=formation) for formation in FORMATIONS if rows <= most_abreast]
     slowness = _slowness(blocks, run, singly + abreast)
     # What the kernels cannot read abreast, such as a prompt, goes in the best of the other ways.
     return min(slowness, key=slowness.__getitem__)._replace(way=min(singly, key=slowness.__getitem__).way)
@@ -44,15 +48,16 @@ def _slowness(
     blocks: Sequence[Program], run: Callable[[Program], None], trials: Sequence[Fetching]
 ) -> dict[Fetching, float]:
     """The trials differ by less than a shared machine's pace changes from pass to pass. So they take turns within
-    a pass, block by block, and each is judged by how it fares against the others on the same block."""
-    seconds = np.zeros((len(blocks), len(trials)))
+    a pass, block by block, and each is judged against the others on the same block, allowing for the pace."""
+    seconds = np.zeros((len(trials), len(blocks)))  # by turn
     # In no fixed order: on some hosts, whichever follows a slow trial runs faster.
-    order = np.random.default_rng(0).permuted(np.indices(seconds.shape)[1], axis=1)
-    for turn, (index, block) in product(range(len(trials)), enumerate(blocks)):
-        trial = order[index, turn]
-        trials[trial].apply(block)
+    order = np.random.default_rng(0).permuted(np.indices(seconds.shape)[0], axis=0)
+    for (turn, index), trial in np.ndenumerate(order):
+        trials[trial].apply(blocks[index])
         started = time.perf_counter()
-        run(block)
-        seconds[index, trial] = max(1e-9, time.perf_counter() - started)
-    totals = np.log(seconds / np.median(seconds, axis=-1, keepdims=True)).clip(-STALL, STALL).sum(axis=0)
+        run(blocks[index])
+        seconds[turn, index] = max(1e-9, time.perf_counter() - started)
+    delays = np.log(seconds / np.median(seconds, axis=0)).ravel()
+    pace = np.median(sliding_window_view(np.pad(delays, NEIGHBOURS, "reflect"), 2 * NEIGHBOURS + 1), axis=1)
+    totals = np.bincount(order.ravel(), (delays - pace).clip(-STALL, STALL))
     return dict(zip(trials, totals.tolist(), strict=True))

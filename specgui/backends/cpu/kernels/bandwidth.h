@@ -4,7 +4,7 @@
 #include "vector.h"
 
 enum { READ_CHUNK = 1 << 20 };
-enum { NEVER, ONCE, JUST_AHEAD, RETRIES_INTO_L2, RETRIES_INTO_L1, PREFETCH_WAYS };
+enum { NEVER, ONCE, JUST_AHEAD, RETRIES_INTO_L2, RETRIES_INTO_L1, MORE_RETRIES, PREFETCH_WAYS };
 
 typedef struct {
     const uint8_t *memory;
@@ -22,6 +22,7 @@ INLINE void read_chunk(const uint8_t *start, int streams, int prefetches) {
                 if (prefetches == JUST_AHEAD) prefetch_into_l1((uintptr_t)from + 512 + i);
                 if (prefetches == RETRIES_INTO_L2) prefetch_with_retries((uintptr_t)from + FETCH_LEAD + i, INTO_L2);
                 if (prefetches == RETRIES_INTO_L1) prefetch_with_retries((uintptr_t)from + FETCH_LEAD + i, INTO_L1);
+                if (prefetches == MORE_RETRIES) prefetch_with_retries((uintptr_t)from + FETCH_LEAD + i, INSISTENTLY);
             }
             UNROLL for (int i = 0; i < 256; i += sizeof(vi)) seen |= (vi)load(from + i);
         }

@@ -47,12 +47,13 @@ INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)addre
 INLINE void prefetch_into_l1(uintptr_t address) { __builtin_prefetch((const void *)address); }
 
 /* For a stream that is fetched FETCH_LEAD bytes ahead. On Zen 4, asking three times for each line reads a sixth
- * faster than asking once: it seems that a busy core drops prefetches, and then stalls on the lines that it missed. */
-enum { FETCH_LEAD = 10240, RETRY_GAP = 3072, FETCH_TRIES = 3 };
+ * faster than asking once: it seems that a busy core drops prefetches, and then stalls on the lines that it missed.
+ * One or two rows outrun the memory by most, and have the time to insist. */
+enum { FETCH_LEAD = 10240, RETRY_GAP = 3072, FETCH_TRIES = 3, INSISTENT_GAP = 2048, INSISTENT_TRIES = 5 };
 INLINE void prefetch_with_retries(uintptr_t address, int way) {
-    UNROLL for (int i = 0; i < FETCH_TRIES; i++)
-        if (way == INTO_L1) prefetch_into_l1(address - i * RETRY_GAP);
-        else prefetch(address - i * RETRY_GAP);
+    if (way == INSISTENTLY) UNROLL for (int i = 0; i < INSISTENT_TRIES; i++) prefetch(address - i * INSISTENT_GAP);
+    else if (way == INTO_L1) UNROLL for (int i = 0; i < FETCH_TRIES; i++) prefetch_into_l1(address - i * RETRY_GAP);
+    else UNROLL for (int i = 0; i < FETCH_TRIES; i++) prefetch(address - i * RETRY_GAP);
 }
 
 /* The weights for inputs 4 * step to 4 * step + 3, a byte each, for LANES outputs from `column`. */
