@@ -5,7 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +25,13 @@ MAIN = """#include <stdint.h>
 uint64_t sg_self_check(void);
 int main(void) { printf("%llu", (unsigned long long)sg_self_check()); }
 """
+PROBE_MAIN = """int sg_cpu_runs(const char *path);
+int main(int count, char **words) { return !sg_cpu_runs(words[1]); }
+"""
+needs_arm = pytest.mark.skipif(
+    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")),
+    reason="needs qemu-user and an Arm compiler",
+)
 # A preloaded sanitizer would slow the compiler several times over.
 NOT_INHERITED = "import os, sys; del os.environ['LD_PRELOAD']"
 
@@ -35,15 +45,22 @@ def self_check_output(tmp_path, path, flags, runner=()):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")),
-    reason="needs qemu-user and an Arm compiler",
-)
+@needs_arm
 @pytest.mark.parametrize("path", ["neon", "portable"])
 def test_arm_gives_our_results(tmp_path, monkeypatch, path):
     expected = build.open_library("portable").sg_self_check()
     monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
     assert self_check_output(tmp_path, path, ["-static"], ["qemu-aarch64", "-cpu", "neoverse-n1"]) == expected != 0
+
+
+@needs_arm
+@pytest.mark.parametrize(("cpu", "paths"), [("neoverse-n1", ["neon", "portable"]), ("cortex-a53", ["portable"])])
+def test_neon_is_offered_only_where_it_has_dot_products(tmp_path, monkeypatch, cpu, paths):
+    monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
+    (tmp_path / "main.c").write_text(PROBE_MAIN)
+    build.compile_path(build.PROBE, tmp_path / "probe", [str(tmp_path / "main.c"), "-Wall", "-Werror", "-static"])
+    command = ["qemu-aarch64", "-cpu", cpu, tmp_path / "probe"]
+    assert [path for path in build.PATHS if not subprocess.call([*command, path])] == paths
 
 
 @pytest.mark.slow
@@ -119,6 +136,29 @@ def test_a_path_that_disagrees_is_passed_over(monkeypatch, caplog):
     assert "disagree" in caplog.text
     with pytest.raises(specgui.SpecguiError, match="disagree"):
         build.choose_library(paths[0])
+
+
+def test_starts_that_meet_an_empty_cache_build_each_path_once_and_both_together(tmp_path, monkeypatch):
+    best = build.choose_library()[0]
+    ready = {path: Path(build._built(path)._name) for path in (build.PROBE, "portable", best)}
+    compiled, all_started, both_building = [], threading.Barrier(3), threading.Barrier(len(ready) - 1)
+
+    def compile_path(path, output, extra):
+        compiled.append(path)
+        if path != build.PROBE:
+            both_building.wait(30)
+        time.sleep(0.2)  # so that the other starts queue for the lock
+        shutil.copy(ready[path], output)
+
+    def start(_):
+        all_started.wait()
+        return build.choose_library()[0]
+
+    monkeypatch.setattr(build, "compile_path", compile_path)
+    monkeypatch.setenv("SPECGUI_CACHE_DIR", str(tmp_path))
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(start, range(3))) == [best] * 3
+    assert sorted(compiled) == sorted(ready)
 
 
 def test_without_a_compiler_torch_stands_in(tiny, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_char_p, c_float, c_int, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ PATHS = {  # best first
     "neon": ("-march=armv8.2-a+dotprod",),
     "portable": (),
 }
+PROBE = "probe"  # built like a path
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sg_pool_open": (c_void_p, [c_int]),
     "sg_pool_close": (None, [c_void_p]),
@@ -59,7 +61,8 @@ def compile_path(path: str, output: Path, extra: Sequence[str]) -> None:
             "No C compiler was found. Install gcc or clang (build-essential on Debian, "
             "`xcode-select --install` on macOS), or name one in CC."
         )
-    command = [*compiler, *FLAGS, *PATHS[path], *extra, str(SOURCES / f"path_{path}.c"), "-o", str(output), "-lm"]
+    source = SOURCES / ("probe.c" if path == PROBE else f"path_{path}.c")
+    command = [*compiler, *FLAGS, *PATHS.get(path, ()), *extra, str(source), "-o", str(output), "-lm"]
     run = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if run.returncode:
         complaint = next((line for line in run.stderr.splitlines() if "error" in line), run.stderr[-300:])
@@ -70,30 +73,38 @@ def compile_path(path: str, output: Path, extra: Sequence[str]) -> None:
 
 
 def open_library(path: str) -> ctypes.CDLL:
-    extra = ["-shared", "-fPIC", *shlex.split(os.environ.get("SPECGUI_CFLAGS", ""))]
-    digest = hashlib.sha256(repr((FLAGS, PATHS[path], extra, platform.system(), platform.machine())).encode())
-    for source in sorted(SOURCES.iterdir()):
-        digest.update(source.read_bytes())
-    file = cache_folder() / "kernels" / f"{path}-{digest.hexdigest()[:16]}.so"
-    try:
-        if not file.is_file():
-            with replacing(file) as partial:
-                compile_path(path, partial, extra)
-        library = ctypes.CDLL(str(file))
-    except OSError:  # the cache is read-only, full, damaged or mounted noexec
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            compile_path(path, Path(folder, file.name), extra)
-            try:
-                library = ctypes.CDLL(str(Path(folder, file.name)))
-            except OSError as error:
-                raise KernelsUnavailableError(f"The kernels do not load ({error}). Try another CC.") from error
+    library = _built(path)
     for name, (result, arguments) in SIGNATURES.items():
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
     return library
 
 
+def _built(path: str) -> ctypes.CDLL:
+    extra = ["-shared", "-fPIC", *shlex.split(os.environ.get("SPECGUI_CFLAGS", ""))]
+    digest = hashlib.sha256(repr((FLAGS, PATHS.get(path), extra, platform.system(), platform.machine())).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    # A folder for each, since `replacing` locks the folder.
+    file = cache_folder() / "kernels" / f"{path}-{digest.hexdigest()[:16]}" / f"{path}.so"
+    try:
+        if not file.is_file():
+            with replacing(file) as partial:
+                if file.is_file():  # whoever held the lock has just built it
+                    shutil.copy(file, partial)
+                else:
+                    compile_path(path, partial, extra)
+        return ctypes.CDLL(str(file))
+    except OSError:  # the cache is read-only, full, damaged or mounted noexec
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            compile_path(path, Path(folder, file.name), extra)
+            try:
+                return ctypes.CDLL(str(Path(folder, file.name)))
+            except OSError as error:
+                raise KernelsUnavailableError(f"The kernels do not load ({error}). Try another CC.") from error
+
+
 def runnable_paths() -> list[str]:
-    runs = open_library("portable").sg_cpu_runs
+    runs = _built(PROBE).sg_cpu_runs
     runs.argtypes = [c_char_p]
     return [path for path in PATHS if runs(path.encode())]
 
@@ -102,10 +113,13 @@ def choose_library(wanted: str = "auto") -> tuple[str, ctypes.CDLL]:
     paths = runnable_paths()
     if wanted not in ("auto", *paths):
         raise SpecguiError(f"This CPU cannot run the {wanted} kernels. Choose from: {', '.join(paths)}.")
-    portable = open_library("portable")
-    for path in paths[:-1] if wanted == "auto" else {wanted} - {"portable"}:
+    candidates = [path for path in paths[:-1] if wanted in ("auto", path)]
+    with ThreadPoolExecutor() as builders:  # a first start waits for both
+        opened = {path: builders.submit(open_library, path) for path in ("portable", *candidates[:1])}
+    portable = opened["portable"].result()
+    for path in candidates:
         try:
-            library = open_library(path)
+            library = opened[path].result() if path in opened else open_library(path)
             if library.sg_self_check() == portable.sg_self_check() != 0:
                 return path, library
             raise KernelsUnavailableError(f"The {path} kernels disagree with the portable ones. Try another CC.")

@@ -1,16 +1,10 @@
-/* Any CPU. The other paths must give this one's results, and it tells which of them can run. */
+/* Any CPU. The other paths must give this one's results. */
 #define LANES 4
 #define TILE_ROWS 2
 #define TILE_QUERIES 2
 #define SHORT_SUMS 0
 #define ROWS_ABREAST 0
 #include "vector.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__x86_64__)
-#include <cpuid.h>
-#endif
 
 #define EACH_LANE UNROLL for (int i = 0; i < LANES; i++)
 
@@ -63,23 +57,6 @@ INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
 
 INLINE vi dot_pairs(vi sum, vi a, vi b) {
     return (vi)((vu)sum + (vu)(((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16)) + (vu)((a >> 16) * (b >> 16)));
-}
-
-EXPORT int sg_cpu_runs(const char *path) {
-#if defined(__x86_64__)
-    unsigned a, b, c, d;
-    __builtin_cpu_init();
-    int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    int wide = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    if (!strcmp(path, "avx2")) return avx2;
-    if (!strcmp(path, "avx512bw")) return wide;
-    if (!strcmp(path, "avx512")) return wide && __builtin_cpu_supports("avx512vnni");
-#elif defined(__aarch64__) && defined(__linux__)
-    if (!strcmp(path, "neon")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#elif defined(__aarch64__) && defined(__APPLE__)
-    if (!strcmp(path, "neon")) return 1;
-#endif
-    return !strcmp(path, "portable");
 }
 
 #include "library.h"
