@@ -66,7 +66,8 @@ class Loader:
     def __init__(self, options: ModelOptions, report: Report, reclaimable: int = 0) -> None:
         """`reclaimable` is memory that will be freed before `build_engine`."""
         self.options, self._report = options, report
-        report("Preparing the kernels", None)
+        if not choice.is_quick(options):
+            report("Preparing the kernels", None)
         self.maker = choice.choose(options)
         self.notices = self.maker.notices
         tokenizer = options.tokenizer and hub.find_extra(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 # What is being done, and how much of it is done (0 to 1) if that is known.
 Report = Callable[[str, float | None], None]
+READING_WEIGHTS = "Reading weights"
 
 
 def report_nothing(activity: str, fraction: float | None) -> None:

@@ -1,11 +1,13 @@
 """Chooses the back end. torch is imported only when it will be used: it takes seconds to start."""
 
+import ctypes
 import importlib.util
+import os
 import platform
 import re
 from pathlib import Path
 
-from specgui.backends.cpu.build import KernelsUnavailableError
+from specgui.backends.cpu.build import KernelsUnavailableError, is_built
 from specgui.backends.cpu.maker import CpuMaker
 from specgui.backends.maker import Maker
 from specgui.errors import SpecguiError
@@ -37,6 +39,12 @@ def choose(options: ModelOptions) -> Maker:
     return maker
 
 
+def is_quick(options: ModelOptions) -> bool:
+    """Whether `choose` will neither import torch nor compile."""
+    is_native = options.backend == "cpu" or (options.backend == "auto" and not _may_have_gpu(options))
+    return is_native and not _why_torch(options) and is_built(options.kernels)
+
+
 def _why_torch(options: ModelOptions) -> str | None:
     reasons = {
         f"--device {options.device}": options.device not in ("auto", "cpu"),
@@ -54,19 +62,33 @@ def _why_torch(options: ModelOptions) -> str | None:
 
 
 def _has_gpu(options: ModelOptions) -> bool:
-    if options.device == "cpu" or options.kernels != "auto" or not _torch_may_have_gpu():
+    if not _may_have_gpu(options):
         return False
     import torch
 
     return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
-def _torch_may_have_gpu() -> bool:
-    """Read from torch's version file, without importing it."""
+def _may_have_gpu(options: ModelOptions) -> bool:
+    """As far as can be told without importing torch."""
+    if options.device == "cpu" or options.kernels != "auto":
+        return False
     spec = importlib.util.find_spec("torch")
     if platform.system() == "Darwin" or not (spec and spec.origin):
         return True
     try:
-        return bool(re.search(r"^(cuda|hip)\b.*= ['\"]", Path(spec.origin).with_name("version.py").read_text(), re.M))
+        builds = re.findall(r"^(cuda|hip)\b.*= ['\"]", Path(spec.origin).with_name("version.py").read_text(), re.M)
     except OSError:
         return True
+    return "hip" in builds or ("cuda" in builds and _may_have_nvidia_driver())
+
+
+def _may_have_nvidia_driver() -> bool:
+    """pip's usual torch for Linux is a CUDA build, GPU or none. ZeroGPU shows its GPU only through torch."""
+    if platform.system() != "Linux" or os.environ.get("SPACES_ZERO_GPU") or any(Path("/dev").glob("nvidia*")):
+        return True
+    try:
+        ctypes.CDLL("libcuda.so.1")  # WSL has this, and no such device
+    except OSError:
+        return False
+    return True

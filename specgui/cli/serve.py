@@ -12,10 +12,11 @@ import time
 from urllib.parse import quote
 
 from specgui.cli.flags import read_flags, read_settings
+from specgui.cli.starting import StartingTurns
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
 from specgui.files import data_folder
-from specgui.loading import MEASURING, Loader
+from specgui.loading import Loader
 from specgui.model.catalog import CPU_DEFAULT
 from specgui.serving.access import on_a_space
 from specgui.serving.host import ModelHost
@@ -33,30 +34,21 @@ def run(arguments: argparse.Namespace) -> None:
     _require_free_port(server)
     remembered = RememberedOptions(data_folder(server.data_dir))
     remote = Remote(server.remote, server.remote_key, server.remote_timeout) if server.remote else None
-    progress, page_is_up = ProgressLine(), threading.Event()
-
-    def report(activity: str, fraction: float | None) -> None:
-        """Weights are read while the page starts, but passes are timed only after."""
-        progress(activity, fraction)
-        if activity == MEASURING:
-            page_is_up.wait()
-
-    host = ModelHost(options, report, remembered, remote)
+    turns = StartingTurns(ProgressLine())
+    host = ModelHost(options, turns.report, remembered, remote)
     if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true") and not remote:
         from specgui.space import zerogpu
 
         loader = Loader(zerogpu.suited(options), ProgressLine())
         host.adopt(zerogpu.ForkingGenerator(loader), loader, zerogpu.FIXED)
-    from specgui.ui.launch import launch
-
-    if not host.current:
+    else:
         chosen = {} if remote else remembered.get(options.model or CPU_DEFAULT)
-        host.start_loading(read_flags(arguments, ModelOptions, ModelOptions.parse(chosen)))
+        turns.wait_for(host.start_loading(read_flags(arguments, ModelOptions, ModelOptions.parse(chosen))))
     service = Service(host, server)
-    try:
+    with turns.starting_page():
+        from specgui.ui.launch import launch
+
         page = launch(service, settings)
-    finally:
-        page_is_up.set()
     _announce(service, page.local_url or "", page.share_url)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

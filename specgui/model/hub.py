@@ -104,6 +104,7 @@ def fetch_weights(name: str, found: Stored, report: Report) -> None:
     repo = HubName.parse(name).repo
     for file, path in zip(found.names, found.paths, strict=True):
         if not path.is_file():
+            report(f"Looking up {repo}", None)
             with _explained(repo):
                 bar = _progress_bar(name if len(found.names) == 1 else f"{repo}/{file}", report)
                 hf_hub_download(repo, file, revision=found.folder.name, tqdm_class=bar)

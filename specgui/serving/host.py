@@ -130,6 +130,7 @@ class ModelHost:
     def _load(self, options: ModelOptions) -> None:
         changed = {name for name, value in options if value != getattr(self.options, name)}
         if self.remote:
+            self._progress("Connecting", None)
             opened = self.remote.open(options.model)
             self.close()
             self.current = opened

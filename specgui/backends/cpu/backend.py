@@ -1,6 +1,7 @@
 """The CPU back end: one native call for a pass, and one for a whole draft tree."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, byref
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, Effort, Guess, Proposal, Result, Segment
 from specgui.backends.cpu import structs
-from specgui.backends.cpu.native import Kernels, allocate
+from specgui.backends.cpu.native import Kernels, allocate, claim_pages
 from specgui.backends.cpu.precedents import CpuPrecedents
 from specgui.backends.cpu.recorder import Recording, cached_head_bytes
 from specgui.backends.cpu.structs import PANEL, round_up
@@ -61,7 +62,8 @@ class CpuBackend(Backend):
         self.slot_bytes, self._cache_bits = _slot_bytes(config, precision), precision.cache
         self._weights = layout, load_weights(layout, source, kernels, report)
         self._cache = allocate(capacity.slots * self.slot_bytes)
-        self._cache.fill(0)  # claim the pages now, not in the middle of a reply
+        with ThreadPoolExecutor(kernels.threads) as threads:  # now, not in the middle of a reply
+            threads.map(claim_pages, np.array_split(self._cache, kernels.threads))
         self.fetchings = dict.fromkeys(TUNING_ROWS, Fetching())
         self.adapt(None, report)
         self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)

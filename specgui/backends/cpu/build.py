@@ -79,13 +79,21 @@ def open_library(path: str) -> ctypes.CDLL:
     return library
 
 
-def _built(path: str) -> ctypes.CDLL:
-    extra = ["-shared", "-fPIC", *shlex.split(os.environ.get("SPECGUI_CFLAGS", ""))]
-    digest = hashlib.sha256(repr((FLAGS, PATHS.get(path), extra, platform.system(), platform.machine())).encode())
+def _library_flags() -> list[str]:
+    return ["-shared", "-fPIC", *shlex.split(os.environ.get("SPECGUI_CFLAGS", ""))]
+
+
+def _cached_file(path: str) -> Path:
+    made_by = FLAGS, PATHS.get(path), _library_flags(), platform.system(), platform.machine()
+    digest = hashlib.sha256(repr(made_by).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     # A folder for each, since `replacing` locks the folder.
-    file = cache_folder() / "kernels" / f"{path}-{digest.hexdigest()[:16]}" / f"{path}.so"
+    return cache_folder() / "kernels" / f"{path}-{digest.hexdigest()[:16]}" / f"{path}.so"
+
+
+def _built(path: str) -> ctypes.CDLL:
+    file, extra = _cached_file(path), _library_flags()
     try:
         if not file.is_file():
             with replacing(file) as partial:
@@ -107,6 +115,16 @@ def runnable_paths() -> list[str]:
     runs = _built(PROBE).sg_cpu_runs
     runs.argtypes = [c_char_p]
     return [path for path in PATHS if runs(path.encode())]
+
+
+def is_built(wanted: str) -> bool:
+    """Whether `choose_library` should need no compiler."""
+    try:
+        if not all(_cached_file(path).is_file() for path in (PROBE, "portable")):
+            return False
+        return _cached_file(runnable_paths()[0] if wanted == "auto" else wanted).is_file()
+    except (OSError, KernelsUnavailableError):
+        return False
 
 
 def choose_library(wanted: str = "auto") -> tuple[str, ctypes.CDLL]:

@@ -37,6 +37,10 @@ def allocate(size: int) -> Bytes:
     return memory[start : start + size]
 
 
+def claim_pages(zeroed: Bytes) -> None:
+    zeroed[:: mmap.PAGESIZE].fill(0)
+
+
 def packed_size(outputs: int, inputs: int, packing: int) -> int:
     blocks = round_up(outputs, PANEL) // PANEL * round_up(inputs, GROUP) // GROUP
     return blocks * (PANEL * 2 * _scales_per_group(packing) + PANEL * GROUP * bits_of(packing) // 8)

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from specgui.backends.cpu.native import OWN_PACKINGS, Bytes, Kernels, allocate, packed_size
+from specgui.backends.cpu.native import OWN_PACKINGS, Bytes, Kernels, allocate, claim_pages, packed_size
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
 from specgui.files import cache_folder, replacing
 from specgui.model.weights import Weight, WeightSource
-from specgui.progress import Report
+from specgui.progress import READING_WEIGHTS, Report
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
     memory = allocate(total_size(layout))
     key = hashlib.sha256(repr((LAYOUT_VERSION, source.identity, layout)).encode()).hexdigest()[:32]
     file = cache_folder() / "weights" / f"{key}.bin"
-    report("Reading weights", None)
+    report(READING_WEIGHTS, None)
     if source.identity and _read_cached(file, memory, kernels.threads):
         with suppress(OSError):
             file.touch()
@@ -123,6 +123,7 @@ def _checksum(memory: Bytes) -> bytes:
 def _read_cached(file: Path, memory: Bytes, threads: int) -> bool:
     def read(start: int) -> bytes:
         piece = memory[start:][:PIECE_BYTES]
+        claim_pages(piece)  # if the read did that, Linux would hold up other threads that allocate
         with file.open("rb") as part:
             part.seek(start)
             part.readinto(piece.data)
