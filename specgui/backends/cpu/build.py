@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent / "kernels"
 # Contraction is off because a fused operation rounds differently, and the compiler fuses at will.
 FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread")
+X86 = ("-mfma", "-mf16c", "-mprfchw")  # the last is the prefetch for writing, which Haswell lacks but skips
 PATHS = {  # best first
-    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512vnni", "-mfma", "-mf16c"),
-    "avx512bw": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"),
-    "avx2": ("-mavx2", "-mfma", "-mf16c"),
+    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512vnni", *X86),
+    "avx512bw": ("-mavx512f", "-mavx512bw", "-mavx512vl", *X86),
+    "avx2": ("-mavx2", *X86),
     "neon": ("-march=armv8.2-a+dotprod",),
     "portable": (),
 }

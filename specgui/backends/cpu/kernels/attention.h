@@ -217,6 +217,10 @@ static void attend_task(const void *job, int task, int thread) {
     work.next = (Upcoming){in_order, in_order + (spans[0].from < spans[0].to ? 2 + goes_on : 0), spans[0], spans[0].from};
     float query_scales[MAX_QUERIES], sums[MAX_QUERIES], padded[MAX_HEAD] = {0};
 
+    for (int row = tile.first; row < tile.first + tile.count; row++) {
+        for (int i = 0; i < group * size; i += 16) prefetch_into_l1((uintptr_t)(input_row(pass->op, row) + head * group * size + i));
+        prefetch_to_write(output_row(pass->op, row) + head * group * size, group * size * sizeof(float));
+    }
     for (int i = 0; i < FETCH_AHEAD; i++) fetch_entry(&work.next);
     for (int q = 0; q < queries; q++) {
         memcpy(padded, input_row(pass->op, tile.first + q / group) + (head * group + q % group) * size, size * sizeof(float));

@@ -50,11 +50,10 @@ static void store_task(const Pass *pass, const Op *op, int row) {
     const Program *program = pass->program;
     const float *in = input_row(op, row) + program->heads * program->head_size;
     float values[MAX_HEAD] = {0};
-    /* No entry is in the cache, and stores would wait for them one by one. */
     for (int part = KEYS; part <= VALUES; part++)
         for (int i = 0; i < program->kv_heads; i++) {
             Head head = head_of(program, op, part, i);
-            for (int at = 0; at < head.bytes; at += 64) __builtin_prefetch(entry_of(head, pass->batch->rows[row].slot) + at, 1);
+            prefetch_to_write(entry_of(head, pass->batch->rows[row].slot), head.bytes);
         }
     for (int part = KEYS; part <= VALUES; part++)
         for (int i = 0; i < program->kv_heads; i++, in += program->head_size) {

@@ -126,9 +126,7 @@ static void linear_task(const void *job, int task, int thread) {
         strip.fetch = (uintptr_t)op->table + (side_by_side ? (at / window + 1) * window + at % window / streams : at + lead);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
             int count = least + (tile < taller);
-            /* Another core may hold the outputs' lines, and the claim of the next task would wait for them. */
-            for (int r = row; group + STRIP >= groups && r < row + count; r++)
-                UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(out + r * STRIDE(op->width) + i, 1);
+            for (int r = row; group + STRIP >= groups && r < row + count; r++) prefetch_to_write(out + r * STRIDE(op->width), sizeof(Totals));
             for (int column = 0; column < PANEL; column += vectors_for(count) * LANES)
                 multiply(op->format, count, &strip, column, packet_at(op->in, rows, row, group), totals + row);
             row += count;

@@ -65,6 +65,8 @@ static void quantize_task(const Pass *pass, const Op *op, int row) {
     for (int start = 0; start < op->inputs; start += LANES * GROUP) {
         const float *in = (const float *)op->in + row * STRIDE(op->inputs) + start;
         int left = op->inputs - start;
+        Packet *packets = packet_at(op->out, pass->rows, row, start / GROUP);
+        prefetch_to_write(packets, LANES * sizeof(Packet));
         vf values[GROUP], words[WORDS];
         UNROLL for (int i = 0; i < GROUP; i += LANES) {
             UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] = load(in + (lane * GROUP < left ? lane * GROUP : 0) + i);
@@ -76,7 +78,6 @@ static void quantize_task(const Pass *pass, const Op *op, int row) {
     case f: fill_packets(f, values, words); break;
         switch (op->format) { EACH_FORMAT(FORMAT) }
 #undef FORMAT
-        Packet *packets = packet_at(op->out, pass->rows, row, start / GROUP);
         UNROLL for (int i = 0; i < WORDS; i += LANES) {
             transpose(words + i);
             UNROLL for (int lane = 0; lane < LANES; lane++)

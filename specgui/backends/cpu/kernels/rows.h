@@ -71,6 +71,7 @@ static void gate_task(const Pass *pass, const Op *op, int row) {
     const float *gates = input_row(op, row), *values = gates + op->width;
     float *out = output_row(op, row);
     for (int i = 0; i < op->width; i += LANES) {
+        prefetch_into_l1((uintptr_t)(gates + i) + 1024), prefetch_into_l1((uintptr_t)(values + i) + 1024);
         vf gate = load(gates + i), odds = op->count ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate;
         store(out + i, gate / (1 + exponential(-odds)) * load(values + i));
     }

@@ -46,6 +46,11 @@ INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 INLINE void prefetch_into_l1(uintptr_t address) { __builtin_prefetch((const void *)address); }
 
+/* For lines that are in memory or with another core: stores would wait for them one by one. */
+INLINE void prefetch_to_write(void *start, int bytes) {
+    for (int at = 0; at < bytes; at += 64) __builtin_prefetch((const void *)((uintptr_t)start + at), 1);
+}
+
 /* For a stream that is fetched FETCH_LEAD bytes ahead. On Zen 4, asking three times for each line reads a sixth
  * faster than asking once: it seems that a busy core drops prefetches, and then stalls on the lines that it missed.
  * One or two rows outrun the memory by most, and have the time to insist. */
