@@ -63,6 +63,21 @@ def test_no_way_wins_by_following_a_slow_one(monkeypatch, best, slow):
     assert fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=1, most_abreast=0).way == best
 
 
+def test_a_busy_machine_seldom_hides_the_fastest_way(monkeypatch):
+    """As when a browser opens the page while the model is being measured."""
+    random, clock = np.random.default_rng(0), SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    def run(block):
+        usual = (
+            1.3 if block.rows_abreast else {FetchWay.SIDE_BY_SIDE: 1, FetchWay.INTO_L2: 1.1}.get(block.fetch_way, 1.3)
+        )
+        clock.now += usual * random.lognormal(0, 0.3)
+
+    monkeypatch.setattr("specgui.backends.cpu.tuning.time", clock)
+    picks = [fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=4, most_abreast=4) for _ in range(300)]
+    assert picks.count(Fetching(FetchWay.SIDE_BY_SIDE)) >= 0.97 * len(picks)
+
+
 def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monkeypatch, path):
     backend, ran, spent = backend_on(path, ODD), [], []
     suits = dict(zip(TUNING_ROWS, reversed(FetchWay), strict=False))

@@ -13,6 +13,9 @@ TUNING_ROWS = PLAIN, SMALL_TREE, LARGE_TREE = (1, 4, 9)
 FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead: for Zen 3, and for Ice Lake's small and large
 STALL = 0.4  # a block whose log time is further than this from its usual one counts as only this far
 NEIGHBOURS = 7  # timings on either side, which show the machine's pace at that moment
+# A browser that is opening the page can make a slower way seem a little faster. So the best two go again, until one
+# leads by this much log time for each block.
+CLEAR_LEAD, RUN_OFFS = 0.08, 2
 
 
 class Fetching(NamedTuple):
@@ -40,8 +43,15 @@ def fastest_fetching(
     singly = [Fetching(way) for way in FetchWay if rows == PLAIN or way != FetchWay.INSISTENTLY]
     abreast = [Fetching(rows_abreast=MAX_ROWS, formation=formation) for formation in FORMATIONS if rows <= most_abreast]
     slowness = _slowness(blocks, run, singly + abreast)
+    first, second = sorted(slowness, key=slowness.__getitem__)[:2]
+    lead = slowness[second] - slowness[first]
+    for _ in range(RUN_OFFS):
+        if abs(lead) < CLEAR_LEAD * len(blocks):
+            again = _slowness(blocks, run, [first, second])
+            lead += again[second] - again[first]
+    best = first if lead >= 0 else second
     # What the kernels cannot read abreast, such as a prompt, goes in the best of the other ways.
-    return min(slowness, key=slowness.__getitem__)._replace(way=min(singly, key=slowness.__getitem__).way)
+    return best._replace(way=min(singly, key=slowness.__getitem__).way) if best.rows_abreast else best
 
 
 def _slowness(
