@@ -64,6 +64,8 @@ INLINE int panels_abreast(const Pass *pass) {
 /* The panels that are left over come last, and go singly. */
 INLINE int abreast_task_count(const Pass *pass) { return panel_count(pass) / panels_abreast(pass) + panel_count(pass) % panels_abreast(pass); }
 
+INLINE float *output_of(const Op *op, int row, int place) { return (float *)op->out + row * STRIDE(op->width) + op->first + place * PANEL; }
+
 static void abreast_task(const void *job, int task, int thread) {
     const Pass *pass = job;
     const Op *op = pass->op;
@@ -77,9 +79,10 @@ static void abreast_task(const void *job, int task, int thread) {
     for (int i = 0; i < count; i++) {
         work.panels[i] = (const uint8_t *)op->table + (size_t)panel_at(pass, task + i * gap) * work.groups * BLOCK_BYTES(op->format);
         memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
+        for (int row = 0; row < rows; row++) prefetch_to_write(output_of(op, row, task + i * gap), sizeof(Totals));
     }
     multipliers_abreast[rows - 1](op->format, &work, op->in);
     for (int i = 0; i < count; i++)
         for (int row = 0; row < rows; row++)
-            memcpy((float *)op->out + row * STRIDE(op->width) + op->first + (task + i * gap) * PANEL, work.totals[i][row], sizeof work.totals[i][row]);
+            UNROLL for (int v = 0; v < PANEL / LANES; v++) store(output_of(op, row, task + i * gap) + v * LANES, work.totals[i][row][v]);
 }

@@ -137,10 +137,13 @@ INLINE void mix_tile(int queries, int vectors, int bits, Head values, Span block
         const uint8_t *entry = entry_of(values, block.slots[at]);
         const int8_t *from = (const int8_t *)entry + column * (bits / 8);
         __asm__("" : "+r"(from)); /* or GCC keeps an offset for each load in a register of its own */
-        vf value[4];
-        UNROLL for (int v = 0; v < vectors; v++)
-            value[v] = bits == 16 ? load_halves(from + 2 * v * LANES) : load_bytes(from + v * LANES) * scale_of(values, entry);
-        EACH_SUM sum[q][v] = fused(splat(weights[q * work->stride + at]), value[v], sum[q][v]);
+        /* The weights are held and the values pass through one register, since the sums leave AVX2 only four. */
+        vf weight[TILE_QUERIES];
+        UNROLL for (int q = 0; q < queries; q++) weight[q] = splat(weights[q * work->stride + at]);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vf value = bits == 16 ? load_halves(from + 2 * v * LANES) : load_bytes(from + v * LANES) * scale_of(values, entry);
+            UNROLL for (int q = 0; q < queries; q++) sum[q][v] = fused(weight[q], value, sum[q][v]);
+        }
     }
     work->next = next;
     EACH_SUM store(out + q * values.padded + v * LANES, sum[q][v]);
