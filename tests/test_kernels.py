@@ -42,8 +42,8 @@ def rounded_to_bytes(x, group, bits=4):
     peak = np.abs(padded).max(-1)
     if bits > 4:  # room for sums in 16 bits
         pairs = padded.reshape(*padded.shape[:-1], 8, 2, 2)
-        quarters = np.sqrt((pairs.reshape(*pairs.shape[:-3], 2, 4, 2, 2) ** 2).sum((-3, -1))).max(-1) / 158
-        peak = np.maximum(peak, 127 * (quarters if bits == 8 else np.abs(pairs).sum((-3, -1)) / 1014).max(-1))
+        halves = np.sqrt((pairs**2).sum((-3, -1))) / 158 if bits == 8 else np.abs(pairs).sum((-3, -1)) / 1014
+        peak = np.maximum(peak, 127 * halves.max(-1))
         peak = np.maximum(peak, np.abs(pairs.sum(-1)).max((-2, -1)) * (bits == 8))
     scale = np.maximum(peak[..., None], 1e-30) / 127
     return (np.rint(padded / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
@@ -192,7 +192,7 @@ def test_quantized_levels_keep_within_their_bound_at_any_magnitude(path):
     random = np.random.default_rng(2)
     weight = awkward_rows(random, 20_000) * 10 ** random.uniform(-25, 25, (20_000, 1))
     levels, _ = quantized(Kernels(2, path), weight, 8)
-    lengths = np.sqrt((levels.reshape(*levels.shape[:2], 2, 4, 32, 2, 2) ** 2).sum((3, 6)))
+    lengths = np.sqrt((levels.reshape(*levels.shape[:2], 8, 32, 2, 2) ** 2).sum((2, 5)))
     assert 200 < lengths.max() <= 204
 
 

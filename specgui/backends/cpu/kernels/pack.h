@@ -59,7 +59,7 @@ static void store_levels(const vu levels[GROUP], uint8_t *block, int lane, int f
 static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int format, vu levels[GROUP]) {
     const int bits = BITS(format);
     vf peak = {0}, most_inverse = splat(1e30f);
-    if (format & BOUNDED) most_inverse = (WEIGHT_LENGTH - ROUNDING_LENGTH) / larger(quarter_length(weights), splat(LEAST_PEAK));
+    if (format & BOUNDED) most_inverse = (WEIGHT_LENGTH - ROUNDING_LENGTH) / larger(half_length(weights), splat(LEAST_PEAK));
     for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
     store_halves(block + 2 * lane, clamp(fit_scale(weights, peak, bits, most_inverse), -65504, 65504));
     /* The scale has been fitted and rounded since, and a tiny one coarsely. */

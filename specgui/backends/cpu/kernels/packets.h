@@ -10,7 +10,7 @@ INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
 /* A group is summed in parts if its halves have their own scales, or if 16 bits would not hold the whole. */
 enum { STEPS = GROUP / 4, SHORT_PART = 3 };
 INLINE int steps_in_part(int format) {
-    if (format & HALVED || (SHORT_SUMS && format & BOUNDED)) return STEPS / 2;
+    if (format & HALVED) return STEPS / 2;
     return SHORT_SUMS && format == 8 ? SHORT_PART : STEPS;
 }
 
@@ -32,7 +32,7 @@ INLINE vf headroom(int format, const vf values[GROUP]) {
         }
     UNROLL for (int part = 0; part < MAX_PARTS; part++)
         size = larger(size, larger(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
-    if (format & BOUNDED) return larger(peak, quarter_length(values) * (127.0f / (INPUT_LENGTH - ROUNDING_LENGTH)));
+    if (format & BOUNDED) return larger(peak, half_length(values) * (127.0f / (INPUT_LENGTH - ROUNDING_LENGTH)));
     return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 252));
 }
 

@@ -39,12 +39,11 @@ enum {
 /* A format is its bits, plus one of these if its blocks have a second half float for each output:
  * a number to add to the group's weights, or a scale of its own for the group's last 16. */
 enum { SHIFTED = 16, HALVED = 32 };
-/* Or plus this, for 8-bit weights that were quantized here. Each half of a group falls into two quarters, by taking
- * pairs in turn. The levels in a quarter, as a vector, are at most WEIGHT_LENGTH long, and the activations' at most
- * INPUT_LENGTH. So their dot product fits 16 bits, and AVX2 sums a group in two parts, not three. Bounding whole
- * halves would leave one part, and be a little faster still, but adds a tenth to the error. */
+/* Or plus this, for 8-bit weights that were quantized here. A group falls into two halves, by taking pairs in turn.
+ * The levels in a half, as a vector, are at most WEIGHT_LENGTH long, and the activations' at most INPUT_LENGTH.
+ * So their dot product fits 16 bits, and AVX2 sums a group in one part, not three. */
 enum { BOUNDED = 64, WEIGHT_LENGTH = 204, INPUT_LENGTH = INT16_MAX / WEIGHT_LENGTH };
-enum { ROUNDING_LENGTH = 2 }; /* more than rounding can add to the length of a quarter */
+enum { ROUNDING_LENGTH = 2 }; /* the most that rounding can add to the length of a half */
 #define BITS(format) ((format) & 15)
 #define HEADER_BYTES(format) ((format) & (SHIFTED | HALVED) ? 4 * PANEL : 2 * PANEL)
 #define BLOCK_BYTES(format) (HEADER_BYTES(format) + PANEL * GROUP * BITS(format) / 8)

@@ -74,15 +74,11 @@ INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
 
 static const float LEAST_PEAK = 1e-15f; /* a group below this counts as zeros, since its squares would underflow */
 
-/* Of the longest quarter of a group: see BOUNDED. */
-INLINE vf quarter_length(const vf values[GROUP]) {
+/* Of the longer half of a group: see BOUNDED. */
+INLINE vf half_length(const vf values[GROUP]) {
     vf squares[4] = {{0}};
-    UNROLL for (int i = 0; i < GROUP / 2; i++)
-        UNROLL for (int half = 0; half < 2; half++) {
-            vf value = values[half * GROUP / 2 + i], *square = squares + 2 * half + i / 2 % 2;
-            *square = fused(value, value, *square);
-        }
-    vf length = larger(larger(squares[0], squares[1]), larger(squares[2], squares[3]));
+    UNROLL for (int i = 0; i < GROUP; i++) squares[i % 4] = fused(values[i], values[i], squares[i % 4]);
+    vf length = larger(squares[0] + squares[1], squares[2] + squares[3]);
     for (int lane = 0; lane < LANES; lane++) length[lane] = sqrtf(length[lane]);
     return length;
 }
