@@ -92,7 +92,7 @@ def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monke
     most_abreast = backend.kernels.library.sg_most_rows_abreast(OWN_PACKINGS[8])
     assert {rows for rows, _, abreast in ran if abreast} == {rows for rows in TUNING_ROWS if rows <= most_abreast}
     assert {rows for rows, way, _ in ran if way == FetchWay.INSISTENTLY} == {1}
-    for rows, like in ((1, 1), (2, 1), (3, 4), (6, 4), (7, 9), (40, 9)):
+    for rows, like in ((1, 1), (2, 1), (3, 5), (6, 5), (7, 8), (40, 8)):
         backend.forward([Segment.chain([], IDS[:rows], range(rows), 1)])
         assert ran[-1] == (rows, suits[like], 0)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from specgui.backends.base import DECODE_ROWS, Backend, Segment
 
-SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 13, 16, 24, 32)  # at 6 or at 13 the CPU kernels start another tile
+SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 13, 16, 24, 32)  # at 13 the VNNI kernels start another tile
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
 KINSHIP = 0.5  # the correlation between the moves of two rises
 SLOWED, FORGETTING = 0.4, 0.97  # in log time, more than chance explains; how much of it is kept at each step

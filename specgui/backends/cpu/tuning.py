@@ -9,8 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from specgui.backends.cpu.structs import MAX_ROWS, FetchWay, Program
 
-TUNING_ROWS = PLAIN, SMALL_TREE, LARGE_TREE = (1, 4, 9)
-FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead: for Zen 3, and for Ice Lake's small and large
+TUNING_ROWS = PLAIN, SMALL_TREE, LARGE_TREE = (1, 5, 8)
+# Panels abreast, and their lead. They suit one row, Zen 3's trees, Ice Lake's large trees, and one row on Zen 3.
+FORMATIONS = ((3, 1), (3, 2), (8, 2), (4, 1))
 STALL = 0.4  # a block whose log time is further than this from its usual one counts as only this far
 NEIGHBOURS = 7  # timings on either side, which show the machine's pace at that moment
 # A browser that is opening the page can make a slower way seem a little faster. So the best two go again, until one
@@ -39,9 +40,10 @@ def fastest_fetching(
     blocks: Sequence[Program], run: Callable[[Program], None], rows: int, most_abreast: int
 ) -> Fetching:
     """`run` takes a block through a pass of `rows`."""
-    # Insisting can win at four rows and then lose at six, which go the same way.
+    # Insisting, and the last formation, can win with a small tree and then lose at six rows, which go the same way.
     singly = [Fetching(way) for way in FetchWay if rows == PLAIN or way != FetchWay.INSISTENTLY]
-    abreast = [Fetching(rows_abreast=MAX_ROWS, formation=formation) for formation in FORMATIONS if rows <= most_abreast]
+    formations = FORMATIONS if rows == PLAIN else FORMATIONS[:-1]
+    abreast = [Fetching(rows_abreast=MAX_ROWS, formation=formation) for formation in formations if rows <= most_abreast]
     slowness = _slowness(blocks, run, singly + abreast)
     first, second = sorted(slowness, key=slowness.__getitem__)[:2]
     lead = slowness[second] - slowness[first]

@@ -6,8 +6,13 @@
 
 enum { MOST_PANELS_ABREAST = 8 };
 
-/* The rows make one tile: a second gains nothing. Tall ones compile slowly, so only the usual formats have them. */
-INLINE int most_rows_abreast(int format) { return BITS(format) == 8 || format == 6 ? ROWS_ABREAST : MIN(ROWS_ABREAST, TILE_ROWS); }
+/* The rows make one tile, or two where there are only 16 registers. */
+enum { TALLEST_TILE = LANES == 8 ? 6 : MOST_TILE_ROWS };
+
+/* Tall tiles compile slowly, so only the usual formats have them. */
+INLINE int most_rows_abreast(int format) {
+    return format & BOUNDED ? ROWS_ABREAST : MIN(ROWS_ABREAST, format == 8 || format == 6 ? TALLEST_TILE : TILE_ROWS);
+}
 EXPORT int sg_most_rows_abreast(int format) { return most_rows_abreast(format); }
 
 typedef struct {
@@ -19,6 +24,7 @@ typedef struct {
 INLINE void multiply_abreast(int format, int rows, Abreast *work, void *packets) {
     const int bytes = BLOCK_BYTES(format), columns = vectors_for(rows) * LANES, sweeps = PANEL / columns, count = work->count;
     const int share = bytes / 64 / sweeps, spare = bytes / 64 % sweeps; /* lines to fetch: for a sweep, and left over */
+    const int lower = rows > TALLEST_TILE ? rows / 2 : 0, lower_share = lower ? share / 2 : 0; /* the second tile's rows and lines */
     /* The lines to fetch during the first group: one of each panel in turn, `lead` blocks ahead of that panel's use. */
     uintptr_t order[MOST_PANELS_ABREAST * BLOCK_BYTES(8) / 64];
     for (int i = 0; i < count; i++) {
@@ -35,7 +41,11 @@ INLINE void multiply_abreast(int format, int rows, Abreast *work, void *packets)
             LOOP for (int column = 0; column < PANEL; column += columns, lines += share) {
                 __asm__ volatile("" : "+r"(inputs)); /* or GCC spreads the inputs once, and keeps them on the stack */
                 Strip block = {work->panels[i] + done, done, .groups = 1, .lines = lines};
-                multiply_tile(format, rows, share, &block, column, inputs, work->totals[i]);
+                multiply_tile(format, rows - lower, share - lower_share, &block, column, inputs, work->totals[i]);
+                if (!lower) continue;
+                __asm__ volatile("" ::: "memory"); /* or GCC keeps the weights for the second tile, on the stack */
+                block.lines += share - lower_share;
+                multiply_tile(format, lower, lower_share, &block, column, inputs + (rows - lower) * STRIP, work->totals[i] + rows - lower);
             }
         }
     }
@@ -64,8 +74,6 @@ INLINE int panels_abreast(const Pass *pass) {
 /* The panels that are left over come last, and go singly. */
 INLINE int abreast_task_count(const Pass *pass) { return panel_count(pass) / panels_abreast(pass) + panel_count(pass) % panels_abreast(pass); }
 
-INLINE float *output_of(const Op *op, int row, int place) { return (float *)op->out + row * STRIDE(op->width) + op->first + place * PANEL; }
-
 static void abreast_task(const void *job, int task, int thread) {
     const Pass *pass = job;
     const Op *op = pass->op;
@@ -84,5 +92,5 @@ static void abreast_task(const void *job, int task, int thread) {
     multipliers_abreast[rows - 1](op->format, &work, op->in);
     for (int i = 0; i < count; i++)
         for (int row = 0; row < rows; row++)
-            UNROLL for (int v = 0; v < PANEL / LANES; v++) store(output_of(op, row, task + i * gap) + v * LANES, work.totals[i][row][v]);
+            memcpy(output_of(op, row, task + i * gap), work.totals[i][row], sizeof(Totals));
 }

@@ -224,7 +224,10 @@ static void attend_task(const void *job, int task, int thread) {
         for (int i = 0; i < group * size; i += 16) prefetch_into_l1((uintptr_t)(input_row(pass->op, row) + head * group * size + i));
         prefetch_to_write(output_row(pass->op, row) + head * group * size, group * size * sizeof(float));
     }
-    for (int i = 0; i < FETCH_AHEAD; i++) fetch_entry(&work.next);
+    /* Unless this head starts the thread's share, the one before it has fetched its first keys. */
+    int follows = pass->tile_count == 1 && head > program->kv_heads * thread / pass->threads;
+    if (follows && spans[0].to - spans[0].from > FETCH_AHEAD) work.next.at += FETCH_AHEAD;
+    else for (int i = 0; i < FETCH_AHEAD; i++) fetch_entry(&work.next);
     for (int q = 0; q < queries; q++) {
         memcpy(padded, input_row(pass->op, tile.first + q / group) + (head * group + q % group) * size, size * sizeof(float));
         query_scales[q] = to_shorts(padded, keys.padded, work.queries + q * MAX_HEAD);

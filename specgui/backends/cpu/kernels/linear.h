@@ -107,7 +107,9 @@ INLINE const int32_t *listed_panels(const Pass *pass) { return pass->op->kind ==
 INLINE int panel_count(const Pass *pass) { return listed_panels(pass) ? pass->batch->panel_count : CEIL_DIV(pass->op->count, PANEL); }
 INLINE int panel_at(const Pass *pass, int place) { return listed_panels(pass) ? listed_panels(pass)[place] : place; }
 
-/* Writes `count` outputs from column `first`: matrices of different formats may share one row. */
+/* An op writes `count` outputs from column `first`: matrices of different formats may share one row. */
+INLINE float *output_of(const Op *op, int row, int place) { return (float *)op->out + row * STRIDE(op->width) + op->first + place * PANEL; }
+
 static void linear_task(const void *job, int task, int thread) {
     const Pass *pass = job;
     const Op *op = pass->op;
@@ -115,7 +117,6 @@ static void linear_task(const void *job, int task, int thread) {
     int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
     int way = pass->program->fetch_way, side_by_side = way == SIDE_BY_SIDE, streams = side_by_side ? streams_for(rows / tiles) : 1;
     int pace = CEIL_DIV(bytes, streams * sweeps), least = rows / tiles, taller = rows % tiles;
-    float *out = (float *)op->out + op->first + task * PANEL;
     _Alignas(64) Totals totals[MAX_ROWS];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
@@ -126,11 +127,11 @@ static void linear_task(const void *job, int task, int thread) {
         strip.fetch = (uintptr_t)op->table + (side_by_side ? (at / window + 1) * window + at % window / streams : at + lead);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
             int count = least + (tile < taller);
-            for (int r = row; group + STRIP >= groups && r < row + count; r++) prefetch_to_write(out + r * STRIDE(op->width), sizeof(Totals));
+            for (int r = row; group + STRIP >= groups && r < row + count; r++) prefetch_to_write(output_of(op, r, task), sizeof(Totals));
             for (int column = 0; column < PANEL; column += vectors_for(count) * LANES)
                 multiply(op->format, count, &strip, column, packet_at(op->in, rows, row, group), totals + row);
             row += count;
         }
     }
-    for (int row = 0; row < rows; row++) memcpy(out + row * STRIDE(op->width), totals[row], sizeof totals[row]);
+    for (int row = 0; row < rows; row++) memcpy(output_of(op, row, task), totals[row], sizeof totals[row]);
 }

@@ -3,7 +3,7 @@
 #define TILE_ROWS 5
 #define TILE_QUERIES 3
 #define SHORT_SUMS 1
-#define ROWS_ABREAST 6
+#define ROWS_ABREAST 8
 #include "vector.h"
 
 #include <immintrin.h>
