@@ -46,7 +46,10 @@ def rounded_to_bytes(x, group, bits=4):
         peak = np.maximum(peak, 127 * halves.max(-1))
         peak = np.maximum(peak, np.abs(pairs.sum(-1)).max((-2, -1)) * (bits == 8))
     scale = np.maximum(peak[..., None], 1e-30) / 127
-    return (np.rint(padded / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+    stretches = 1 + np.arange(6 if bits == 8 else 1) / 128
+    trials = np.array([np.rint(padded / (scale * stretch)) * scale * stretch for stretch in stretches])
+    best = ((trials - padded) ** 2).sum(-1, keepdims=True).argmin(0, keepdims=True)
+    return np.take_along_axis(trials, best, 0).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
 
 def rounded_to_shorts(x):

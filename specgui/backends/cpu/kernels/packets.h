@@ -36,9 +36,29 @@ INLINE vf headroom(int format, const vf values[GROUP]) {
     return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 252));
 }
 
+/* Slightly coarser scales round differently. Taking the best of a few wins back some of what the bound costs. */
+enum { PEAK_TRIALS = 6 };
+static vf best_peak(const vf values[GROUP], vf least) {
+    vf best = least, best_error = splat(INFINITY), inverse = 127 / larger(least, splat(LEAST_PEAK));
+    LOOP for (int trial = 0; trial < PEAK_TRIALS; trial++) {
+        float stretch = 1 + trial / 128.0f;
+        vf trial_inverse = inverse * (1 / stretch), squares[4] = {{0}};
+        UNROLL for (int i = 0; i < GROUP; i++) {
+            vf level = values[i] * trial_inverse, miss = level - (level + ROUNDER - ROUNDER);
+            squares[i % 4] = fused(miss, miss, squares[i % 4]);
+        }
+        vf error = (squares[0] + squares[1] + (squares[2] + squares[3])) * (stretch * stretch);
+        best = choose(error < best_error, least * stretch, best);
+        best_error = smaller(error, best_error);
+    }
+    return best;
+}
+
 /* Quantizes LANES groups, one in each lane. `words` gets the fields of their packets, in order. */
 INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
-    vf peak = headroom(format, values), inverse = choose(peak > LEAST_PEAK, 127 / peak, splat(0));
+    vf peak = headroom(format, values);
+    if (format & BOUNDED) peak = best_peak(values, peak);
+    vf inverse = choose(peak > LEAST_PEAK, 127 / peak, splat(0));
     vu total = {0};
     const uint32_t zero = ZERO_POINT(format);
     const int length = steps_in_part(format);

@@ -84,7 +84,8 @@ INLINE vf half_length(const vf values[GROUP]) {
 }
 
 /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-INLINE vi nearest(vf a) { return (vi)((vu)(a + 12582912.0f) - 0x4b400000); }
+static const float ROUNDER = 12582912.0f;
+INLINE vi nearest(vf a) { return (vi)((vu)(a + ROUNDER) - 0x4b400000); }
 
 /* Floored at e^-60, so that nothing downstream meets a slow subnormal number. */
 INLINE vf exponential(vf x) {
