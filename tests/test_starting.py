@@ -79,6 +79,22 @@ def test_the_page_starts_after_a_load_that_fails_at_once(tmp_path):
     assert reached_while_the_page_starts("--model", tmp_path) == "Starting"
 
 
+def test_a_server_imports_gradio_without_touching_its_stubs(tiny):
+    watched = """
+import os, sys
+from specgui.cli import serve
+from specgui.cli.main import main
+
+opened = []
+sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+serve._announce = lambda *_: (print(*opened, sep="\\n", flush=True), os._exit(0))
+main(["serve", *sys.argv[1:]])
+"""
+    command = [sys.executable, "-c", watched, "--port", str(free_port()), "--model", str(tiny)]
+    opened = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=120, check=True).stdout
+    assert "component_meta" in opened and ".pyi\n" not in opened
+
+
 @pytest.mark.parametrize("made_for", ["cpu", "cuda", "hip"])
 @pytest.mark.parametrize("sign", [None, "device", "library", "ZeroGPU", "Windows"])
 def test_torch_is_asked_for_a_gpu_only_if_there_can_be_one(tmp_path, monkeypatch, made_for, sign):

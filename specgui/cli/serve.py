@@ -12,7 +12,7 @@ import time
 from urllib.parse import quote
 
 from specgui.cli.flags import read_flags, read_settings
-from specgui.cli.starting import StartingTurns
+from specgui.cli.starting import StartingTurns, gradio_without_stubs
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
 from specgui.files import data_folder
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         chosen = {} if remote else remembered.get(options.model or CPU_DEFAULT)
         turns.wait_for(host.start_loading(read_flags(arguments, ModelOptions, ModelOptions.parse(chosen))))
     service = Service(host, server)
-    with turns.starting_page():
+    with turns.starting_page(), gradio_without_stubs():
         from specgui.ui.launch import launch
 
         page = launch(service, settings)
