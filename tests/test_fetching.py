@@ -1,5 +1,6 @@
 """The ways of fetching weights give the same results, and the fastest is found."""
 
+from dataclasses import replace
 from itertools import permutations, product
 from types import SimpleNamespace
 
@@ -104,3 +105,24 @@ def test_the_blocks_that_are_timed_make_up_a_pass(config):
     logits_of(backend, IDS[:4])
     backend.tune()
     assert np.array_equal(backend._recording.logits[:4], expected)
+
+
+@CONFIGS
+@pytest.mark.parametrize("share", [0.01, 0.6, 2])
+def test_the_time_of_a_pass_is_told_from_its_first_layers_and_its_head(monkeypatch, config, share):
+    backend, spent = backend_on("portable", replace(config, layers=5)), []
+    run, whole, head = backend._run, backend._recording.program, backend._recording.blocks()[-1]
+
+    def run_slowly(batch, program):  # a second for each op, and more for the head
+        run(batch, program)
+        spent.append(program.op_count + 100 * (program is whole or program.ops == head.ops))
+
+    segment = Segment.chain([], IDS[:4], range(4), 4)
+    expected = logits_of(backend, IDS[:4])
+    monkeypatch.setattr(backend, "_run", run_slowly)
+    monkeypatch.setattr("specgui.backends.cpu.backend.TIMED_BYTES", share * backend.weight_bytes)
+    for module in ("base", "cpu.backend"):
+        monkeypatch.setattr(f"specgui.backends.{module}.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    assert backend.time_pass(segment) == pytest.approx(whole.op_count + 100, abs=4)  # the embedding is in the first
+    assert (sum(spent) < whole.op_count + 100) == (share < 1)
+    assert np.array_equal(logits_of(backend, IDS[:4]), expected)

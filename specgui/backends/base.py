@@ -1,5 +1,6 @@
 """What the engine asks of a back end. The engine names slots; the back end owns their layout."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -139,6 +140,12 @@ class Backend(ABC):
 
     def tune(self) -> None:  # noqa: B027
         """Choose by timing among ways that give the same results. It may write to any slot."""
+
+    def time_pass(self, segment: Segment) -> float:
+        """The seconds that a pass would take. Every row must be an output. It may write anything to their slots."""
+        started = time.perf_counter()
+        self.forward([segment]).logits(0)
+        return time.perf_counter() - started
 
     def padded_rows(self, rows: int) -> int:
         """The number of rows that a pass of `rows` pays for."""

@@ -1,7 +1,6 @@
 """What a pass costs on this machine: measured at load, and corrected by every pass after."""
 
 import math
-import time
 from array import array
 from collections.abc import Sequence
 
@@ -142,7 +141,5 @@ def _time_pass(backend: Backend, rows: int, keys: int) -> float:
     segment = Segment.chain(array("i", range(keys)), [0] * rows, range(keys, keys + rows), rows)
     times: list[float] = []
     while len(times) < 1 + bool(keys) or (len(times) < 3 and sum(times) < 0.05):
-        started = time.perf_counter()
-        backend.forward([segment]).logits(0)
-        times.append(time.perf_counter() - started)
+        times.append(backend.time_pass(segment))
     return min(times)

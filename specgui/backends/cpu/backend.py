@@ -1,5 +1,7 @@
 """The CPU back end: one native call for a pass, and one for a whole draft tree."""
 
+import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, byref
@@ -27,6 +29,7 @@ from specgui.progress import Report, report_nothing
 # whatever else the conversation has used.
 COMMON_TOKENS = 32768
 LEAVES_PER_STEP = 3
+TIMED_BYTES = 1 << 29  # of weights: too many for the caches, so more layers would only take as long again
 SOFTNESS = 1.0  # see Growth in kernels/draft.h
 
 
@@ -87,6 +90,20 @@ class CpuBackend(Backend):
             rows: fastest_fetching(self._recording.blocks(), partial(self._run, batch), rows, most_abreast)
             for rows, batch in batches.items()
         }
+
+    def time_pass(self, segment: Segment) -> float:
+        """Runs the first layers and the head, so that a large model starts soon."""
+        batch, layers = _FlatBatch([segment]), self.config.layers
+        timed_layers = math.ceil(layers * TIMED_BYTES / self.weight_bytes)
+        if timed_layers >= layers:
+            return super().time_pass(segment)
+        *body, head = map(self.fetchings[timed_size(batch.struct.row_count)].apply, self._recording.blocks())
+        started = time.perf_counter()
+        for block in body[: len(body) // layers * timed_layers]:
+            self._run(batch, block)
+        before_head = time.perf_counter()
+        self._run(batch, head)
+        return (before_head - started) * layers / timed_layers + time.perf_counter() - before_head
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         batch = _FlatBatch(segments)
