@@ -23,7 +23,7 @@ FETCHINGS = [
 
 
 @CONFIGS
-@pytest.mark.parametrize("bits", [8, 6, 4])
+@pytest.mark.parametrize("bits", [8, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (6, 4))])
 def test_the_way_of_fetching_changes_no_bit(path, config, bits):
     assert 2 * ODD.mlp_width // 32 >= 2 * 2 * max(FORMATIONS)[0]  # enough panels for two threads to take the most
     backend = backend_on(path, config, precision=Precision(bits, bits, 16))

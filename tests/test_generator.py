@@ -23,6 +23,9 @@ GUESSING = {"speculation": "draft", "draft_tokens": 6}
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize(
+    "either", ["generator", pytest.param("torch_generator", marks=pytest.mark.slow)], indirect=True
+)
 def test_one_seed_gives_one_reply_with_any_drafter(either, temperature):
     origins, drafted, accepted, replies = Counter(), 0, 0, set()
     for seed in range(12):
@@ -47,6 +50,7 @@ def test_draws_on_the_device_give_the_same_reply(torch_generator, monkeypatch):
     assert [ask(torch_generator, seed=seed, draft_tokens=7).ids for seed in range(4)] == expected
 
 
+@pytest.mark.slow
 def test_any_mix_of_settings_gives_one_reply_also_past_the_context(tiny, tiny_draft):
     chance, rolled, accepted = random.Random(0), 0, 0
     extras = {
@@ -270,6 +274,7 @@ def test_stream_interval_gathers_chunks(generator):
     assert len(slow.chunks) <= 2 and slow.text == ask(generator, max_tokens=200, ban_eos_token=True).text
 
 
+@pytest.mark.slow
 def test_a_200_turn_chat_keeps_its_system_prompt_and_mostly_hits_the_cache(tiny, tiny_draft):
     messages, hits, sizes = [{"role": "system", "content": "Be the quick brown fox."}], 0, set()
     with specgui.load(tiny, draft=tiny_draft, backend="cpu", context=1024) as generator:

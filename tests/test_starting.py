@@ -79,6 +79,7 @@ def test_the_page_starts_after_a_load_that_fails_at_once(tmp_path):
     assert reached_while_the_page_starts("--model", tmp_path) == "Starting"
 
 
+@pytest.mark.slow
 def test_a_server_imports_gradio_without_touching_its_stubs(tiny):
     watched = """
 import os, sys
