@@ -10,6 +10,7 @@ from torch.nn import functional
 from specgui.model.weights import Packed, Weight, WeightSource, bits_of
 
 INT4_GROUP = 32
+STREAMS = 4  # parts of a matrix that Inductor sums in one loop: a core reads several places faster than one
 
 
 class Plain(nn.Module):
@@ -23,7 +24,8 @@ class Plain(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and x.device.type == "cpu" and statically_known_true(x.shape[0] == 1):
             # Inductor's own reduction streams the weights on every thread; BLAS often does not.
-            return (self.weight.float() * x.float()).sum(1).to(x.dtype)[None]
+            sums = [(part.float() * x.float()).sum(1) for part in self.weight.chunk(STREAMS)]
+            return torch.cat(sums).to(x.dtype)[None]
         return functional.linear(x, self.weight)
 
 
