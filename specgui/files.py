@@ -6,8 +6,6 @@ Libraries are imported where they are used, so that the engine runs with nothing
 import codecs
 import json
 import os
-import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,37 +73,6 @@ def decode_text(data: bytes, name: str, limit: int) -> str:
     except UnicodeDecodeError as error:
         raise SpecguiError(f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_yaml_mapping(path: Path) -> dict[str, Any]:
-    """A preset or config file. Keys are folded, so that `Top-P` and `top p` both mean `top_p`."""
-    import yaml
-
-    text = re.sub(r"(?m)^([\w -]+:)\xa0", r"\1 ", read_text(path, 256 << 10))  # as pasted from a web page
-    try:
-        # An alias can stand for a structure far larger than the file.
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            raise SpecguiError(f"{path.name} uses a YAML alias (*name). Write the value out.")
-        content, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}" if mark else ""
-        raise SpecguiError(
-            f"{path.name} is not valid YAML{place}: {getattr(error, 'problem', error)}. Mend it."
-        ) from error
-    if not (node and isinstance(content, dict)):
-        fault = "is empty" if content is None else "is not a list of settings"
-        raise SpecguiError(f"{path.name} {fault}. It should have lines such as `name: value`.")
-
-    def folded(key: object) -> str:
-        return str(key).strip().lower().replace("-", "_").replace(" ", "_")
-
-    key, count = max(
-        Counter(folded(key.value) for key, _ in node.value).items(), key=lambda item: item[1], default=("", 0)
-    )
-    if count > 1:
-        raise SpecguiError(f"{path.name} sets {key} more than once. Keep one.")
-    return {folded(key): value for key, value in content.items()}
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

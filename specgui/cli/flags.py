@@ -67,7 +67,8 @@ def read_settings(arguments: argparse.Namespace, defaults: Settings | None = Non
 def _read_config(path: Path) -> dict[str, Any]:
     import difflib
 
-    from specgui.files import is_version, read_yaml_mapping
+    from specgui.files import is_version
+    from specgui.store.yaml_files import read_yaml_mapping
 
     values = read_yaml_mapping(path)
     if not is_version(values.pop("version", 1), 1):

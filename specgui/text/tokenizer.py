@@ -57,9 +57,15 @@ class Tokenizer(ABC):
         """A model's vocabulary may be padded past the tokenizer's."""
         return self.pieces[token] if 0 <= token < len(self.pieces) else b""
 
+    def spelling(self, token: int) -> bytes:
+        """What a token is called: its text, or a special token's name."""
+        return self.special_names.get(token) or self.piece(token)
+
     def containing(self, texts: Sequence[str]) -> frozenset[int]:
+        """The tokens whose text holds one of these, and the special tokens that one of these names."""
         pattern = re.compile(b"|".join(re.escape(text.encode(errors="replace")) for text in texts) or b"(?!)")
-        return frozenset(token for token, piece in enumerate(self.pieces) if pattern.search(piece))
+        named = (self.specials[text] for text in texts if text in self.specials)
+        return frozenset(token for token, piece in enumerate(self.pieces) if pattern.search(piece)).union(named)
 
     @cached_property
     def special_names(self) -> dict[int, bytes]:
