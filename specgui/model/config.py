@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from specgui.model.rope import Rope
+from specgui.model.rope import ListedScaling, Rope
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,22 @@ class ModelConfig:
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope, self.window_rope) if self.window_rope else (self.rope,)
 
+    @property
+    def plain_context(self) -> int:
+        """The longest trained context that needs neither stretching nor LongRoPE's long factors."""
+        scaling = self.rope.scaling
+        if isinstance(scaling, ListedScaling) and scaling.short != scaling.long:
+            return min(self.trained_context, scaling.original_context)
+        return self.trained_context
+
     def stretched(self, context: int, scale: float, alpha: float | None) -> "ModelConfig":
-        """Adjust RoPE for a context longer than the trained one."""
+        """Adjust RoPE for a context. Unless `alpha` is given, theta rises only for what no factor provides for."""
+        rope = self.rope if scale == 1 else self.rope.with_factor(scale)
         if alpha is None:
-            ratio = context / (self.trained_context * scale)
-            # The fit that tabbyAPI's users know.
-            alpha = -0.13436 + 0.80541 * ratio + 0.28833 * ratio**2 if ratio > 1 else 1
-        theta = self.rope.theta * alpha ** (self.rotated / max(1, self.rotated - 2))
-        return replace(self, rope=replace(self.rope, theta=theta, scale=self.rope.scale * scale))
+            provided = max(self.trained_context, self.rope.reach) * rope.factor / self.rope.factor
+            alpha = rope.alpha_for(context / provided)
+        theta = rope.theta * alpha ** (self.rotated / max(1, self.rotated - 2))
+        return replace(self, rope=replace(rope, theta=theta))
 
     def cache_values(self, slots: int) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size * slots

@@ -9,7 +9,7 @@ from typing import Any
 
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
-from specgui.model.rope import ListedScaling, Llama3Scaling, Rope, YarnScaling
+from specgui.model.rope import ListedScaling, Llama3Scaling, Rope, YarnScaling, yarn_magnitude
 
 Raw = dict[str, Any]
 
@@ -158,34 +158,45 @@ def _windowed_layers(config: ModelConfig, family: str, raw: Raw) -> frozenset[in
 
 
 def _with_ropes(config: ModelConfig, family: str, raw: Raw) -> ModelConfig:
-    # transformers 5 writes rope_parameters; older versions wrote rope_theta and rope_scaling.
-    given: Raw = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-    outer = {key: raw.get(key) for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")}
-    values = outer | given.get("full_attention", given)
-    rotated = int(config.head_size * _positive(values, "partial_rotary_factor", 1, most=1)) // 2 * 2
-    config = replace(config, unrotated=config.head_size - max(2, rotated))
+    # transformers 5 writes rope_parameters. Older versions wrote rope_theta and rope_scaling, and model cards still
+    # say to add the latter, so it wins.
+    parameters: Raw = raw.get("rope_parameters") or {}
+    given: Raw = parameters.get("full_attention", parameters)
+    values = {key: given.get(key, raw.get(key)) for key in ("rope_theta", "partial_rotary_factor")}
+    values |= raw.get("rope_scaling") or given
+    if original := raw.get("original_max_position_embeddings"):
+        values["original_max_position_embeddings"] = original
+    if family == "phi3":  # transformers rotates the others' heads whole, whatever their config says
+        rotated = int(config.head_size * _positive(values, "partial_rotary_factor", 1, most=1)) // 2 * 2
+        config = replace(config, unrotated=config.head_size - max(2, rotated))
+    rope = _rope(values, config)
     if family == "gemma3_text":
-        local = {"rope_theta": raw.get("rope_local_base_freq")} | given.get("sliding_attention", {})
+        local = {"rope_theta": raw.get("rope_local_base_freq")} | parameters.get("sliding_attention", {})
         config = replace(config, window_rope=_rope(local, config))
-    return replace(config, rope=_rope(values, config))
+        if not rope.scaling:
+            rope = replace(rope, reach=0)  # its trained length counts its linear factor already
+    if isinstance(rope.scaling, YarnScaling):  # Qwen's cards add YaRN, and leave the length as it was
+        config = replace(config, trained_context=max(config.trained_context, rope.reach))
+    return replace(config, rope=rope)
 
 
 def _rope(values: Raw, config: ModelConfig) -> Rope:
     theta = _positive(values, "rope_theta", 10000, most=1e15)
     kind = "longrope" if "short_factor" in values else values.get("rope_type") or values.get("type") or "default"
-    # Dynamic scaling changes nothing within the trained length, and past it we stretch for ourselves.
-    if kind in ("default", "dynamic"):
+    if kind == "default":
         return Rope(theta)
-    if kind == "linear":
-        return Rope(theta, _positive(values, "factor"))
+    if kind == "dynamic":
+        return Rope(theta, dynamic_factor=_positive(values, "factor", 1))
     original = _count(values, "original_max_position_embeddings", config.trained_context)
+    if kind == "linear":
+        factor = _positive(values, "factor")
+        return Rope(theta, factor, reach=int(original * factor))
     factor = _positive(values, "factor", config.trained_context / original)
     if kind == "llama3":
         low, high = _positive(values, "low_freq_factor"), _positive(values, "high_freq_factor")
         return Rope(theta, scaling=Llama3Scaling(factor, low, high, original))
     if kind == "yarn" and theta > 1:
-        yarn = YarnScaling(factor, _positive(values, "beta_fast", 32), _positive(values, "beta_slow", 1), original)
-        return Rope(theta, 1, yarn, _positive(values, "attention_factor", 1 + 0.1 * math.log(max(1, factor))))
+        return _yarn(values, theta, factor, original)
     if kind == "longrope":
         short, long = (tuple(map(float, values[key])) for key in ("short_factor", "long_factor"))
         if not (len(short) == len(long) == config.rotated // 2 and all(1e-6 < x < 1e9 for x in short + long)):
@@ -193,3 +204,17 @@ def _rope(values: Raw, config: ModelConfig) -> Rope:
         magnitude = _positive(values, "attention_factor", math.sqrt(1 + math.log(max(1, factor), original)))
         return Rope(theta, 1, ListedScaling(short, long, original), magnitude)
     raise UnknownFamilyError(f"RoPE scaling of type {str(kind)[:40]!r} is not built in. {ELSEWHERE}")
+
+
+def _yarn(values: Raw, theta: float, factor: float, original: int) -> Rope:
+    fast, slow = _optional(values, "beta_fast") or 32, _optional(values, "beta_slow") or 1
+    whole_pairs = "truncate" not in values or _flag(values, "truncate")
+    magnitude = yarn_magnitude(factor)
+    if (above := _optional(values, "mscale")) and (below := _optional(values, "mscale_all_dim")):
+        magnitude = yarn_magnitude(factor, above) / yarn_magnitude(factor, below)
+    return Rope(
+        theta,
+        scaling=YarnScaling(factor, fast, slow, original, whole_pairs),
+        magnitude=_positive(values, "attention_factor", magnitude),
+        reach=int(original * factor),
+    )
