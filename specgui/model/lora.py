@@ -57,7 +57,7 @@ class Adapters(WeightSource):
                 first += shape[0]
         self._updates: defaultdict[str, list[Update]] = defaultdict(list)
         for name, scale in map(split_scale, entries):
-            path = hub.find_extra(name, "an adapter's folder", (CONFIG, WEIGHT_FILES[0]), WEIGHT_FILES, report)
+            path = hub.find_extra(name, "an adapter's folder", [CONFIG], WEIGHT_FILES, report)
             self._add(name, path if path.is_dir() else path.parent, scale)
         self._shapes = {weight.name: weight.shape for weight, _, _ in self._homes.values()}
 

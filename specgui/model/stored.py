@@ -110,8 +110,8 @@ def ggufs(names: Collection[str]) -> list[str]:
 
 
 def quant_of(name: str) -> str:
-    """Such as Q4_K_M; else the whole name."""
-    found = re.findall(r"(?<![A-Z0-9])(?:I?Q\d\w*|B?F(?:P)?(?:16|32))(?=[-.])", name.upper())
+    """Such as Q4_K_M, or UD-Q4_K_XL for one of Unsloth's mixes; else the whole name."""
+    found = re.findall(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*)(?=[-.])", name.upper())
     return found[-1] if found else name
 
 
@@ -119,6 +119,7 @@ def _pick_gguf(names: Collection[str], quant: str | None) -> str:
     files = ggufs(names)
     for wanted in [quant] if quant else USUAL_QUANTS:
         matches = [name for name in files if wanted.upper() in (name.upper(), quant_of(name).upper())]
+        matches = matches or [name for name in files if quant_of(name) == f"UD-{wanted.upper()}"]
         if len(matches) == 1:
             return matches[0]
     if len(files) == 1 and not quant:
