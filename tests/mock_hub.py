@@ -113,5 +113,5 @@ def padded(files, megabytes):
     import torch
     from safetensors.torch import load, save
 
-    weights = load(files["model.safetensors"]) | {"unused": torch.zeros(megabytes << 18)}
+    weights = load(files["model.safetensors"]) | {"mtp.unused": torch.zeros(megabytes << 18)}
     return files | {"model.safetensors": save(weights)}

@@ -93,8 +93,11 @@ def save_gpt_fast(source, folder, int8=False):
     return path
 
 
-def save_gguf(source, path, add_vocabulary=None, **writing):
-    """By llama.cpp's conventions, with the gguf package's own table of names."""
+def save_gguf(source, path, add_vocabulary=None, edit=None, **writing):
+    """By llama.cpp's conventions, with the gguf package's own table of names.
+
+    `edit` is given the writer and the tensors, by their names in the file, before those are added.
+    """
     config, weights = read_folder(source)
     family, size = config["model_type"], config["head_dim"]
     architecture = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"}.get(family, family)
@@ -127,10 +130,15 @@ def save_gguf(source, path, add_vocabulary=None, **writing):
     for name in [name for name in weights if ".experts.0." in name]:
         stack = [weights.pop(name.replace("experts.0", f"experts.{n}")) for n in range(config["num_local_experts"])]
         weights[re.sub(r"model\.(.*)block_sparse_moe.experts.0", r"\1feed_forward.experts", name)] = torch.stack(stack)
+    tensors = {}
     for name, weight in weights.items():
         weight = interleaved(name, weight, size) if architecture == "llama" else weight
         weight = weight.float() + (architecture.startswith("gemma") and name.endswith("norm.weight"))
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight.numpy())
+        tensors[names.get_name(name, (".weight", ".bias"))] = weight.numpy()
+    if edit:
+        edit(writer, tensors)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
     if (config.get("rope_parameters") or {}).get("rope_type") == "llama3":
         from transformers import AutoConfig
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS

@@ -5,11 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
-from support import FLOAT32, IDS, ask, backend_for, engine_of, logits_of, relative_error
+from safetensors.torch import load_file, save_file
+from support import FLOAT32, IDS, ask, backend_for, config_of, engine_of, logits_of, relative_error
 from tiny_models import FAMILIES, expected_logits, oracle, save_adapter, save_llama
 
 import specgui
 from specgui import SpecguiError
+from specgui.model.lora import Adapters
+from specgui.model.stored import recognise
+from specgui.progress import report_nothing
 
 KINDS = {
     "every matrix": ({}, {}),
@@ -17,6 +21,10 @@ KINDS = {
     "rank-stabilised, by pattern": (
         {},
         {"use_rslora": True, "rank_pattern": {"k_proj": 2}, "alpha_pattern": {"o_proj": 3}},
+    ),
+    "a pattern for a whole name": (
+        {},
+        {"alpha_pattern": {"^q_proj": 40, "^model.layers.1.mlp.up_proj": 40}, "init_lora_weights": "gaussian"},
     ),
     "joined matrices": (FAMILIES["Phi-3"], {}),
     "with biases": (FAMILIES["Qwen 2"], {}),
@@ -47,6 +55,7 @@ def adapters(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:The following alpha_pattern keys")
 def test_one_adapter_matches_peft(tmp_path, kind):
     base = save_llama(tmp_path / "base", **KINDS[kind][0])
     adapter = save_adapter(base, tmp_path / "adapter", **KINDS[kind][1])
@@ -101,6 +110,8 @@ def test_an_adapter_for_another_model_is_refused_and_changes_nothing(generator, 
     ("change", "cause"),
     [
         ({"use_dora": True}, "uses use_dora"),
+        ({"use_bdlora": {"nblocks": 2}}, "uses use_bdlora"),
+        ({"init_lora_weights": "loftq"}, "weights that loftq had changed"),
         ({"peft_type": "IA3"}, "not a LoRA"),
         ({"lora_alpha": "much"}, "bad value"),
     ],
@@ -110,6 +121,33 @@ def test_adapters_of_other_kinds(generator, adapters, tmp_path, change, cause):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(SpecguiError, match=cause):
         generator.use_adapters(tmp_path)
+
+
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_2", "olora"])
+def test_an_adapter_that_changes_the_models_weights_is_refused(tiny, tmp_path, start):
+    from peft import PeftModel
+
+    adapter = save_adapter(tiny, tmp_path, init_lora_weights=start)
+    under_it = PeftModel.from_pretrained(oracle(tiny), adapter).unload()
+    assert relative_error(expected_logits(under_it, IDS), expected_logits(tiny, IDS)) > 0.1
+    with pytest.raises(SpecguiError, match=f"weights that {start} had changed.*Merge it"):
+        specgui.load(tiny, lora=adapter)
+
+
+def test_a_saved_head_must_be_the_models_own(tiny, tmp_path):
+    file = save_adapter(tiny, tmp_path, target_modules=["lm_head"]) / "adapter_model.safetensors"
+    head, config = oracle(tiny).lm_head.weight.detach(), config_of(tiny)
+
+    def check(name):
+        save_file(tensors | {f"base_model.model.{name}.base_layer.weight": head}, file)
+        Adapters([str(tmp_path)], config, report_nothing).require_same_head(recognise(tiny).open(config))
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    check("lm_head")
+    head[300] = head.mean(0)  # as for a token that was added
+    for name in ("lm_head", "model.layers.0.mlp.up_proj"):
+        with pytest.raises(SpecguiError, match=f"changes .*{name}.base_layer.weight"):
+            check(name)
 
 
 def test_an_adapter_and_a_model_in_each_others_place(tiny, adapters):

@@ -35,6 +35,7 @@ class ModelConfig:
     experts: int = 0
     experts_per_token: int = 0
     joined: bool = False  # whether the checkpoint has one tensor for q, k and v, and one for gate and up
+    overflows_float16: bool = False  # whether its activations pass 65,504
     shards: int = 1  # above 1, the heads and the MLP here are one rank's share
 
     @property

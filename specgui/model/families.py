@@ -113,21 +113,18 @@ def _shape(raw: Raw) -> ModelConfig:
 
 def _with_traits(config: ModelConfig, family: str, raw: Raw) -> ModelConfig:
     is_gemma, is_later_gemma = family.startswith("gemma"), family in ("gemma2", "gemma3_text")
-    activation = "gelu_pytorch_tanh" if is_gemma else str(raw.get("hidden_act") or "silu").strip().lower()
-    if activation not in ("silu", "swish", "gelu_pytorch_tanh"):
-        raise UnknownFamilyError(f"The activation {activation[:40]!r} is not built in. {ELSEWHERE}")
-    if _flag(raw, "use_bidirectional_attention"):
+    activation = _activation(family, raw)
+    if _flag(raw, "use_bidirectional_attention") or str(raw.get("is_causal")).lower() == "false":
         raise SpecguiError("This model makes embeddings, and cannot write text. Choose a chat model.")
-    biased = ["qkv"] * (family == "qwen2")
-    biased += ["qkv", "attention_out"] * (family != "phi3" and _flag(raw, "attention_bias"))
-    biased += ["gate_up", "down"] * (family == "llama" and _flag(raw, "mlp_bias"))
+    if raw.get("per_layer_config"):
+        raise UnknownFamilyError(f"Layers that differ by per_layer_config are not built in. {ELSEWHERE}")
     experts = _count(raw, "num_local_experts", most=256) if family == "mixtral" else 0
     windowed = _windowed_layers(config, family, raw)
     return replace(
         config,
         window=_count(raw, "sliding_window") if windowed else 0,
         windowed=windowed,
-        biased=frozenset(biased),
+        biased=_biased(family, raw),
         head_norms=family in ("qwen3", "gemma3_text"),
         sandwich_norms=is_later_gemma,
         norm_offset=int(is_gemma),
@@ -139,7 +136,30 @@ def _with_traits(config: ModelConfig, family: str, raw: Raw) -> ModelConfig:
         experts=experts,
         experts_per_token=experts and _count(raw, "num_experts_per_tok", most=experts),
         joined=family == "phi3",
+        overflows_float16=is_gemma,
     )
+
+
+def _activation(family: str, raw: Raw) -> str:
+    is_gemma = family.startswith("gemma")
+    key = "hidden_activation" if family in ("gemma2", "gemma3_text") else "hidden_act"
+    activation = str(raw.get(key) or ("gelu_pytorch_tanh" if is_gemma else "silu")).strip().lower()
+    if is_gemma and activation == "gelu":  # a slip in the first Gemma configs: the models were trained with tanh
+        return "gelu_pytorch_tanh"
+    if activation not in ("silu", "swish", "gelu_pytorch_tanh"):
+        raise UnknownFamilyError(f"The activation {activation[:40]!r} is not built in. {ELSEWHERE}")
+    return activation
+
+
+def _biased(family: str, raw: Raw) -> frozenset[str]:
+    kinds = set()
+    if family == "qwen2":  # whatever its config says
+        kinds.add("qkv")
+    elif family != "phi3" and _flag(raw, "attention_bias"):
+        kinds |= {"qkv", "attention_out"}
+    if family == "llama" and _flag(raw, "mlp_bias"):
+        kinds |= {"gate_up", "down"}
+    return frozenset(kinds)
 
 
 def _windowed_layers(config: ModelConfig, family: str, raw: Raw) -> frozenset[int]:

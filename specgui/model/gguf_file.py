@@ -30,6 +30,7 @@ class StoredTensor:
     shape: tuple[int, ...]  # rows first
     start: int
     size: int
+    scale: float = 1  # of all its values, from a `.scale` tensor beside it
 
     def raw(self) -> NDArray[np.uint8]:
         """A row of bytes for each row of a matrix, or each value of a vector."""

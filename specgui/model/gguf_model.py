@@ -15,6 +15,7 @@ from specgui.model.checkpoint import Checkpoint
 from specgui.model.config import ModelConfig
 from specgui.model.families import Raw, blaming, read_family
 from specgui.model.gguf_file import GgufFile, StoredTensor
+from specgui.model.rope import Rope
 from specgui.model.weights import HALVED, SHIFTED, Packed, bits_of, weights_of
 
 if TYPE_CHECKING:
@@ -62,6 +63,12 @@ NAMES = {
     "w2": "ffn_down",
     "w3": "ffn_up",
 }
+BIASED = {"attn_output": "attention_out", "ffn_gate": "gate_up", "ffn_up": "gate_up", "ffn_down": "down"}
+BIASED |= dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_qkv"), "qkv")
+ROPE_LISTS = ("rope_freqs", "rope_factors_short", "rope_factors_long")
+# Tensors that cannot change the text: the parts that see, heads that only guess further tokens, and scales for
+# kernels that round their inputs to 4 bits.
+HARMLESS = re.compile(r"^(v|mm|mtp)\.|\.nextn\.|\.input_scale$")
 UNQUANTIZED = ("F32", "F16", "BF16")
 PACKINGS = {
     "Q8_0": 8,
@@ -92,41 +99,92 @@ def read_config(file: GgufFile) -> ModelConfig:
             "model_type": "mixtral" if own.get("expert_count") else architecture.replace("gemma3", "gemma3_text"),
             "vocab_size": file.tensors["token_embd.weight"].shape[0],
             "tie_word_embeddings": "output.weight" not in file.tensors,
-            "attention_bias": "blk.0.attn_output.bias" in file.tensors,
-            "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
+            "is_causal": own.get("attention.causal"),
             "rope_scaling": _rope_scaling(own, file),
         }
         usual_size = raw["hidden_size"] // raw["num_attention_heads"]
         size = raw.setdefault("head_dim", usual_size)
-        raw["partial_rotary_factor"] = min(1, (own.get("rope.dimension_count", size) + 0.5) / size)
+        rotated = own.get("rope.dimension_count", size)
+        if rotated < size and architecture != "phi3":
+            raise ValueError(f"rope.dimension_count is {rotated}, but {architecture} rotates all {size} of a head")
+        raw["partial_rotary_factor"] = min(1, (rotated + 0.5) / size)
+        if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
+            raw["layer_types"] = ["sliding_attention" if is_local else "full_attention" for is_local in pattern]
+        elif pattern:
+            raw["sliding_window_pattern"] = pattern
         # The file does not say how scores are scaled. Only the 27B Gemmas, known by their depth, differ.
         is_27b = (architecture, raw["num_hidden_layers"]) in (("gemma2", 46), ("gemma3", 62))
         raw["query_pre_attn_scalar"] = usual_size if is_27b else size
-    return replace(read_family(raw, file.paths[0]), norm_offset=0)  # the converter has added it
+        config = read_family(raw, file.paths[0])
+        return replace(
+            config,
+            norm_offset=0,  # the converter has added it
+            biased=_biased(file, config),
+            rope=_with_file_factors(config, own),
+        )
+
+
+def _biased(file: GgufFile, config: ModelConfig) -> frozenset[str]:
+    """No key tells which matrices have biases: llama.cpp adds whichever it finds."""
+    stems = {match[1] for name in file.tensors if (match := re.fullmatch(r"blk\.\d+\.(\w+)\.bias", name))}
+    kinds = frozenset(BIASED[stem] for stem in stems if stem in BIASED)
+    return kinds - {"gate_up", "down"} if config.experts else kinds
 
 
 def _rope_scaling(own: Raw, file: GgufFile) -> Raw:
-    lists = {
-        name: _values(tensor, tensor.raw()).tolist()
-        for name in ("rope_freqs", "rope_factors_short", "rope_factors_long")
-        if (tensor := file.tensors.get(f"{name}.weight")) and tensor.size < 1 << 16
-    }
+    lists = {}
+    for name in ROPE_LISTS:
+        if tensor := file.tensors.get(f"{name}.weight"):
+            if tensor.size >= 1 << 16:
+                raise ValueError(f"{name} is longer than any head")
+            lists[name] = _values(tensor, tensor.raw()).tolist()
+    kind, factor = _scaling_of(own)
+    if lists and kind == "yarn":
+        raise ValueError(f"YaRN cannot go with {min(lists)}")
     if "rope_freqs" in lists:  # Llama 3.1's scaling, worked out
         return {"short_factor": lists["rope_freqs"], "long_factor": lists["rope_freqs"], "attention_factor": 1}
     if lists:
         short, long = lists["rope_factors_short"], lists["rope_factors_long"]
-        return {"short_factor": short, "long_factor": long, "attention_factor": own.get("rope.scaling.attn_factor")}
+        return {"short_factor": short, "long_factor": long, "attention_factor": 1}
+    return {
+        "rope_type": kind,
+        "factor": factor,
+        "beta_fast": own.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": own.get("rope.scaling.yarn_beta_slow"),
+        "attention_factor": own.get("rope.scaling.yarn_attn_factor"),
+    }
+
+
+def _scaling_of(own: Raw) -> tuple[str, float]:
     factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear")
     kind = own.get("rope.scaling.type", "linear")
-    return {"rope_type": kind, "factor": factor} if factor and kind != "none" else {}
+    return (kind, factor) if factor and kind != "none" else ("default", 1)
+
+
+def _with_file_factors(config: ModelConfig, own: Raw) -> Rope:
+    """llama.cpp applies these two on top of any other scaling."""
+    rope, (kind, factor) = config.rope, _scaling_of(own)
+    magnitude = rope.magnitude * own.get("rope.scaling.attn_factor", 1)
+    if not (0 < magnitude < 1e6 and 0 < factor < 1e9):
+        raise ValueError("rope.scaling's factors must be positive numbers")
+    if kind == "linear" and rope.scaling:
+        rope = replace(rope, scale=factor, reach=int(config.trained_context * factor))
+    return replace(rope, magnitude=magnitude)
 
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile, config: ModelConfig) -> None:
         self.config, self._pairs_rows = config, file.metadata["general.architecture"] == "llama"
-        found = {name: self._find(file, name) for weight in weights_of(config) for name in weight.parts}
-        self._tensors = {name: tensor for name, tensor in found.items() if tensor}
-        super().__init__(file.paths, config, {name: tensor.shape for name, tensor in self._tensors.items()})
+        self._read = {f"{name}.weight" for name in ROPE_LISTS}  # the file's names for the tensors that are used
+        wanted = {name: shape for weight in weights_of(config) for name, shape in weight.parts.items()}
+        self._tensors = {name: tensor for name in wanted if (tensor := self._find(file, name))}
+        # Biases are optional one by one.
+        self._zeros = {name: wanted[name] for name in wanted.keys() - self._tensors.keys() if name.endswith(".bias")}
+        shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        super().__init__(file.paths, config, shapes | self._zeros)
+        self._refuse_unread(file.paths[0], [n for n in file.tensors.keys() - self._read if not HARMLESS.search(n)])
+        if any(tensor.scale != 1 for tensor in self._tensors.values()):
+            self.identity += ", scaled"  # so that no cached copy that was made without the scales is taken
         kinds = {tensor.kind: tensor for tensor in self._tensors.values()}
         for tensor in kinds.values():
             _require_readable(tensor)
@@ -137,7 +195,7 @@ class GgufCheckpoint(Checkpoint):
             )
 
     def packing(self, part: str) -> int | None:
-        kind = self._tensors[part].kind
+        kind = "F32" if part in self._zeros else self._tensors[part].kind
         return None if kind in UNQUANTIZED else PACKINGS.get(kind, 8)
 
     def read_packed(self, part: str) -> Iterator[Packed]:
@@ -148,6 +206,8 @@ class GgufCheckpoint(Checkpoint):
     def _tensor(self, name: str) -> torch.Tensor:
         import torch
 
+        if name in self._zeros:
+            return torch.zeros(self._zeros[name])
         tensor = self._tensors[name]
         whole = torch.empty(tensor.shape, dtype=torch.float16 if tensor.kind == "F16" else torch.float32)
         first = 0
@@ -169,12 +229,28 @@ class GgufCheckpoint(Checkpoint):
         after = "post_attention_norm" if self.config.sandwich_norms else "ffn_norm"
         stem = f"blk.{layer}." * bool(layer) + (after if kind == "post_attention_layernorm" else NAMES[kind])
         if not expert:
-            return file.tensors.get(f"{stem}.{suffix}")
+            return self._take(file, stem, suffix)
         stack = file.tensors.get(f"{stem}_exps.weight")
         if not stack or stack.shape[0] != self.config.experts:
-            return file.tensors.get(f"{stem}.{expert}.weight")  # as early Mixtral files have them
+            return self._take(file, f"{stem}.{expert}", "weight")  # as early Mixtral files have them
+        self._read.add(f"{stem}_exps.weight")
         size = stack.size // stack.shape[0]
-        return replace(stack, shape=stack.shape[1:], start=stack.start + int(expert) * size, size=size)
+        scale = self._outer_scales(file, f"{stem}_exps", stack, self.config.experts)[int(expert)]
+        return replace(stack, shape=stack.shape[1:], start=stack.start + int(expert) * size, size=size, scale=scale)
+
+    def _take(self, file: GgufFile, stem: str, suffix: str) -> StoredTensor | None:
+        if not (tensor := file.tensors.get(f"{stem}.{suffix}")):
+            return None
+        self._read.add(f"{stem}.{suffix}")
+        return replace(tensor, scale=self._outer_scales(file, stem, tensor, 1)[0]) if len(tensor.shape) == 2 else tensor
+
+    def _outer_scales(self, file: GgufFile, stem: str, weight: StoredTensor, count: int) -> list[float]:
+        """NVFP4's second scale: one for each of `count` stacked matrices. Any other is left unread, and so refused."""
+        scales = file.tensors.get(f"{stem}.scale")
+        if not scales or (scales.kind, scales.shape) != ("F32", (count,)) or weight.kind in PACKINGS:
+            return [1.0] * count
+        self._read.add(f"{stem}.scale")
+        return _values(scales, scales.raw()).tolist()
 
 
 def _require_readable(tensor: StoredTensor) -> None:
@@ -192,6 +268,8 @@ def _values(tensor: StoredTensor, raw: NDArray[np.uint8]) -> NDArray[np.float32]
 
     with np.errstate(all="ignore"):
         values = dequantize(raw, GGMLQuantizationType[tensor.kind])
+        if tensor.scale != 1:
+            values = values * np.float32(tensor.scale)
     return values.ravel() if len(tensor.shape) == 1 else values
 
 

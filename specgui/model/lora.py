@@ -23,7 +23,16 @@ if TYPE_CHECKING:
     import torch
 
 CONFIG, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-VARIANTS = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "use_qalora")
+VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
+    *("arrow_config", "kasa_config", "target_parameters"),
+)
+# Values of init_lora_weights that leave the model's weights as they are. The others, such as PiSSA, OLoRA and LoftQ,
+# change them before training, so that the adapter fits only the changed ones.
+PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# A quantized copy of a row is nearer than this to the row, as a share of its length. A new token's row is not.
+SAME_ROW = 0.3
+MERGE = "Merge it into its model with peft, and load the result."
 
 
 def split_scale(entry: str) -> tuple[str, float]:
@@ -56,6 +65,7 @@ class Adapters(WeightSource):
                     self._homes[module] = weight, first, shape
                 first += shape[0]
         self._updates: defaultdict[str, list[Update]] = defaultdict(list)
+        self._saved_heads: dict[str, tuple[TensorFile, str]] = {}  # by the adapter's name
         for name, scale in map(split_scale, entries):
             path = hub.find_extra(name, "an adapter's folder", [CONFIG], WEIGHT_FILES, report)
             self._add(name, path if path.is_dir() else path.parent, scale)
@@ -64,6 +74,13 @@ class Adapters(WeightSource):
     @property
     def adapted(self) -> frozenset[str]:
         return frozenset(self._updates)
+
+    def require_same_head(self, base: WeightSource) -> None:
+        """peft saves an adapted head whole, and loads it in place of the model's. We can only keep the model's."""
+        for name, (file, stored) in self._saved_heads.items():
+            ours, theirs = base.read(self._homes["lm_head"][0]), file.read(stored)
+            if ours.shape != theirs.shape or not all(map(_same_rows, ours.split(4096), theirs.split(4096))):
+                raise SpecguiError(f"{name} changes {stored[:120]}, which is not a LoRA of a matrix. {MERGE}")
 
     def weights_for(self, base: Sequence[Weight]) -> list[Weight]:
         weights = []
@@ -94,16 +111,21 @@ class Adapters(WeightSource):
     def _add(self, name: str, folder: Path, scale: float) -> None:
         if not (settings := read_json_object(folder / CONFIG)):
             raise SpecguiError(f"{name} has no {CONFIG}. Name the folder of a PEFT LoRA adapter.")
-        merge = "Merge it into its model with peft, and load the result."
         if str(settings.get("peft_type", "LORA")).upper() != "LORA":
-            raise SpecguiError(f"{name} is a {str(settings['peft_type'])[:40]} adapter, not a LoRA. {merge}")
-        if variant := next((key for key in VARIANTS if settings.get(key) not in (None, False, "false")), None):
-            raise SpecguiError(f"{name} uses {variant}, which is not supported. {merge}")
+            raise SpecguiError(f"{name} is a {str(settings['peft_type'])[:40]} adapter, not a LoRA. {MERGE}")
+        if variant := next((key for key in VARIANTS if settings.get(key) not in (None, False, "false", [])), None):
+            raise SpecguiError(f"{name} uses {variant}, which is not supported. {MERGE}")
+        if (start := str(settings.get("init_lora_weights"))).lower() not in PLAIN_STARTS:
+            raise SpecguiError(
+                f"{name} was trained over weights that {start[:40]} had changed (init_lora_weights), so it does not "
+                f"fit the model's own. {MERGE}"
+            )
         file = TensorFile(next((folder / f for f in WEIGHT_FILES if (folder / f).is_file()), folder / WEIGHT_FILES[0]))
         for stored in file.shapes:
-            # peft saves the base weight of an adapted head along with the adapter.
-            if not re.search(r"\.(lora_[AB]|base_layer)\.weight$", stored):
-                raise SpecguiError(f"{name} changes {stored[:120]}, which is not a LoRA of a matrix. {merge}")
+            if stored.endswith(".lm_head.base_layer.weight"):
+                self._saved_heads[name] = file, stored
+            elif not stored.endswith((".lora_A.weight", ".lora_B.weight")):
+                raise SpecguiError(f"{name} changes {stored[:120]}, which is not a LoRA of a matrix. {MERGE}")
         modules = sorted({stored.rsplit(".", 2)[0] for stored in file.shapes if "vision_tower" not in stored})
         if not modules:
             raise SpecguiError(f"{name} holds no weights for a language model. Download it again.")
@@ -116,18 +138,22 @@ class Adapters(WeightSource):
                 fault = f"its {ours[:120]} has another size" if weight else f"this model has no {ours[:120]}"
                 raise SpecguiError(f"The adapter {name} is for {base}: {fault}. Load that model, or another adapter.")
             with blaming(folder / CONFIG):
-                own_scale = _scale(settings, ours, down[0])
+                own_scale = _scale(settings, module.removeprefix("base_model.model."), down[0])
             self._updates[weight.name].append(Update(file, module, first, scale * own_scale))
 
 
+def _same_rows(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    distances = (ours.float() - theirs.float()).norm(dim=1)
+    return bool((distances <= SAME_ROW * theirs.float().norm(dim=1) + 1e-3).all())
+
+
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
-    # peft takes these keys as patterns. Only plain endings are followed here: a pattern could take for ever.
-    patterns = {
-        key.lstrip("^").replace("\\.", "."): value for key, value in (settings.get("alpha_pattern") or {}).items()
-    }
-    if any(not re.fullmatch(r"[\w.]+", key) for key in patterns):
+    # peft takes these keys as patterns. Only plain names are followed here: a pattern could take for ever.
+    patterns = {key.replace("\\.", "."): value for key, value in (settings.get("alpha_pattern") or {}).items()}
+    if any(not re.fullmatch(r"\^?[\w.]+", key) for key in patterns):
         raise ValueError("alpha_pattern may only name modules")
-    alpha = next((v for key, v in patterns.items() if f".{module}".endswith(f".{key}")), settings.get("lora_alpha", 8))
+    matching = (value for key, value in patterns.items() if key == f"^{module}" or f".{module}".endswith(f".{key}"))
+    alpha = next(matching, settings.get("lora_alpha", 8))
     scale = float(alpha) / (math.sqrt(rank) if str(settings.get("use_rslora")).lower() == "true" else rank)
     if not math.isfinite(scale):
         raise ValueError("lora_alpha is not a number")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,14 +34,23 @@ NAMES = {
     "mlp.down_proj": "feed_forward.w2",
     "mlp.up_proj": "feed_forward.w3",
 }
+# Keys of params.json that change the model in ways that have no translation here.
+UNSUPPORTED = ("moe", "moe_args", "yarn", "llama_4_scaling", "use_qk_norm", "lora_args", "quantization_args")
+# What a running model works out for itself, and some scripts save.
+WORKED_OUT = re.compile(r"(rope\.freqs|freqs_cis|causal_mask|kv_cache\.[kv]_cache)$")
 
 
 def read_config(paths: Sequence[Path]) -> ModelConfig:
     folder = paths[0].parent
     if raw := read_json_object(folder / "config.json"):
-        return read_family(raw, folder / "config.json")
+        config = read_family(raw, folder / "config.json")
+        if config.tied_head and "output.weight" in TensorFile(paths[0]).shapes:
+            return replace(config, tied_head=False)  # Meta's code and gpt-fast's use it, whatever the config says
+        return config
     if not (params := read_json_object(folder / "params.json")):
         raise SpecguiError(f"{paths[0].name} holds no config. Put the model's config.json or params.json beside it.")
+    if key := next((key for key in UNSUPPORTED if params.get(key)), None):
+        raise SpecguiError(f"{folder / 'params.json'} sets {key}, which is not built in. Use a Hugging Face copy.")
     shapes = [TensorFile(path).shapes for path in paths]
     with blaming(paths[0]):
         # params.json gives these two only by way of a formula and the tokenizer.
@@ -63,7 +73,8 @@ def _translated(params: Raw, mlp_width: int, vocabulary: int) -> Raw:
         "original_max_position_embeddings": 8192,
     }
     return {
-        "model_type": "llama",
+        "model_type": "mistral" if params.get("sliding_window") else "llama",
+        "sliding_window": params.get("sliding_window"),
         "vocab_size": vocabulary,
         "hidden_size": params["dim"],
         "intermediate_size": mlp_width,
@@ -99,6 +110,10 @@ class MetaCheckpoint(Checkpoint):
                 raise unreadable(first.types[f"{stored}.weight"])
             shapes[name] = (len(range(shape[0])[rows]), *shape[1:])
         super().__init__(paths, config, shapes)
+        read = {f"{self._locate(name)[0]}.weight" for name in self._wanted}
+        read |= {f"{self._locate(name)[0]}.scales" for name in self._wanted if self.packing(name)}
+        unread = {name for shard in self._shards for name in shard.shapes} - read
+        self._refuse_unread(paths[0], [name for name in unread if not WORKED_OUT.search(name)])
 
     def packing(self, part: str) -> int | None:
         stored, first = self._locate(part)[0], self._shards[0]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -11,7 +11,7 @@ from typing import Literal
 from specgui.errors import SpecguiError
 from specgui.files import read_json_object
 from specgui.model import gguf_model, meta
-from specgui.model.checkpoint import Checkpoint, HuggingFaceCheckpoint
+from specgui.model.checkpoint import Checkpoint, HuggingFaceCheckpoint, has_own_head
 from specgui.model.config import ModelConfig
 from specgui.model.families import read_family, unreadable
 from specgui.model.gguf_file import GgufFile
@@ -43,6 +43,10 @@ class Stored:
     def gguf(self) -> GgufFile:
         return GgufFile(self.paths)
 
+    @cached_property
+    def _has_own_head(self) -> bool:
+        return self.format in SINGLE and has_own_head(self.paths)
+
     def read_config(self) -> ModelConfig:
         if self.format == "GGUF":
             return gguf_model.read_config(self.gguf)
@@ -52,11 +56,19 @@ class Stored:
             if (self.folder / "adapter_config.json").is_file():
                 raise SpecguiError(f"{self.folder} is a LoRA adapter. Name its base model, and give this to --lora.")
             raise SpecguiError(f"{self.folder} has no config.json. Name a model's folder, or a GGUF file.")
-        return read_family(raw, self.folder / "config.json")
+        config = read_family(raw, self.folder / "config.json")
+        if config.tied_head and self.is_whole and self._has_own_head:
+            return replace(config, tied_head=False)  # as transformers does
+        return config
 
     def open(self, config: ModelConfig) -> Checkpoint:
         if self.format == "GGUF":
             return gguf_model.GgufCheckpoint(self.gguf, config)
+        if config.tied_head and self._has_own_head:  # the config was read before the weights were downloaded
+            raise SpecguiError(
+                f"{self.folder} turns out to have its own lm_head.weight, though its config ties that to the "
+                "embedding. Load it again, and that head will be used."
+            )
         return (HuggingFaceCheckpoint if self.format in SINGLE else meta.MetaCheckpoint)(self.paths, config)
 
 
@@ -73,8 +85,16 @@ def recognise(path: Path, quant: str | None = None) -> Stored:
     if suffix == ".pth":
         return among(path.parent, [shard.name for shard in path.parent.glob("consolidated.*")])
     if suffix in (".safetensors", ".json") or path.name.startswith("pytorch_model"):
-        return recognise(path.parent)
+        found = recognise(path.parent)
+        if suffix == ".safetensors" and _is_alternative(path, found):
+            return Stored(path.parent, "safetensors", (path.name,))
+        return found
     return _gguf(path.parent, path.name)  # whatever its name: some programs keep them under a hash
+
+
+def _is_alternative(path: Path, usual: Stored) -> bool:
+    """Whether a file holds other weights than the folder's own, such as a fine-tune saved beside them."""
+    return path.name not in usual.names and path.name != "consolidated.safetensors"  # Mistral's second copy
 
 
 def among(folder: Path, names: Collection[str], quant: str | None = None) -> Stored:
