@@ -90,6 +90,7 @@ def test_the_plain_context_keeps_to_longropes_short_factors(tmp_path):
     folder = save_llama(tmp_path, **LONG_PHI)
     assert config_of(folder).plain_context == 160
     assert_like_transformers(folder, folder, context=160)
+    assert backend_for(folder, backend="transformers").capacity.context == 160
 
 
 def test_the_plain_context_of_other_scalings_is_their_whole_length(tiny, tmp_path):

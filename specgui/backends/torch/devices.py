@@ -14,6 +14,7 @@ from specgui.backends.torch.network import FP8
 from specgui.errors import SpecguiError
 
 Reduction = Callable[[torch.Tensor], torch.Tensor]
+AMD_WITH_INT4 = ("gfx90a", "gfx942", "gfx950")  # the only ones that torch builds its int4 kernel for
 
 
 def present_devices() -> list[str]:
@@ -34,14 +35,25 @@ def choose_device(name: str) -> torch.device:
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
+    if has_bfloat16(device):
+        return torch.bfloat16
+    # Without instructions for it, a CPU is slower in either half format than in float32.
+    return torch.float32 if device.type == "cpu" else torch.float16
+
+
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    elif device.type == "mps":
-        native = torch.backends.mps.is_macos_or_newer(14, 0)
-    else:
-        # Without instructions for it, a CPU is slower in either half format than in float32.
-        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
-    return torch.bfloat16 if native else torch.float16
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def has_int4_kernel(device: torch.device) -> bool:
+    """On a GPU it multiplies in bfloat16, and so needs that."""
+    if device.type == "cuda" and torch.version.hip:
+        return torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0] in AMD_WITH_INT4
+    return device.type == "cpu" or has_bfloat16(device)
 
 
 def free_memory(device: torch.device) -> int:

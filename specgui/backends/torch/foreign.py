@@ -17,7 +17,7 @@ from specgui.errors import SpecguiError, how_to_install
 from specgui.files import read_json_object
 from specgui.memory import is_out_of_memory
 from specgui.model import hub
-from specgui.model.checkpoint import TensorFile
+from specgui.model.checkpoint import HARMLESS, TensorFile, listing
 from specgui.model.config import ModelConfig
 from specgui.model.families import refuse_quantized
 from specgui.model.stored import SINGLE, Stored
@@ -55,12 +55,16 @@ class ForeignMaker(TorchMaker):
         width, heads = number("hidden_size", 64), number("num_attention_heads", 1)
         shape = number("num_hidden_layers", 1), heads, number("num_key_value_heads", heads), width // heads
         context, window = number("max_position_embeddings", 2048), number("sliding_window", 0)
-        return ModelConfig(text.vocab_size, width, width, *shape, context, window=window)
+        # Past this length LongRoPE changes its factors in mid-reply, which would spoil the keys that are cached.
+        if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+            context = min(context, rope.get("original_max_position_embeddings") or context)
+        is_gemma = "gemma" in text.model_type
+        return ModelConfig(text.vocab_size, width, width, *shape, context, window=window, overflows_float16=is_gemma)
 
     def memory_needed(self, model: Model) -> int:
         files = [TensorFile(path) for path in model.stored.paths] if model.stored.is_whole else []
         weights = sum(torch.Size(shape).numel() for file in files for shape in file.shapes.values())
-        return (weights + model.config.cache_values(model.capacity.slots)) * self.dtype.itemsize
+        return (weights + model.config.cache_values(model.capacity.slots)) * self.dtype_of(model).itemsize
 
     def fetch(self, model: Model, report: Report) -> None:
         if model.capacity.context > model.config.trained_context:
@@ -68,20 +72,23 @@ class ForeignMaker(TorchMaker):
         hub.fetch_weights(model.name, model.stored, report)
         for path in model.stored.paths:
             TensorFile(path)
+        self._note_fallbacks(model)
 
     def build(self, model: Model, report: Report) -> TorchBackend:
         from transformers import AutoModelForCausalLM
 
         self.claim_thread()
         report("Reading weights", None)
-        load = AutoModelForCausalLM.from_pretrained
-        network, outcome = _explained(load, model.stored, dtype=self.dtype, weights_only=True, output_loading_info=True)
+        load, dtype = AutoModelForCausalLM.from_pretrained, self.dtype_of(model)
+        network, outcome = _explained(load, model.stored, dtype=dtype, weights_only=True, output_loading_info=True)
         if missing := sorted(outcome["missing_keys"]):
             raise SpecguiError(f"The weights of {model.name} lack {missing[0]}. Name a model that writes text.")
+        if unread := [name for name in outcome["unexpected_keys"] if not HARMLESS.search(name)]:
+            self.notices.append(f"{model.name} has {listing(unread)}, which transformers leaves out.")
         network = network.to(self.device).eval()
         tokens = torch.zeros((model.capacity.slots + 1, 2), dtype=torch.int64, device=self.device)
         weight_bytes = sum(weight.nbytes for weight in network.parameters())
-        description = f"{devices.name_of(self.dtype)}, transformers on {self.device}"
+        description = f"{devices.name_of(dtype)}, transformers on {self.device}"
         recomputing, caching = (
             TorchBackend(model.config, kind(network), model.capacity, [tokens], weight_bytes, description)
             for kind in (Recomputing, Caching)

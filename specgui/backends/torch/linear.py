@@ -45,13 +45,20 @@ class Int8(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.pad(x, (0, self.padding))
-        if x.device.type == "cuda":  # Inductor fuses the widening into the product
-            y = functional.linear(x, self.weight.to(x.dtype)) * self.scales
+        if x.device.type == "cuda":
+            y = widened_product(x, self.weight, self.scales)
         elif x.device.type == "cpu":  # only the bfloat16 kernel is vectorized
             y = torch._weight_int8pack_mm(x.bfloat16(), self.weight, self.scales).to(x.dtype)
         else:
             y = torch._weight_int8pack_mm(x, self.weight, self.scales)
         return y[:, : self.outputs]
+
+
+def widened_product(x: Tensor, levels: Tensor, scales: Tensor) -> Tensor:
+    """Inductor fuses the widening into the product."""
+    if x.dtype == torch.float16:  # sums of unscaled levels, each up to 127, would pass its largest number
+        return functional.linear(x, levels.to(x.dtype) * scales[:, None])
+    return functional.linear(x, levels.to(x.dtype)) * scales
 
 
 class Int4(nn.Module):
@@ -108,6 +115,10 @@ def _format_of(weight: Weight, quantize: str, source: WeightSource | None) -> st
         return quantize
     bits = {bits_of(source and source.packing(part) or 0) for part in weight.parts}
     return "none" if bits == {0} else "copied" if bits == {4} else "int8"
+
+
+def needs_int4_kernel(weight: Weight, quantize: str, source: WeightSource | None) -> bool:
+    return _format_of(weight, quantize, source) in ("int4", "copied")
 
 
 def bytes_of(weight: Weight, dtype: torch.dtype, quantize: str, source: WeightSource | None) -> int:

@@ -21,8 +21,12 @@ class TorchMaker(Maker):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__(options)
         self.device = devices.choose_device(options.device)
-        self.dtype = devices.choose_dtype(options.dtype, self.device)
-        self.cache_dtype = devices.cache_dtype(options.cache_dtype, self.dtype)
+        # A model that is spread over GPUs has one type and one format, so the oldest of them decides.
+        is_spread = self.device.type == "cuda" and (options.gpu_split or options.tensor_parallel > 1)
+        used = [torch.device(name) for name in devices.present_devices()[:-1]] if is_spread else [self.device]
+        self._usual_dtype = devices.choose_dtype(options.dtype, min(used, key=devices.has_bfloat16))
+        self._has_int4 = all(map(devices.has_int4_kernel, used))
+        self.cache_dtype = devices.cache_dtype(options.cache_dtype, self._usual_dtype)  # the target's, after `fetch`
         self._beside_target = 0  # bytes that the draft takes on the first device
         if options.gpu_split and (options.tensor_parallel > 1 or options.compile or options.compile_prefill):
             raise SpecguiError("--gpu-split cannot go with --tensor-parallel or compiling. Leave one out.")
@@ -40,7 +44,8 @@ class TorchMaker(Maker):
     def default_model(self) -> str:
         if self.device.type == "cpu":
             return super().default_model()
-        size = {"int8": 1.2, "int4": 0.8}.get(self.options.quantize, self.dtype.itemsize)
+        sizes = {"int8": 1.2, "int4": 0.8 if self._has_int4 else 1.2}
+        size = sizes.get(self.options.quantize, self._usual_dtype.itemsize)
         return catalog.gpu_default(self.available_memory(), size)
 
     def available_memory(self) -> int:
@@ -49,7 +54,14 @@ class TorchMaker(Maker):
     def measure_bandwidth(self) -> float:
         return devices.copy_bandwidth(self.device, 512 if self.device.type == "cpu" else 1024)
 
+    def dtype_of(self, model: Model) -> torch.dtype:
+        if self.options.dtype == "auto" and self._would_overflow(model):
+            return torch.float32
+        return self._usual_dtype
+
     def quantization(self, model: Model) -> Quantization:
+        if self._lacks_int4_for(model):
+            return "int8"
         wanted = super().quantization(model)
         return "int8" if wanted == "auto" and self._is_sharded(model) else wanted  # a cut may fall inside a group
 
@@ -75,13 +87,16 @@ class TorchMaker(Maker):
         if model.stored.format == "export":
             exporting.check(model, self.options, self.device)
             return
-        attention = self.options.attention
-        if not devices.has_attention_kernel(attention, self.device, self.dtype, model.config.head_size):
+        attention, dtype = self.options.attention, self.dtype_of(model)
+        if not devices.has_attention_kernel(attention, self.device, dtype, model.config.head_size):
             raise SpecguiError(
                 f"torch has no {attention} attention kernel that takes a mask on {self.device.type} "
-                f"in {devices.name_of(self.dtype)}, and draft trees need one. Use --attention auto or math."
+                f"in {devices.name_of(dtype)}, and draft trees need one. Use --attention auto or math."
             )
         super().fetch(model, report)
+        self._note_fallbacks(model)
+        if not model.is_draft:
+            self.cache_dtype = self._cache_dtype_of(model)
 
     def build(self, model: Model, report: Report) -> TorchBackend:
         self.claim_thread()
@@ -89,7 +104,7 @@ class TorchMaker(Maker):
             return exporting.open_package(model, self.device)
         options, quantize = self.options, self.quantization(model)
         weights = {"none": "", "auto": "weights as stored, "}.get(quantize, f"{quantize} weights, ")
-        description = f"{weights}{devices.name_of(self.dtype)}, torch on "
+        description = f"{weights}{devices.name_of(self.dtype_of(model))}, torch on "
         backend: TorchBackend
         if self._is_sharded(model):
             from specgui.backends.torch.parallel import ParallelBackend
@@ -98,7 +113,7 @@ class TorchMaker(Maker):
         else:
             is_split = options.gpu_split and not model.is_draft
             network = self._split_network(model, report) if is_split else self.network(model, report)
-            cache = empty_cache(model.config, model.capacity.slots, self.cache_dtype, network.layer_devices)
+            cache = empty_cache(model.config, model.capacity.slots, self._cache_dtype_of(model), network.layer_devices)
             description += " and ".join(dict.fromkeys(map(str, network.layer_devices)))
             backend = TorchBackend(
                 model.config, network, model.capacity, cache, network.weight_bytes, description, options.attention
@@ -115,13 +130,39 @@ class TorchMaker(Maker):
             torch.cuda.set_device(self.device)
 
     def network(self, model: Model, report: Report) -> Network:
-        return Network(model.config, model.source, self.device, self.dtype, self.quantization(model), report)
+        return Network(model.config, model.source, self.device, self.dtype_of(model), self.quantization(model), report)
 
     def shard(self, model: Model, rank: int, sum_ranks: devices.Reduction, report: Report) -> Network:
         """Only rank 0 needs logits, so only it has the head."""
         ranks, part = self.options.tensor_parallel, Part(range(model.config.layers), rank == 0)
         config, source = shard_config(model.config, rank, ranks), Shard(model.source, model.config, rank, ranks)
-        return Network(config, source, self.device, self.dtype, self.quantization(model), report, part, sum_ranks)
+        dtype, quantize = self.dtype_of(model), self.quantization(model)
+        return Network(config, source, self.device, dtype, quantize, report, part, sum_ranks)
+
+    def _cache_dtype_of(self, model: Model) -> torch.dtype:
+        return devices.cache_dtype(self.options.cache_dtype, self.dtype_of(model))
+
+    def _would_overflow(self, model: Model) -> bool:
+        return model.config.overflows_float16 and self._usual_dtype == torch.float16
+
+    def _lacks_int4_for(self, model: Model) -> bool:
+        if self._has_int4:
+            return False
+        wanted, source = super().quantization(model), model.known_source
+        return any(linear.needs_int4_kernel(weight, wanted, source) for weight in weights_of(model.config))
+
+    def _note_fallbacks(self, model: Model) -> None:
+        if self._would_overflow(model) and self.options.dtype == "auto":
+            self.notices.append(
+                f"{model.name} overflows float16, and this GPU has no bfloat16, so it runs in float32. "
+                "That takes twice the memory for the cache, and for weights that are not quantized."
+            )
+        elif self._would_overflow(model):
+            self.notices.append(f"{model.name} overflows float16, and may write nonsense. Leave out --dtype.")
+        if self._lacks_int4_for(model):
+            self.notices.append(
+                f"torch has no 4-bit kernel for this GPU, so {model.name} runs with int8 weights, in more memory."
+            )
 
     def _is_sharded(self, model: Model) -> bool:
         return self.options.tensor_parallel > 1 and not model.is_draft
@@ -132,9 +173,9 @@ class TorchMaker(Maker):
         return self.options.compile_prefill or (usual if self.options.compile is None else self.options.compile)
 
     def _part_memory(self, model: Model, part: Part) -> int:
-        quantize, source = self.quantization(model), model.known_source
-        weights = sum(linear.bytes_of(w, self.dtype, quantize, source) for w in weights_of(model.config, part))
-        cache = model.config.cache_values(model.capacity.slots) * self.cache_dtype.itemsize
+        dtype, quantize, source = self.dtype_of(model), self.quantization(model), model.known_source
+        weights = sum(linear.bytes_of(w, dtype, quantize, source) for w in weights_of(model.config, part))
+        cache = model.config.cache_values(model.capacity.slots) * self._cache_dtype_of(model).itemsize
         return weights + cache * len(part.layers) // model.config.layers
 
     def _plan(self, model: Model, reclaimable: int = 0) -> list[tuple[torch.device, Part]]:
@@ -152,10 +193,7 @@ class TorchMaker(Maker):
         return [(home, part) for home, part in zip(homes, split.parts_of(counts), strict=True) if part.layers]
 
     def _split_network(self, model: Model, report: Report) -> split.Stages:
-        quantize = self.quantization(model)
+        dtype, quantize = self.dtype_of(model), self.quantization(model)
         return split.Stages(
-            [
-                Network(model.config, model.source, d, self.dtype, quantize, report, part)
-                for d, part in self._plan(model)
-            ]
+            [Network(model.config, model.source, d, dtype, quantize, report, part) for d, part in self._plan(model)]
         )
