@@ -3,7 +3,6 @@
 Libraries are imported where they are used, so that the engine runs with nothing but torch.
 """
 
-import codecs
 import json
 import os
 from collections.abc import Iterator
@@ -13,9 +12,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from specgui.errors import SpecguiError
+from specgui.errors import InputError, SpecguiError
 
 PACKAGE = Path(__file__).parent
+# With a second code page to choose from, about one short Western text in a hundred is read in the wrong one.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def cache_folder() -> Path:
@@ -54,25 +55,40 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
-def read_text(path: Path, limit: int) -> str:
-    """Read a file as people save it: UTF-8 or UTF-16, with any line ends. `limit` is in bytes."""
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise SpecguiError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return decode_text(data, path.name, limit)
+    _refuse_if_large(data, path.name, limit)
+    return data
+
+
+def read_text(path: Path, limit: int) -> str:
+    """Read a file as people save it: in one of ENCODINGS, with any line ends. `limit` is in bytes."""
+    return decode_text(read_bytes(path, limit), path.name, limit)
 
 
 def decode_text(data: bytes, name: str, limit: int) -> str:
+    import chardet
+
+    _refuse_if_large(data, name, limit)
+    # chardet names no encoding for what has many control characters, as a coloured log in UTF-8 does.
+    encoding = chardet.detect(data, max_bytes=limit, include_encodings=ENCODINGS)["encoding"] or "utf-8"
+    not_text = f"{name} is a binary file, or text in an unknown encoding. If it is text, save it as UTF-8."
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(not_text) from error
+    if "\0" in text:
+        raise InputError(not_text)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _refuse_if_large(data: bytes, name: str, limit: int) -> None:
     if len(data) > limit:
         raise SpecguiError(f"{name} is larger than the limit of {limit:,} bytes. Use a smaller file.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SpecguiError(f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -80,8 +96,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
-        content = json.loads(read_text(path, 64 << 20))
-    except (json.JSONDecodeError, RecursionError) as error:
+        # As bytes, which must be Unicode: a damaged byte in a model's file is no sign of a code page.
+        content = json.loads(read_bytes(path, 64 << 20))
+    except (ValueError, RecursionError) as error:
         raise SpecguiError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from error
     if not isinstance(content, dict):
         raise SpecguiError(f"{path} should hold a JSON object. Mend it or download it again.")
