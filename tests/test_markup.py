@@ -5,11 +5,19 @@ import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_all_lexers, get_lexer_by_name
 
+from specgui.ui import drawing
+from specgui.ui.drawing import MATH_ATTRIBUTES, MATH_TAGS, Drawer
 from specgui.ui.feeds import Feed
-from specgui.ui.markup import MATH_ATTRIBUTES, MATH_TAGS, render_markdown, render_typed
+from specgui.ui.markup import LONGEST_DRAWN, render_markdown, render_typed
 
 TAGS = MATH_TAGS | set(
     "p br em strong s code pre div span button a ul ol li blockquote hr h1 h2 h3 h4 h5 h6 "
@@ -62,10 +70,10 @@ class Elements(HTMLParser):
 
 
 def test_no_mix_of_fragments_gets_past_the_allowed_elements():
-    chance = random.Random(0)
+    chance, draw = random.Random(0), Drawer()  # in this process, so that a failure is not hidden as plain text
     for _ in range(4000):
         text = "".join(chance.choices(FRAGMENTS, k=chance.randint(1, 9)))
-        for html in (render_markdown(text), render_markdown(f"$${text}$$"), render_typed(f"{text}\n```\n{text}")):
+        for html in (draw(text, True), draw(f"$${text}$$", True), draw(f"{text}\n```\n{text}", False)):
             for tag, attributes in Elements(html).found:
                 assert tag in TAGS and attributes.keys() <= ATTRIBUTES, text
                 assert attributes.get("href", "http://").startswith("http://"), text
@@ -103,6 +111,72 @@ def test_code_keeps_its_indentation_while_still_open():
     assert Elements(render_markdown("```python\n    if a < b:\n        pass")).text.endswith(
         "    if a < b:\n        pass\n"
     )
+
+
+# Pygments' C lexer would take minutes over this.
+COSTLY_CODE = "int\n" + " " * 39_000 + "\n"
+MACROS = [rf"\def\{name}{{" + rf"\{inner}" * 9 + "}" for name, inner in pairwise("abcdefghi")]
+COSTLY_FORMULA = "".join(MACROS) + r"\a"
+
+
+@pytest.mark.parametrize("render", [render_markdown, render_typed])
+def test_code_that_is_costly_to_colour_is_left_plain_and_the_rest_is_coloured(render):
+    html = render(f"```c\n{COSTLY_CODE}```\n```c\nreturn 0;\n```\n")
+    assert f"<code>{COSTLY_CODE}</code>" in html and '<span class="k">return</span>' in html
+
+
+def test_a_formula_whose_macros_multiply_is_shown_as_its_source():
+    html = render_markdown(f"$${COSTLY_FORMULA}$$\n\n$\\frac{{a}}{{b}}$")
+    assert f"<code>{COSTLY_FORMULA}</code>" in html and "<mfrac>" in html
+
+
+def test_a_message_has_one_allowance_for_all_its_blocks(monkeypatch):
+    clock = iter(range(1000))  # a second for each block
+    monkeypatch.setattr(drawing, "time", SimpleNamespace(process_time=lambda: next(clock)))
+    monkeypatch.setattr(drawing, "within", lambda seconds, step: step())
+    drawn = Elements(Drawer()("".join(f"```c\nreturn {number};\n```\n" for number in range(100)), True))
+    assert drawn.found.count(("span", {"class": "k"})) == 2 and "return 99;" in drawn.text
+
+
+def test_a_growing_reply_converts_each_formula_once(monkeypatch):
+    convert, drawer = Mock(wraps=drawing.convert_to_element), Drawer()
+    monkeypatch.setattr(drawing, "convert_to_element", convert)
+    monkeypatch.setattr(drawing, "within", lambda seconds, step: step())
+    for count in range(20):
+        drawer("".join(f"$x_{{{number}}}$ " for number in range(count + 1)), True)
+    assert convert.call_count == 20
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param("$$a\n\n" * 30_000, id="open formulas", marks=pytest.mark.slow),
+        pytest.param(("|a" * 250 + "|\n" + "|-" * 250 + "|\n" + "a\n" * 250 + "\n") * 5, id="sparse tables"),
+        pytest.param("[a]: http://" + "x" * 20_000 + "\n\n" + "[a] <b> " * 5000, id="link references"),
+    ],
+)
+def test_markdown_that_costs_more_than_its_length_is_shown_as_text(text):
+    drawn = Elements(render_markdown(text))
+    assert drawn.text.startswith("Not formatted: it") and drawn.text.endswith(text)
+    assert render_markdown("*a*") == "<p><em>a</em></p>\n"
+
+
+@pytest.mark.parametrize("render", [render_markdown, render_typed])
+def test_only_the_start_of_a_huge_message_is_formatted_and_none_is_lost(render):
+    section = "```c\nreturn 0;\n```\n" + "word " * 196 + "\n"  # 1,000 characters
+    html = render(section * 2000 + "<the end>")
+    assert html.count('class="k"') == LONGEST_DRAWN // len(section)
+    assert html.count("word") == 196 * 2000 and "&lt;the end&gt;" in html
+
+
+@pytest.mark.slow
+def test_ordinary_code_is_within_the_allowance_in_every_language():
+    """Some lexers first load others, and that counts against a block's time."""
+    code = '<?php if (a < 1) { return "b"; } ?>\n<style>a {}</style><script>let c = 2;</script>\n'
+    for _, aliases, _, _ in get_all_lexers(plugins=False):
+        for name in aliases[:1]:
+            expected = highlight(code, get_lexer_by_name(name), HtmlFormatter(nowrap=True))
+            assert expected in render_markdown(f"```{name}\n{code}```"), name
 
 
 def test_a_feed_rebuilds_each_drawing_in_javascripts_units():
