@@ -8,6 +8,7 @@ import os
 import random
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from rewriting import save_gguf, save_meta
@@ -24,6 +25,7 @@ from specgui.model.hub import find_local
 from specgui.progress import report_nothing
 from specgui.serving.access import Access
 from specgui.settings import ModelOptions, ServerOptions, Settings
+from specgui.store import pdf
 from specgui.store.attachments import read_attachment
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import read_import
@@ -32,6 +34,7 @@ from specgui.store.presets import read_preset
 from specgui.text.formats import Message
 from specgui.ui.markup import render_markdown
 from specgui.ui.transcript import render_message
+from specgui.workers import Workers
 
 SAMPLES = ROOT / "tests/samples"
 ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 60)), os.environ.get("FUZZ_SEED", "")
@@ -117,12 +120,15 @@ def test_files_that_users_write(tmp_path, sample, read):
     assert hunt_in_file(path, lambda: read(path))
 
 
-def test_other_files_that_users_bring(tmp_path):
-    chats, pdf = tmp_path / "chats.jsonl", pdf_with(tmp_path / "a.pdf", "Tides")
+def test_other_files_that_users_bring(tmp_path, monkeypatch):
+    chats, paper = tmp_path / "chats.jsonl", pdf_with(tmp_path / "a.pdf", "Tides")
+    chat = {"system": [{"text": "S"}], "messages": [{"role": "user", "name": "N", "content": [{"text": "Hi"}]}]}
     for read in (read_chats, import_and_show):
-        chats.write_text(json.dumps({"messages": [{"role": "user", "content": [{"text": "Hi"}]}], "turns": ["a"]}))
+        chats.write_text(json.dumps(chat | {"turns": ["a"]}))
         assert hunt_in_file(chats, lambda read=read: read(chats))
-    assert hunt_in_file(pdf, lambda: read_attachment(pdf))
+    shared = Workers(pdf._extract, most=1, patience=0)  # a process for each round would take a minute
+    monkeypatch.setattr(pdf, "Worker", lambda job: SimpleNamespace(run=shared.run, close=lambda: None))
+    assert hunt_in_file(paper, lambda: read_attachment(paper))
     remembered = shutil.copy(SAMPLES / "model-options-1.json", tmp_path / "model-options.json")
     assert not hunt_in_file(remembered, lambda: RememberedOptions(tmp_path).get("owner/model"))
 

@@ -1,19 +1,25 @@
 """Conversations, their import and export, and attachments."""
 
+import gzip
 import json
 import sqlite3
 from contextlib import closing
 
 import pytest
 from pypdf import PdfWriter
-from support import ROOT, pdf_with
+from pypdf.generic import DecodedStreamObject, NameObject
+from support import ROOT, pdf_with, user
 
 from specgui import SpecguiError
-from specgui.store import exchange
+from specgui.bench.prompts import read_chats
+from specgui.files import read_json_object
+from specgui.settings import Settings
+from specgui.store import exchange, pdf
 from specgui.store.attachments import read_attachment
 from specgui.store.conversations import SCHEMA_VERSION, Conversations
 
 SAMPLES = ROOT / "tests/samples"
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 OPENAI = [
     {"role": "system", "content": "S"},
     {"role": "user", "content": "Q é"},
@@ -61,7 +67,7 @@ def test_markdown_is_raw_text(tmp_path):
     assert exchange.file_name('../a "b"\n', ".md") == "chat-a-b.md"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize(
     ("text", "count"),
     [
@@ -81,6 +87,69 @@ def test_other_formats(tmp_path, text, count, encoding):
     assert read == [("S", "Q é", [("user", "Q é"), ("assistant", "A")])] * count
 
 
+def from_import(tmp_path, entry):
+    ((conversation, messages),) = imported(tmp_path, json.dumps(entry))
+    return [("system", conversation.system_prompt), *((message.role, message.content) for message in messages)]
+
+
+def from_benchmark(tmp_path, entry):
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(entry))
+    return [(message["role"], message["content"]) for message in read_chats(tmp_path / "prompts.jsonl")[0]]
+
+
+@pytest.mark.parametrize(
+    ("read", "chat"),
+    [
+        (from_import, {"conversations": [{"from": "human", "value": "Q"}]}),
+        (from_import, {"messages": user("Q"), "tools": "[]", "images": []}),
+        (from_benchmark, {"messages": user("Q")}),
+        (from_benchmark, {"prompt": "Q"}),
+        (from_benchmark, {"turns": ["Q"]}),
+    ],
+)
+@pytest.mark.parametrize(
+    "system",
+    [
+        {"system": "S\nT"},
+        {"system_prompt": "S\nT", "system": None},
+        {"systemPrompt": "S\nT"},
+        {"System Message": "S\nT", "system": "S\nT"},
+        {"system": [{"type": "text", "text": "S"}, {"type": "text", "text": "T"}]},
+    ],
+)
+def test_a_system_prompt_beside_the_messages_is_kept(tmp_path, read, chat, system):
+    assert read(tmp_path, chat | system) == [("system", "S\nT"), ("user", "Q")]
+
+
+@pytest.mark.parametrize("read", [from_import, from_benchmark])
+def test_names_and_reasoning_are_kept_and_a_repeated_system_prompt_is_not_doubled(tmp_path, read):
+    messages = [OPENAI[0], user("Q")[0] | {"name": "Ann"}, OPENAI[2] | {"reasoning_content": "R"}]
+    expected = [("system", "S"), ("user", "Ann: Q"), ("assistant", "<think>\nR\n</think>\n\nA")]
+    assert read(tmp_path, {"system": "S", "messages": messages}) == expected
+
+
+@pytest.mark.parametrize("read", [from_import, from_benchmark])
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"system": [{"type": "image"}]}, "`system` needs to be text"),
+        ({"system_prompt": 7}, "`system_prompt` needs to be text"),
+        ({"tools": [{"type": "function"}]}, "it has `tools`"),
+        ({"image": "cat.png"}, "it has `image`"),
+        ({"messages": [*OPENAI[:2], OPENAI[2] | {"tool_calls": [{"id": "1"}]}]}, "message 3 has `tool_calls`"),
+    ],
+)
+def test_what_the_model_cannot_be_given_is_refused_by_name(tmp_path, read, entry, cause):
+    with pytest.raises(SpecguiError, match=cause):
+        read(tmp_path, {"messages": user("Q")} | entry)
+
+
+def test_the_most_candidates_are_the_most_samples():
+    Settings.parse({"n": exchange.MOST_CANDIDATES})
+    with pytest.raises(SpecguiError):
+        Settings.parse({"n": exchange.MOST_CANDIDATES + 1})
+
+
 def ours(change):
     content = json.loads((SAMPLES / "conversation-1.json").read_text("utf-8"))
     change(content)
@@ -98,6 +167,7 @@ def ours(change):
         (lambda: json.dumps([SHAREGPT, {"conversations": [{"from": "gpt"}]}]), "conversation 2: message 1 needs text"),
         (lambda: ours(lambda c: c.update(version=2)), "Upgrade"),
         (lambda: ours(lambda c: c.update(current="gone")), "`current`"),
+        (lambda: ours(lambda c: c.update(candidates=[c["current"]] * 2)), "`candidates`.*once"),
         (lambda: ours(lambda c: c.update(settings={"top_p": 5})), "top_p cannot be 5"),
         (lambda: ours(lambda c: c["messages"][0].update(parent=c["messages"][1]["id"])), "message 1 needs"),
         (lambda: ours(lambda c: c["messages"][1]["marks"][0].update(origin='"><b>')), "message 2, marks.0.origin"),
@@ -142,10 +212,59 @@ def test_a_database_that_cannot_be_used_is_left_untouched(tmp_path, kind):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_text_attachment(tmp_path, encoding):
     (tmp_path / "a.py").write_text("if é:\n    pass\n", encoding, newline="\r\n")
     assert read_attachment(tmp_path / "a.py").text == "if é:\n    pass\n"
+
+
+def attached(tmp_path, data):
+    (tmp_path / "file.csv").write_bytes(data)
+    return read_attachment(tmp_path / "file.csv").text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["name;price\nMüller;3,50 €\n", "café", "naïve", "ÀÉÎ", "°±", "It’s “£5”", "Ærø", "x," * 200_000 + "é."],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_windows_1252_is_never_taken_for_another_script(tmp_path, text):
+    assert attached(tmp_path, text.encode("cp1252")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["name,price\nMüller,3\n", "Привет, мир\n", "这是一个简短的中文句子\n"])
+def test_utf_16_needs_no_mark(tmp_path, text, encoding):
+    assert attached(tmp_path, text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["é", "\x1b[31mred\x1b[0m\n", "a\x01b\x01c", "GIF89a is a format", "~{ab~}", "+AGE-", "# coding: cp1252\né"]
+    + ['<meta charset="utf-16"> e', "x" * 300_000 + "é"],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_utf_8_is_always_utf_8(tmp_path, text):
+    assert attached(tmp_path, text.encode()) == text
+
+
+def test_a_damaged_byte_in_a_models_file_is_not_read_as_a_code_page(tmp_path):
+    (tmp_path / "config.json").write_bytes(b'{"eos_token": "\xef\xbd>"}')
+    with pytest.raises(SpecguiError, match="config.json is not valid JSON"):
+        read_json_object(tmp_path / "config.json")
+
+
+def test_a_small_pdf_that_unpacks_to_endless_work_is_refused(tmp_path, monkeypatch):
+    writer, drawing = PdfWriter(pdf_with(tmp_path / "a.pdf", "Tides")), DecodedStreamObject()
+    drawing.set_data(b"BT () Tj ET " * 100_000)
+    first, shared = writer.pages[0], writer._add_object(drawing.flate_encode())
+    for _ in range(60):  # half a minute of work or more, and no text to show for it
+        page = writer.add_blank_page()
+        page[NameObject("/Contents")], page[NameObject("/Resources")] = shared, first.raw_get("/Resources")
+    writer.write(tmp_path / "endless.pdf")
+    monkeypatch.setattr(pdf, "LEAST_SECONDS", 0.5)
+    with pytest.raises(SpecguiError, match="endless.pdf cannot be read as a PDF .it takes more than"):
+        read_attachment(tmp_path / "endless.pdf")
 
 
 def test_pdfs(tmp_path):
@@ -163,7 +282,10 @@ def test_pdfs(tmp_path):
     ("content", "cause"),
     [
         (b"\x89PNG\0\0", "binary"),
-        (b"caf\xe9", "Save it as UTF-8"),
+        (gzip.compress(b"text", mtime=0), "binary"),
+        (b"\xff\xd8\xff\xe0" + bytes(range(1, 256)), "binary"),
+        (b"text, and then " * 99 + b"\0", "binary"),
+        ("Größe und Maß".encode()[:-1], "save it as UTF-8"),
         (b"", "no text"),
         (b"%PDF-1.4 junk", "as a PDF"),
         (b"x" * (11 << 20), "10 MB"),

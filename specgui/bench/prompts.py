@@ -7,8 +7,9 @@ from typing import Any
 
 from specgui.errors import InputError, SpecguiError
 from specgui.files import read_text
+from specgui.store.foreign_chats import fields_of, read_turns
 from specgui.text.formats import ChatFormat, Message
-from specgui.text.prompts import read_messages
+from specgui.text.messages import read_messages
 
 Chat = list[dict[str, str]]
 
@@ -36,17 +37,16 @@ def read_chats(path: Path) -> list[Chat]:
     return chats
 
 
-def _chat(entry: Any) -> Any:
-    fields = (
-        {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {"prompt": entry}
-    )
-    if isinstance(fields.get("messages"), list):
-        return fields["messages"]
-    turns = fields.get("turns")
-    text = turns[0] if isinstance(turns, list) and turns else fields.get("prompt")
-    if not isinstance(text, str):
-        raise InputError("It needs `prompt` (text), `turns` (a list of texts) or `messages`.")
-    return asking(text)
+def _chat(entry: Any) -> Chat:
+    fields = fields_of(entry) if isinstance(entry, dict) else {"prompt": entry}
+    messages = fields.get("messages")
+    if not isinstance(messages, list):
+        turns = fields.get("turns")
+        text = turns[0] if isinstance(turns, list) and turns else fields.get("prompt")
+        if not isinstance(text, str):
+            raise InputError("It needs `prompt` (text), `turns` (a list of texts) or `messages`.")
+        messages = asking(text)
+    return [turn._asdict() for turn in read_turns(fields, messages)]
 
 
 def chat_of_length(tokens: int, chat_format: ChatFormat) -> Chat:

@@ -11,16 +11,13 @@ from pydantic import ValidationError
 from specgui.errors import InputError, SpecguiError
 from specgui.files import is_version, read_text
 from specgui.settings import Settings
+from specgui.store.foreign_chats import fields_of, read_turns
 from specgui.store.records import Conversation, Message, Outline, new_id
-from specgui.text.prompts import clean
+from specgui.text.messages import clean
 
 FORMAT, FORMAT_VERSION = "specgui-conversation", 1
 LARGEST_IMPORT = 50 << 20
-SPEAKERS = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
-}
+MOST_CANDIDATES = 32  # the highest `n`
 
 Whole = tuple[Conversation, list[Message]]
 
@@ -84,40 +81,25 @@ def _entries(text: str, name: str) -> Iterator[tuple[str, Any]]:
             yield place, value
 
 
-def _folded(entry: Any) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-
-
 def _is_message(entry: Any) -> bool:
-    return bool(_folded(entry).keys() & {"role", "from"})
+    return bool(fields_of(entry).keys() & {"role", "from"})
 
 
 def _read_one(entry: Any) -> Whole:
-    fields: dict[str, Any] = {"messages": entry} if isinstance(entry, list) else _folded(entry)
+    fields: dict[str, Any] = {"messages": entry} if isinstance(entry, list) else fields_of(entry)
     if fields.get("format") == FORMAT:
         return _read_ours(fields)
-    turns = fields.get("messages", fields.get("conversations"))
-    if not isinstance(turns, list):
+    listed = fields.get("messages") or fields.get("conversations", fields.get("messages"))
+    if not isinstance(listed, list):
         raise InputError("this is not a conversation. It needs a `messages` or `conversations` list.")
-    system = [fields["system"]] if isinstance(fields.get("system"), str) else []
+    system: list[str] = []
     messages: list[Message] = []
-    for number, turn in enumerate(map(_folded, turns), 1):
-        role, text = (
-            SPEAKERS.get(str(turn.get("role", turn.get("from"))).strip().lower()),
-            turn.get("content", turn.get("value")),
-        )
-        if isinstance(text, list) and all(isinstance(_folded(part).get("text"), str) for part in text):
-            text = "\n".join(_folded(part)["text"] for part in text)
-        if not role:
-            raise InputError(f"message {number} needs a role of system, user or assistant (or human or gpt).")
-        if not isinstance(text, str):
-            raise InputError(f"message {number} needs text in `content` or `value`.")
+    for role, text in read_turns(fields, listed):
         if role == "system":
             system.append(text)
         else:
-            messages.append(
-                Message.model_validate({"role": role, "content": text, "parent": messages[-1].id if messages else None})
-            )
+            parent = messages[-1].id if messages else None
+            messages.append(Message.model_validate({"role": role, "content": text, "parent": parent}))
     if not messages:
         raise InputError("this conversation has no messages.")
     title = fields["title"] if isinstance(fields.get("title"), str) else messages[0].content
@@ -147,6 +129,9 @@ def _read_ours(fields: dict[str, Any]) -> Whole:
         raise InputError(f"{place}{'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from error
     if not {conversation.current, *conversation.candidates} <= ids.keys():
         raise InputError("`current` or `candidates` names a message that is not in the file.")
+    # They are all drawn at once, so one long message named many times would fill the memory.
+    if len(conversation.candidates) > min(len(set(conversation.candidates)), MOST_CANDIDATES):
+        raise InputError(f"`candidates` may name up to {MOST_CANDIDATES} messages, each of them once.")
     renamed = {
         "id": new_id(),
         "current": ids[conversation.current],
