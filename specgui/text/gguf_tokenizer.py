@@ -1,9 +1,9 @@
 """The tokenizer in a GGUF file's metadata, rebuilt for the library that it came from."""
 
-import re
 from typing import Any
 
 from specgui.errors import SpecguiError
+from specgui.text.added_tokens import MARKER, Added, Additions
 from specgui.text.formats import ChatFacts
 from specgui.text.tokenizer import LLAMA3_PATTERN, JsonTokenizer, SentencePieceTokenizer, Tokenizer
 
@@ -30,6 +30,9 @@ SPLITS = {
     "gpt-4o": (_cased_pattern("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "{1,3}"),),
 }
 WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "tekken")
+# llama.cpp takes these for special tokens, whatever kind the file gives them.
+ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>")
+WHITE_SPACE = " \t\n\v\f\r"  # as C knows it
 ELSEWHERE = "Name the model's original with --tokenizer."
 
 
@@ -40,12 +43,15 @@ def read_tokenizer(metadata: Metadata, name: str) -> Tokenizer:
     try:
         tokens = own["tokens"]
         kinds = own.get("token_type") or [NORMAL] * len(tokens)
-        # Some converters mark a turn's delimiters as ordinary added words.
         kinds = [
-            CONTROL if kind == USER_DEFINED and re.fullmatch(r"<\|\w+\|>|<(start|end)_of_turn>", token) else kind
+            CONTROL if token in ENDS or (kind == USER_DEFINED and MARKER.fullmatch(token)) else kind
             for token, kind in zip(tokens, kinds, strict=True)
         ]
-        tokenizer = (_sentencepiece if own["model"] == "llama" else _byte_pairs)(own, tokens, kinds)
+        added = _added(tokens, kinds, str(metadata.get("general.name", "")))
+        if own["model"] == "llama":
+            tokenizer = _sentencepiece(own, tokens, kinds, added)
+        else:
+            tokenizer = _byte_pairs(own, tokens, added)
     except SpecguiError:
         raise
     except Exception as error:  # both libraries raise plain Exceptions
@@ -69,7 +75,17 @@ def _token_id(metadata: Metadata, role: str) -> int | None:
     return token if type(token) is int and isinstance(tokens, list) and 0 <= token < len(tokens) else None
 
 
-def _sentencepiece(own: Metadata, tokens: list[str], kinds: list[int]) -> Tokenizer:
+def _added(tokens: list[str], kinds: list[int], model_name: str) -> dict[int, Added]:
+    # The file does not record that Phi-3's markers take up the space after them. llama.cpp goes by the model's name.
+    is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
+    return {
+        index: Added(token, kind == CONTROL, strips_after=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"))
+        for index, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
+        if token and kind in (CONTROL, USER_DEFINED)
+    }
+
+
+def _sentencepiece(own: Metadata, tokens: list[str], kinds: list[int], added: dict[int, Added]) -> Tokenizer:
     from sentencepiece import sentencepiece_model_pb2
 
     model: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
@@ -84,10 +100,10 @@ def _sentencepiece(own: Metadata, tokens: list[str], kinds: list[int]) -> Tokeni
             piece, kind = f"<unused:{index}>", UNUSED
         seen.add(piece)
         model.pieces.add(piece=piece, score=score, type=UNKNOWN if index == unknown else kind)
-    return SentencePieceTokenizer(model.SerializeToString())
+    return SentencePieceTokenizer(model.SerializeToString(), Additions(added, white_space=WHITE_SPACE))
 
 
-def _byte_pairs(own: Metadata, tokens: list[str], kinds: list[int]) -> Tokenizer:
+def _byte_pairs(own: Metadata, tokens: list[str], added: dict[int, Added]) -> Tokenizer:
     import tokenizers
     from tokenizers import AddedToken, pre_tokenizers
 
@@ -101,6 +117,7 @@ def _byte_pairs(own: Metadata, tokens: list[str], kinds: list[int]) -> Tokenizer
     steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splits]
     model.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=False)])
     model.decoder = tokenizers.decoders.ByteLevel()
-    added = ((token, kind) for token, kind in zip(tokens, kinds, strict=True) if kind in (CONTROL, USER_DEFINED))
-    model.add_tokens([AddedToken(token, special=kind == CONTROL, normalized=False) for token, kind in added])
+    model.add_tokens(
+        [AddedToken(t.name, special=t.is_special, rstrip=t.strips_after, normalized=False) for t in added.values()]
+    )
     return JsonTokenizer(model)

@@ -2,30 +2,30 @@
 
 import base64
 import json
+import os
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from specgui.errors import SpecguiError
-from specgui.files import read_text
+from specgui.files import read_bytes, read_text
+from specgui.text.added_tokens import MARKER, Added, Additions, read_additions
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# By offset from the last rank; the rest of the 256 are reserved.
-LLAMA3_SPECIALS = {
-    0: "begin_of_text",
-    1: "end_of_text",
-    6: "start_header_id",
-    7: "end_header_id",
-    8: "eom_id",
-    9: "eot_id",
-}
+# They follow the last rank, under Meta's names.
+LLAMA3_SPECIALS = (
+    *"begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 finetune_right_pad_id".split(),
+    *"step_id start_header_id end_header_id eom_id eot_id python_tag image".split(),
+    *(f"reserved_special_token_{number}" for number in range(2, 246)),
+)
 
 
 class Tokenizer(ABC):
@@ -51,7 +51,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"({'|'.join(map(re.escape, sorted(self.specials, key=len, reverse=True))) or '(?!)'})")
+        return _finder(self.specials)
 
     def piece(self, token: int) -> bytes:
         """A model's vocabulary may be padded past the tokenizer's."""
@@ -76,32 +76,114 @@ class Tokenizer(ABC):
         return max(map(len, self.pieces))
 
 
+def _finder(names: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest of these at the earliest place, as its one group."""
+    return re.compile(f"({_tree(sorted(filter(None, names))) or '(?!)'})")
+
+
+def _tree(names: list[str]) -> str:
+    """A pattern that branches letter by letter. A flat list would try each of Gemma's thousands at every space."""
+    branches = []
+    for _, group in groupby(filter(None, names), lambda name: name[0]):
+        alike = list(group)
+        shared = os.path.commonprefix(alike)
+        branches.append(re.escape(shared) + _tree([name[len(shared) :] for name in alike]))
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)}){'?' if '' in names else ''}"
+
+
+class _SplittingTokenizer(Tokenizer):
+    """For a library that knows nothing of added tokens: it is given only the stretches of text between them."""
+
+    def __init__(self, pieces: list[bytes], added: Mapping[int, Added], white_space: str | None) -> None:
+        self._white_space = white_space
+        self._stripping_before = {index for index, token in added.items() if token.strips_before}
+        self._stripping_after = {index for index, token in added.items() if token.strips_after}
+        self.pieces = pieces + [b""] * (max(added, default=0) + 1 - len(pieces))
+        for index, token in added.items():
+            self.pieces[index] = b"" if token.is_special else _sentencepiece_bytes(token.name)
+        self.specials = {token.name: index for index, token in added.items() if token.is_special}
+        self._words = {token.name: index for index, token in added.items() if not token.is_special}
+        self._word_pattern = _finder(self._words)
+
+    @abstractmethod
+    def _encode_stretch(self, text: str, is_first: bool) -> list[int]: ...
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_parts([text])
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        ids: list[int] = []
+        text, before = "", None
+        for part in self._with_words(parts):
+            if isinstance(part, str):
+                text += part
+            else:
+                ids += self._encode_between(before, text, part)
+                ids.append(part)
+                text, before = "", part
+        return ids + self._encode_between(before, text, None)
+
+    def _with_words(self, parts: Iterable[str | int]) -> Iterator[str | int]:
+        for part in parts:
+            if isinstance(part, int):
+                yield part
+            else:
+                for index, found in enumerate(self._word_pattern.split(part)):
+                    yield self._words[found] if index % 2 else found
+
+    def _encode_between(self, before: int | None, text: str, after: int | None) -> list[int]:
+        if before in self._stripping_after:
+            text = text.lstrip(self._white_space)
+        if after in self._stripping_before:
+            text = text.rstrip(self._white_space)
+        return self._encode_stretch(text, is_first=before is None) if text else []
+
+
 def _sentencepiece_bytes(piece: str) -> bytes:
     if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
         return bytes.fromhex(piece[3:5])
     return piece.replace("▁", " ").encode()
 
 
-class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, serialized: bytes) -> None:
-        from sentencepiece import SentencePieceProcessor
+class SentencePieceTokenizer(_SplittingTokenizer):
+    def __init__(self, serialized: bytes, additions: Additions) -> None:
+        from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
-        model = self._model = SentencePieceProcessor(model_proto=serialized)
-        names = [model.id_to_piece(token) for token in range(model.vocab_size())]
-        self.specials = {name: i for i, name in enumerate(names) if model.is_control(i) or model.is_unknown(i)}
-        self.pieces = [b"" if name in self.specials else _sentencepiece_bytes(name) for name in names]
-        self.bos = model.bos_id() if model.bos_id() >= 0 else None
-        self.ends = frozenset({model.eos_id()} - {-1})
+        model: Any = sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
+        added = dict(additions.tokens)
+        for index, piece in enumerate(model.pieces):
+            is_marker = piece.type == piece.USER_DEFINED and MARKER.fullmatch(piece.piece)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN) or is_marker or piece.piece in additions.special_names:
+                token = added.setdefault(index, Added(piece.piece, is_special=True))
+                if token.name == piece.piece:  # whatever a config says of it; but a config may give the id a new use
+                    added[index] = token._replace(is_special=True)
+            if index in added and added[index].is_special and piece.type in (piece.NORMAL, piece.USER_DEFINED):
+                piece.type = piece.CONTROL  # or the library would find a special token's spelling in text
+        super().__init__([_sentencepiece_bytes(piece.piece) for piece in model.pieces], added, additions.white_space)
+        self._additions = additions
+        self._spacing = self._bare = SentencePieceProcessor(model_proto=model.SerializeToString())
+        if model.normalizer_spec.add_dummy_prefix:
+            model.normalizer_spec.add_dummy_prefix = False
+            self._bare = SentencePieceProcessor(model_proto=model.SerializeToString())
+        bos = self.specials.get(additions.bos_name, self._bare.bos_id())
+        self.bos = bos if additions.adds_bos and bos >= 0 else None
+        self.ends = frozenset({self._bare.eos_id()} - {-1})
         self.adds_space = self.pieces[self.encode("a")[0]].startswith(b" ")
 
-    def encode(self, text: str) -> list[int]:
-        return self._model.encode(text)
+    def _encode_stretch(self, text: str, is_first: bool) -> list[int]:
+        rules = self._additions
+        adds_space = rules.space_at_start if is_first else rules.space_after_tokens
+        if text.startswith((" ", "▁")) and not rules.space_before_space:
+            adds_space = False
+        return (self._spacing if adds_space else self._bare).encode(text)
 
 
-class TiktokenTokenizer(Tokenizer):
+class TiktokenTokenizer(_SplittingTokenizer):
     """Llama 3's tokenizer.model: a line for each token, in base64, with its rank."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, additions: Additions) -> None:
         from tiktoken import Encoding
 
         lines = (line.split() for line in read_text(path, 64 << 20).splitlines() if line.strip())
@@ -109,12 +191,16 @@ class TiktokenTokenizer(Tokenizer):
         if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
             raise ValueError("tokens are missing")
         self._encoding = Encoding(path.name, pat_str=LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={})
-        self.pieces = sorted(ranks, key=ranks.__getitem__) + [b""] * 256
-        self.specials = {f"<|{name}|>": len(ranks) + offset for offset, name in LLAMA3_SPECIALS.items()}
+        metas = {index: Added(f"<|{name}|>", is_special=True) for index, name in enumerate(LLAMA3_SPECIALS, len(ranks))}
+        # A fine-tune's files may give the reserved tokens other names, and the hub numbers them in another way.
+        taken = {token.name for token in additions.tokens.values()}
+        added = {index: token for index, token in metas.items() if token.name not in taken} | dict(additions.tokens)
+        pieces = sorted(ranks, key=ranks.__getitem__) + [b""] * len(LLAMA3_SPECIALS)
+        super().__init__(pieces, added, additions.white_space)
         self.bos = len(ranks)
         self.ends = frozenset({len(ranks) + 1})
 
-    def encode(self, text: str) -> list[int]:
+    def _encode_stretch(self, text: str, is_first: bool) -> list[int]:
         # Meta's encoder cuts very long runs too: tiktoken's pattern overflows its stack on them.
         runs = (
             run.start() + cut for run in re.finditer(r"\s+|\S+", text) for cut in range(25_000, len(run[0]), 25_000)
@@ -186,17 +272,29 @@ def load_tokenizer(place: Path) -> Tokenizer:
     if not (path := next((file for file in files if file.is_file()), None)):
         raise SpecguiError(f"{place} has no tokenizer.json or tokenizer.model. Name the model's with --tokenizer.")
     try:
+        additions = read_additions(path.parent)
         if path.suffix.lower() == ".json":
-            import tokenizers
-
-            return JsonTokenizer(tokenizers.Tokenizer.from_str(read_text(path, 256 << 20)))
+            return JsonTokenizer(_read_json(path, additions))
         with path.open("rb") as file:
             is_ranks = re.match(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ 0\r?\n", file.read(64))
-        return TiktokenTokenizer(path) if is_ranks else SentencePieceTokenizer(path.read_bytes())
+        return TiktokenTokenizer(path, additions) if is_ranks else SentencePieceTokenizer(path.read_bytes(), additions)
     except SpecguiError:
         raise
     except Exception as error:  # tokenizers raises plain Exceptions
         raise SpecguiError(f"{path} is damaged or not a tokenizer ({str(error)[:200]}). Download it again.") from error
+
+
+def _read_json(path: Path, additions: Additions) -> Any:
+    import tokenizers
+
+    data = read_bytes(path, 256 << 20)
+    model = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+    # The file has the last word on the tokens that it knows. Its config may list later ones.
+    for index, (name, is_special, before, after) in sorted(additions.tokens.items()):
+        if model.id_to_token(index) is None and model.token_to_id(name) is None:
+            token = tokenizers.AddedToken(name, special=is_special, lstrip=before, rstrip=after, normalized=False)
+            model.add_tokens([token])
+    return model
 
 
 def mismatch(target: Sequence[bytes], draft: Sequence[bytes], stride: int = 1) -> str | None:
