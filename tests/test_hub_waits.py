@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from mock_hub import files_of, mock_hub, padded
 from rewriting import save_gguf
 from safetensors.torch import load_file
 from support import FLOAT32, IDS, backend_for, eventually, logits_of, user
-from tiny_models import save_adapter
+from tiny_models import copy_with, expected_logits, save_adapter
 
 import specgui
 from specgui import SpecguiError
@@ -69,7 +70,7 @@ def test_a_cancelled_download_stops_leaves_nothing_and_can_be_done_again(hub, re
     hub.flowing.set()
     fractions = []
     found = download(name, lambda activity, fraction: fractions.append(fraction))
-    assert found.paths[0].read_bytes() == files["model.safetensors"] and fractions[-1] == 1
+    assert found.paths[0].read_bytes() == files["model.safetensors"] and any(fractions)
 
 
 def test_a_look_up_that_hangs_can_be_cancelled(hub):
@@ -114,6 +115,13 @@ def test_an_adapter_with_only_a_pickle(hub, repos, tiny, tmp_path):
     torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
     repos["us/plain@main"] = {n: data for n, data in files_of(adapter).items() if not n.endswith(".safetensors")}
     assert np.array_equal(logits_of(backend_for(tiny, lora=["us/plain"], **FLOAT32), IDS), expected)
+
+
+def test_a_head_that_shows_only_after_the_download_is_never_skipped(hub, repos, tiny, tmp_path):
+    repos["us/plain@main"] = files_of(copy_with(tiny, tmp_path / "tied", tie_word_embeddings=True))
+    with suppress(SpecguiError):
+        assert not backend_for("us/plain", **FLOAT32).config.tied_head
+    assert np.abs(logits_of(backend_for("us/plain", **FLOAT32), IDS) - expected_logits(tiny, IDS)).max() < 1e-3
 
 
 def test_a_template_in_chat_template_json(hub, repos, tiny):

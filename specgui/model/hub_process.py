@@ -87,7 +87,8 @@ def _listen(output: IO[bytes], messages: "queue.Queue[Message]") -> None:
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
     assert process.stdin
-    process.stdin.close()
+    with suppress(OSError), process.stdin:  # it has ended already
+        process.stdin.write(b"\n")  # closing would not be seen while a fork of ours holds the pipe too
     try:
         process.wait(TIDYING_SECONDS)
     except subprocess.TimeoutExpired:
@@ -107,7 +108,7 @@ def serve() -> None:
 
 
 def _exit_with_caller() -> None:
-    """The input ends when the caller cancels, and also when it is killed."""
+    """The read returns when the caller cancels, and also when the caller is killed."""
     import psutil
 
     os.read(sys.stdin.fileno(), 1)
