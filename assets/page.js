@@ -14,10 +14,16 @@
   // Each request says which browser sends it. Cookies would do, but not in a Space's frame, and other sites send them.
   const browser = recall("specgui-browser") ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
   remember("specgui-browser", browser);
-  let owner = recall("specgui-owner") ?? "", conversation = "";
+  // The token is not kept for each tab, so that signing out in one takes it from all.
+  let owner = "", conversation = "";
+  try { owner = localStorage.getItem("specgui-owner") ?? ""; } catch { /* see above */ }
+  function keepToken(token) {
+    owner = token;
+    try { localStorage.setItem("specgui-owner", token); } catch { /* see above */ }
+  }
   const offered = location.hash.match(/^#owner=(.+)/);
   if (offered) {
-    remember("specgui-owner", owner = decodeURIComponent(offered[1]));
+    keepToken(decodeURIComponent(offered[1]));
     history.replaceState(null, "", location.pathname + location.search);
   }
   const plainFetch = window.fetch;
@@ -28,12 +34,21 @@
     return plainFetch(resource, { ...options, headers });
   };
 
+  // Who is typing. It changes with the login, and each time that anyone signs out.
+  const author = () => `${window.gradio_config?.username} ${recall("specgui-signed-out")}`, arrived = author();
+  function leaveIfSignedOut() {
+    if (author() !== arrived) location.reload();
+  }
+  for (const event of ["storage", "pageshow"]) window.addEventListener(event, leaveIfSignedOut);
+
   // Gradio reloads the page by itself when a lost server comes back.
   window.addEventListener("pagehide", () => {
-    try { sessionStorage.setItem("specgui-unsent", one("#message textarea").value); } catch { /* see above */ }
+    const unsent = author() === arrived ? one("#message textarea")?.value : "";
+    try { sessionStorage.setItem("specgui-unsent", `${arrived}\n${unsent ?? ""}`); } catch { /* see above */ }
   });
   function restoreUnsent() {
-    const box = one("#message textarea"), unsent = recall("specgui-unsent");
+    const box = one("#message textarea"), kept = recall("specgui-unsent") ?? "";
+    const unsent = kept.startsWith(`${arrived}\n`) && kept.slice(arrived.length + 1);
     if (!unsent || box.value) return;
     box.value = unsent;
     box.dispatchEvent(new Event("input", { bubbles: true }));
@@ -103,9 +118,10 @@
     owner() {
       const token = prompt("The owner's token, as printed when the server started");
       if (token === null) return;
-      remember("specgui-owner", token.trim());
+      keepToken(token.trim());
       location.reload();
     },
+    "sign-out": () => location.assign(`${window.gradio_config.root}/logout`),
     rename(button, send) {
       const row = button.closest("li"), text = prompt("Rename this chat", row.firstChild.textContent);
       if (text) send({ action: "rename", id: row.dataset.id, text });

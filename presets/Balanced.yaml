@@ -1,2 +1,2 @@
-# The defaults.
+# The defaults: the model's own, where it has any.
 version: 1

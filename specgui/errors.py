@@ -11,6 +11,14 @@ class InputError(SpecguiError):
     """The messages or settings of one request are at fault."""
 
 
+class ContextError(InputError):
+    """The prompt leaves no room for a reply. The wording is OpenAI's, by which clients recognise this."""
+
+
+class CancelledError(SpecguiError):
+    """Raised by a `Report`, to stop the slow work that called it. Whoever catches other errors lets this pass."""
+
+
 class NotReadyError(SpecguiError):
     """No model can take the request just now."""
 

@@ -12,6 +12,7 @@ class Alternative:
     id: int
     piece: bytes
     logprob: float
+    spelling: bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +20,12 @@ class Token:
     """`logprob` and `alternatives` come with the `logprobs` setting, and are the model's, before samplers."""
 
     id: int
-    piece: bytes  # its text in UTF-8, which may be part of a character
+    piece: bytes  # its text in UTF-8, which may be part of a character; empty for a special token
     origin: Origin
-    rejected: bytes | None = None  # the guess that was wrong here
+    rejected: bytes | None = None  # the spelling of the guess that was wrong here
     logprob: float | None = None
     alternatives: tuple[Alternative, ...] = ()
+    spelling: bytes  # its piece, or a special token's name
 
 
 @dataclass(frozen=True, kw_only=True)

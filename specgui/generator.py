@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from specgui.backends.base import Backend
-from specgui.engine.reply import Reply
+from specgui.engine.reply import SOLE_TENANT, Reply, Tenant
 from specgui.errors import InputError, SpecguiError
-from specgui.loading import Loader
-from specgui.model.lora import Adapters
+from specgui.loading import Loader, open_adapters
 from specgui.narrator import Narrator
 from specgui.pacing import EventQueue, Events, paced
 from specgui.progress import Report, report_nothing
@@ -25,8 +24,9 @@ from specgui.runner import Runner
 from specgui.sampling.sampler import Sampler, TokenSets
 from specgui.settings import ModelOptions, Settings
 from specgui.text import formats, prompts
+from specgui.text.messages import clean, read_messages
 from specgui.text.prompts import Prompt
-from specgui.text.stream import TextStream
+from specgui.text.stream import Stops, TextStream, token_name
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class Job:
     sets: TokenSets
     ends: frozenset[int]
     negative: list[int] | None
+    tenant: Tenant
     started: float
 
 
@@ -60,15 +61,17 @@ class Generator:
 
     def __init__(self, loader: Loader) -> None:
         target = self._build(loader)
-        self._verbose, self._target = loader.options.verbose, loader.target
+        self._target = loader.target
         self._tokenizer, self._vocabulary = loader.target.tokenizer, loader.target.config.vocabulary
         self._containing = lru_cache(8)(self._tokenizer.containing)
+        self._target_model, self._options = loader.models[0], loader.options
         self._load_notices = tuple(loader.notices)
         self._use_format(loader.chat_format)
         self.model: str = loader.target.name
         self.draft: str | None = loader.draft_name
         self.adapters: tuple[str, ...] = loader.options.lora
         self.context: int = loader.context
+        self.defaults: Settings = loader.defaults  # the model's own, for whatever a request leaves out
         self.device: str = target.device_type
         self.description: str = target.description
 
@@ -82,23 +85,32 @@ class Generator:
         settings: Settings | None = None,
         *,
         cancel: threading.Event | None = None,
+        tenant: Tenant = SOLE_TENANT,
     ) -> Events:
         """Answer OpenAI-style messages. A last message from the assistant is continued.
 
         Bad input raises here, before anything is generated. Closing the result stops the reply.
         So does setting `cancel`, from any thread, and then the final figures still arrive.
         """
-        started, settings = time.perf_counter(), settings or Settings()
-        return self._start(self._chat_prompt(messages, settings), settings, cancel, started)
+        started, settings = time.perf_counter(), (settings or Settings()).over(self.defaults)
+        return self._start(self._chat_prompt(messages, settings), settings, cancel, tenant, started)
 
     def complete(
-        self, text: str | Sequence[int], settings: Settings | None = None, *, cancel: threading.Event | None = None
+        self,
+        text: str | Sequence[int],
+        settings: Settings | None = None,
+        *,
+        cancel: threading.Event | None = None,
+        tenant: Tenant = SOLE_TENANT,
     ) -> Events:
-        """Continue plain text or token ids, with no chat format. Otherwise like `chat`."""
-        started, settings = time.perf_counter(), settings or Settings()
+        """Continue plain text or token ids, with no chat format. A special token's spelling stands for the token.
+
+        Otherwise like `chat`.
+        """
+        started, settings = time.perf_counter(), (settings or Settings()).over(self.defaults)
         prompt = prompts.raw_prompt(text, self._tokenizer, self._context_for(settings))
         self._require_known(prompt.ids)
-        return self._start(self._with_bos_rule(prompt, settings), settings, cancel, started)
+        return self._start(self._with_bos_rule(prompt, settings), settings, cancel, tenant, started)
 
     def encode(
         self,
@@ -110,13 +122,21 @@ class Generator:
     ) -> list[int]:
         """The ids of plain text, or of the prompt that `chat` would make of messages.
 
+        Without truncation, that may be longer than the context, so that it can be counted.
         In plain text, `special_tokens` makes a special token's spelling stand for that token.
         """
-        if not isinstance(given, str):
-            return self._chat_prompt(given, settings or Settings()).ids
-        tokenizer = self._tokenizer
-        ids = (tokenizer.encode_spelled if special_tokens else tokenizer.encode)(prompts.clean(given))
-        return [tokenizer.bos, *ids] if bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos] else ids
+        settings, tokenizer = settings or Settings(), self._tokenizer
+        if isinstance(given, str):
+            ids = (tokenizer.encode_spelled if special_tokens else tokenizer.encode)(clean(given))
+            return prompts.with_bos(ids, tokenizer) if bos else ids
+        if settings.truncation == "auto":
+            return self._chat_prompt(given, settings).ids
+        return self._with_bos_rule(Prompt(self._format.encode(read_messages(given))), settings).ids
+
+    def token_names(self, tokens: Sequence[int]) -> list[str]:
+        """Each token on its own: its text, a special token's name, or `bytes:\\xe2` for part of a character."""
+        names = {token: token_name(self._tokenizer.spelling(token)) for token in set(tokens)}
+        return [names[token] for token in tokens]
 
     def decode(self, tokens: Iterable[int], *, special_tokens: bool = True) -> str:
         """Special tokens are spelled out, or else left out."""
@@ -126,7 +146,7 @@ class Generator:
     def use_adapters(self, *adapters: str | Path, on_progress: Report = report_nothing) -> None:
         """Replace the LoRA adapters, each given as NAME or NAME:SCALE. Replies in progress end."""
         entries = ModelOptions.parse({"lora": list(map(str, adapters))}).lora
-        opened = Adapters(entries, self._target.config, on_progress) if entries else None
+        opened = open_adapters(entries, self._target_model, self._options, on_progress)
         self._runner.change(lambda engine: engine.target.adapt(opened, on_progress))
         self.adapters = entries
 
@@ -166,8 +186,9 @@ class Generator:
 
     def _chat_prompt(self, messages: Iterable[Mapping[str, Any]], settings: Settings) -> Prompt:
         context = self._context_for(settings)
-        reserve = min(settings.generate_window, settings.max_tokens, context // 2)
-        prompt = prompts.chat_prompt(prompts.read_messages(messages), self._format, context, reserve)
+        room = min(settings.generate_window, settings.max_tokens or context, context // 2)
+        reserve = room if settings.truncation == "auto" else None
+        prompt = prompts.chat_prompt(read_messages(messages), self._format, context, reserve)
         return self._with_bos_rule(replace(prompt, notices=(NO_FORMAT,) * self._format.is_guess), settings)
 
     def _with_bos_rule(self, prompt: Prompt, settings: Settings) -> Prompt:
@@ -182,9 +203,11 @@ class Generator:
     def _in_vocabulary(self, tokens: Iterable[int]) -> frozenset[int]:
         return frozenset(token for token in tokens if token < self._vocabulary)
 
-    def _start(self, prompt: Prompt, settings: Settings, cancel: threading.Event | None, started: float) -> Events:
+    def _start(
+        self, prompt: Prompt, settings: Settings, cancel: threading.Event | None, tenant: Tenant, started: float
+    ) -> Events:
         settings = settings.seeded()
-        if self._verbose:
+        if self._options.verbose:
             log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt", "stop"}))
         self._require_known([*settings.logit_bias, *settings.stop_token_ids])
         if not prompt.ids:
@@ -199,21 +222,23 @@ class Generator:
             openers,
         )
         ends, negative = self._ends | frozenset(settings.stop_token_ids), self._negative_prompt(prompt, settings)
-        return self._run(Job(prompt, settings, known, sets, ends, negative, started), cancel)
+        return self._run(Job(prompt, settings, known, sets, ends, negative, tenant, started), cancel)
 
     def _run(self, job: Job, cancel: threading.Event | None) -> Events:
         prompt, settings = job.prompt, job.settings
         assert settings.seed is not None
         self._runner.require_room(settings.n)
         events: EventQueue = queue.SimpleQueue()
-        replies, namespace, closed = [], None if settings.cache_prompt else object(), threading.Event()
+        replies, closed = [], threading.Event()
+        namespace = job.tenant.cache_key if settings.cache_prompt else object()
+        stops = Stops(settings.stop + prompt.stops, self._tokenizer.specials)
         for sample in range(settings.n):
             narrator = Narrator(
                 sample=sample,
                 prompt=prompt,
                 settings=settings,
                 tokenizer=self._tokenizer,
-                stream=TextStream(settings.stop + prompt.stops, job.known),
+                stream=TextStream(stops, job.known),
                 end_tokens=job.ends,
                 context=self.context,
                 peak_memory=self._runner.engine.target.peak_memory,
@@ -222,7 +247,17 @@ class Generator:
             )
             sampler = Sampler(settings, settings.seed, sample, prompt.ids, self._vocabulary, job.sets)
             replies.append(
-                Reply(prompt.ids, sampler, narrator, narrator.tally, job.ends, job.negative, prompt.pinned, namespace)
+                Reply(
+                    prompt.ids,
+                    sampler,
+                    narrator,
+                    narrator.tally,
+                    job.ends,
+                    job.negative,
+                    prompt.pinned,
+                    namespace,
+                    job.tenant.name,
+                )
             )
             replies[-1].cancel_signals += [closed, cancel] if cancel else [closed]
         return paced(lambda: self._runner.submit(replies), events, settings, closed)

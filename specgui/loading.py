@@ -2,17 +2,20 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from specgui import sizing
 from specgui.backends import choice
 from specgui.backends.base import DECODE_ROWS, Backend, Capacity
-from specgui.backends.maker import Model
+from specgui.backends.maker import WORKING_MEMORY, Model
 from specgui.engine.engine import Engine
-from specgui.errors import SpecguiError
+from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
 from specgui.model.config import ModelConfig
+from specgui.model.generation_defaults import read_defaults
 from specgui.model.lora import Adapters
 from specgui.model.stored import Stored
 from specgui.progress import Report
@@ -22,8 +25,7 @@ from specgui.text.tokenizer import Tokenizer, load_tokenizer, mismatch
 
 log = logging.getLogger(__name__)
 
-MEASURING = "Measuring this machine"
-DEFAULT_CONTEXT = 4096
+PREPARING = "Preparing the kernels"
 DRAFT_CONTEXT = 2048  # the draft reads only part of a longer chat
 
 
@@ -60,14 +62,23 @@ class Files:
         return cls(name, stored, config, tokenizer, facts)
 
 
+def open_adapters(entries: Sequence[str], model: Model, options: ModelOptions, report: Report) -> Adapters | None:
+    if not entries:
+        return None
+    adapters = Adapters(entries, model.config, report)
+    if model.stored.format != "export" and options.backend != "transformers":  # those refuse any adapter
+        adapters.require_same_head(model.source)
+    return adapters
+
+
 class Loader:
     """Constructing it checks the options and fetches the files; `build_engine` takes the memory."""
 
-    def __init__(self, options: ModelOptions, report: Report, reclaimable: int = 0) -> None:
-        """`reclaimable` is memory that will be freed before `build_engine`."""
+    def __init__(self, options: ModelOptions, report: Report, reclaimable: int = 0, chats: int = sizing.CHATS) -> None:
+        """`reclaimable` is memory that will be freed before `build_engine`. `chats` may run at once."""
         self.options, self._report = options, report
         if not choice.is_quick(options):
-            report("Preparing the kernels", None)
+            report(PREPARING, None)
         self.maker = choice.choose(options)
         self.notices = self.maker.notices
         tokenizer = options.tokenizer and hub.find_extra(
@@ -75,19 +86,25 @@ class Loader:
         )
         self.target = self._find(options.model or self.maker.default_model(), tokenizer or None)
         self.chat_format = formats.load_format(self.target.facts, self.target.tokenizer, options.chat_format)
-        self.adapters = Adapters(options.lora, self.target.config, report) if options.lora else None
-        trained = options.trained_context or self.target.config.trained_context
-        self.context = options.context or min(DEFAULT_CONTEXT, int(trained * options.rope_scale))
-        self.models = [self._target_model(replace(self.target.config, trained_context=trained))]
-        self._fetch(reclaimable)
+        if options.lora:  # so that a wrong one is refused before the model's weights are fetched
+            Adapters(options.lora, self.target.config, report)
+        self.defaults, faults = read_defaults(self.target.stored)
+        self.notices += faults
+        self.context = sizing.least_context(options, self.target.config)
+        self.models = [self._target_model(options.cache_tokens or self.context)]
+        self.target = self._download(self.target, reclaimable)
+        self.models = [self._target_model(options.cache_tokens or self.context)]
+        self.maker.check_weights(self.models[0])
+        self.adapters = open_adapters(options.lora, self.models[0], options, report)
         self.draft_name: str | None = None
         try:
             self._add_draft(reclaimable)
         except SpecguiError as error:
-            if options.draft != "auto":
+            if options.draft != "auto" or isinstance(error, CancelledError):
                 raise
             self.models, self.draft_name = self.models[:1], None
             self.notices.append(f"Running without a draft model. {error}")
+        self._grow(reclaimable, chats)
         self.memory = sum(map(self.maker.memory_needed, self.models))
 
     def build_backends(self) -> list[Backend]:
@@ -105,8 +122,12 @@ class Loader:
 
     def build_engine(self) -> Engine:
         backends = self.build_backends()
-        self._report(MEASURING, None)
-        return Engine(*backends)
+        with ExitStack() as on_failure:
+            for backend in backends:
+                on_failure.callback(backend.close)
+            engine = Engine(*backends, report=self._report)
+            on_failure.pop_all()
+        return engine
 
     def draft_alone(self) -> ModelOptions:
         """The options that load the draft as a model in its own right, for comparison."""
@@ -115,7 +136,8 @@ class Loader:
         options, draft = self.options, self.models[1]
         shared = options.model_dump(include={"device", "backend", "dtype", "threads", "kernels", "trust_export"})
         quantize = "auto" if draft.stored.format == "export" else self.maker.quantization(draft)
-        own = {"model": draft.name, "draft": "none", "quantize": quantize, "context": self.context}
+        context = options.context or min(self.context, int(draft.config.plain_context * options.draft_rope_scale))
+        own = {"model": draft.name, "draft": "none", "quantize": quantize, "context": context, "cache_tokens": context}
         own["tokenizer"] = options.tokenizer if self.draft_name == "self" else None
         stretch = {"rope_scale": options.draft_rope_scale, "rope_alpha": options.draft_rope_alpha}
         return ModelOptions.parse(shared | own | stretch | {"compile": options.compile})
@@ -127,12 +149,12 @@ class Loader:
     def _report_on(self, model: Model) -> Report:
         return lambda activity, fraction: self._report(f"{activity}: {model.name}", fraction)
 
-    def _target_model(self, config: ModelConfig) -> Model:
-        options = self.options
-        if options.cache_tokens and options.cache_tokens < self.context:
+    def _target_model(self, cache_tokens: int) -> Model:
+        options, config = self.options, self.target.config
+        if cache_tokens < self.context:
             raise SpecguiError(f"--cache-tokens must be at least the context, which is {self.context}.")
-        slots = (options.cache_tokens or self.context) + DECODE_ROWS
-        capacity = Capacity(self.context, slots, options.chunk_size or self.maker.chunk)
+        capacity = Capacity(self.context, cache_tokens + DECODE_ROWS, options.chunk_size or self.maker.chunk)
+        config = replace(config, trained_context=options.trained_context or config.trained_context)
         if wanted := options.experts_per_token:
             if wanted > config.experts:
                 raise SpecguiError(f"The model has {config.experts or 'no'} experts. Change --experts-per-token.")
@@ -153,20 +175,50 @@ class Loader:
                 f"{name} cannot draft for {target.name}, because it has another tokenizer: {reason}. "
                 "Choose a draft from the same family, or none."
             )
+        self._draft_files = files
+        self.models.append(self._draft_model(target))
+        self._draft_files = self._download(files, reclaimable)
+        self.models[1] = self._draft_model(target)
+        self.maker.check_weights(self.models[1])
+        self.draft_name = name
+
+    def _draft_model(self, target: Model) -> Model:
+        options, files = self.options, self._draft_files
         stretch = options.draft_rope_scale * (options.draft_rope_alpha or 1)
         context = max(16, min(self.context, DRAFT_CONTEXT, int(files.config.trained_context * stretch)))
         config = files.config.stretched(context, options.draft_rope_scale, options.draft_rope_alpha)
-        quantize = options.draft_quantize
-        if name == "self":
-            config, quantize = target.config, "int4" if quantize == "auto" else quantize
-        slots = (min(target.capacity.slots, context) if name == "self" else target.capacity.slots) + DECODE_ROWS
-        capacity = replace(target.capacity, context=context, slots=slots)
-        self.models.append(Model(files.name, files.stored, config, capacity, quantize, is_draft=True))
-        self._fetch(reclaimable)
-        self.draft_name = name
+        quantize, slots = options.draft_quantize, target.capacity.slots
+        if files is self.target:
+            config, quantize, slots = target.config, "int4" if quantize == "auto" else quantize, min(slots, context)
+        capacity = replace(target.capacity, context=context, slots=slots + DECODE_ROWS)
+        return Model(files.name, files.stored, config, capacity, quantize, is_draft=True)
 
-    def _fetch(self, reclaimable: int) -> None:
-        """Fetch the latest model's weights, if there is room for all so far."""
-        model = self.models[-1]
+    def _with_cache(self, cache_tokens: int) -> list[Model]:
+        target = self._target_model(cache_tokens)
+        return [target, self._draft_model(target)] if self.draft_name else [target]
+
+    def _grow(self, reclaimable: int, chats: int) -> None:
+        """The models fit at the least context. Give them what more the memory allows."""
+        held, more = self.models[0].capacity.slots - DECODE_ROWS, sizing.LONGEST_CONTEXT
+        needed, with_more = (
+            sum(map(self.maker.memory_needed, m)) for m in (self.models, self._with_cache(held + more))
+        )
+        spare = self.maker.available_memory() + reclaimable - WORKING_MEMORY - needed
+        spare_tokens = held + more * spare / (with_more - needed)
+        self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)
+        self.models = self._with_cache(cache_tokens)
+        if self.context < (wanted := sizing.wanted_context(self.options, self.target.config)):
+            self.notices.append(
+                f"Free memory allows a context of {self.context:,} tokens, of the model's {wanted:,}. "
+                "--cache-dtype 8bit would make room for more."
+            )
+
+    def _download(self, files: Files, reclaimable: int) -> Files:
+        """Get the latest model's weights, if there is room for all so far."""
         self.maker.require_memory(self.models, reclaimable)
-        self.maker.fetch(model, self._report)
+        self.maker.check_options(self.models[-1])
+        if files.stored.is_whole:
+            return files
+        hub.fetch_weights(files.name, files.stored, self._report)
+        # Only the weights show whether a head that is said to be tied is one of its own.
+        return replace(files, config=self.maker.read_config(files.stored))

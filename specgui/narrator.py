@@ -18,6 +18,11 @@ ACCEPTANCE_NOTICES = {
 }
 
 
+def describe_dropped(turns: int) -> str:
+    which = "The oldest turn was" if turns == 1 else f"The {turns} oldest turns were"
+    return f"{which} left out to fit the context."
+
+
 class Narrator:
     """The engine's `Listener`. It runs on the engine's thread, so a stop string ends a reply at once."""
 
@@ -51,7 +56,7 @@ class Narrator:
             self._first = self._last
         self._count += 1
         token = self._describe(decision)
-        text = "" if token.id in self._end_tokens else self._stream.push(token.piece)
+        text = self._stream.push(b"" if token.id in self._end_tokens else token.piece, token.id)
         self._events.put(Text(sample=self._sample, text=text, tokens=(token,)))
         return self._stream.stopped
 
@@ -61,22 +66,27 @@ class Narrator:
         if isinstance(reason, Exception):
             self._events.put(reason)
         else:
-            self._events.put(Finished(sample=self._sample, reason=reason, stats=self._stats(), notices=self._notices()))
+            notices = self._notices(reason)
+            self._events.put(Finished(sample=self._sample, reason=reason, stats=self._stats(), notices=notices))
 
     def _describe(self, decision: Decision) -> Token:
-        piece, logprob, alternatives = self._tokenizer.piece, None, []
+        piece, spelling, logprob, alternatives = self._tokenizer.piece, self._tokenizer.spelling, None, []
         if self._settings.logprobs or self._settings.top_logprobs:
             logprobs = filters.log_softmax(decision.logits())
             logprob = float(logprobs[decision.token])
-            for other in filters.likeliest(logprobs, self._settings.top_logprobs or 1)[: self._settings.top_logprobs]:
-                alternatives.append(Alternative(id=int(other), piece=piece(other), logprob=float(logprobs[other])))
+            wanted = self._settings.top_logprobs
+            alternatives = [
+                Alternative(id=other, piece=piece(other), logprob=float(logprobs[other]), spelling=spelling(other))
+                for other in filters.likeliest(logprobs, wanted or 1)[:wanted].tolist()
+            ]
         return Token(
             id=decision.token,
             piece=piece(decision.token),
             origin=decision.origin,
-            rejected=None if decision.rejected is None else piece(decision.rejected),
+            rejected=None if decision.rejected is None else spelling(decision.rejected),
             logprob=logprob,
             alternatives=tuple(alternatives),
+            spelling=spelling(decision.token),
         )
 
     def _stats(self) -> Stats:
@@ -103,13 +113,14 @@ class Narrator:
             seed=self._settings.seed,
         )
 
-    def _notices(self) -> tuple[str, ...]:
+    def _notices(self, reason: FinishReason) -> tuple[str, ...]:
         notices = list(self._prompt.notices)
-        if dropped := self._prompt.dropped_turns:
-            turns = "The oldest turn was" if dropped == 1 else f"The {dropped} oldest turns were"
-            notices.append(f"{turns} left out to fit the context.")
+        if self._prompt.dropped_turns:
+            notices.append(describe_dropped(self._prompt.dropped_turns))
         if self.tally.rolls:
             notices.append("The reply ran past the context, so the model lost sight of the oldest text.")
+        if reason == "length" and self._count != self._settings.max_tokens:
+            notices.append("The reply ended because it had used up the context.")
         if self.tally.draft_rests > self.tally.passes / 4:
             notices.append("The draft model was not saving time, so drafting backed off.")
         if self._settings.speculation != "off" and self._settings.acceptance in ACCEPTANCE_NOTICES:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-# What is being done, and how much of it is done (0 to 1) if that is known.
+# What is being done, and how much of it is done (0 to 1) if that is known. It may raise CancelledError.
 Report = Callable[[str, float | None], None]
-READING_WEIGHTS = "Reading weights"
+READING_WEIGHTS, MEASURING = "Reading weights", "Measuring this machine"
 
 
 def report_nothing(activity: str, fraction: float | None) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,10 +15,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from specgui.errors import InputError
 
 S = TypeVar("S", bound="Schema")
+SWITCH_WORDS = {"on": "auto", "yes": "auto", "true": "auto", "no": "off", "false": "off"}
 
 
 def option(default: Any, text: str, low: float | None = None, high: float | None = None, **page: Any) -> Any:
-    """Declare a field. `page` may hold its `group`, a narrower `slider` (low, high, step), and `secret`."""
+    """Declare a field. `page` may hold its `group`, a narrower `slider` (low, high, step), what it means
+    when `unset`, and `secret`."""
     return Field(default, description=text, ge=low, le=high, json_schema_extra=page)
 
 
@@ -34,6 +37,7 @@ class Described:
     choices: list[str]
     group: str
     slider: tuple[float, float, float] | None
+    unset: str  # what having no value means
     of_text: bool  # for a list
     is_secret: bool  # so that no message quotes it
 
@@ -47,9 +51,23 @@ class Described:
 
 
 def _read_typed(text: str, field: Described) -> Any:
+    """The field's type says what the text is: `0123` is a number only where a number is wanted."""
+    word = text.strip().lower()
+    if field.kind in ("array", "object"):
+        return _read_collection(text, field)
+    if field.kind == "string" and not field.choices:
+        return text
+    if "off" in field.choices:
+        return SWITCH_WORDS.get(word, word)
+    if field.kind == "integer" and re.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d{3}", word):
+        raise InputError(f"{field.name} cannot be {word}: the point may or may not mark thousands. Leave it out.")
+    if field.kind in ("integer", "number") and re.fullmatch(r"[-+]?\d{1,30}", word):
+        return int(word)
+    return None if field.unset and word == "none" else word
+
+
+def _read_collection(text: str, field: Described) -> Any:
     """Lists and mappings are JSON, with or without their brackets. Anything else is one entry."""
-    if field.kind not in ("array", "object"):
-        return text.strip().lower() or None
     for spelling in (text, f"[{text}]" if field.kind == "array" else f"{{{text}}}"):
         with suppress(ValueError, RecursionError):
             value = json.loads(spelling)
@@ -79,6 +97,7 @@ class Schema(BaseModel):
                 field.get("enum", []),
                 field.get("group", ""),
                 field.get("slider"),
+                field.get("unset", ""),
                 field.get("items", {}).get("type") == "string",
                 field.get("secret", False),
             )
@@ -108,16 +127,29 @@ class Schema(BaseModel):
         fields, tidy = cls.describe(), {}
         for name, value in values.items():
             field = fields.get(name)
-            if field and isinstance(value, str) and (field.kind != "string" or field.choices):
-                value = _read_typed(value, field)
-            elif field and field.choices and isinstance(value, bool):
-                value = "auto" if value else "off"  # YAML reads a bare `off` as false
-            if value is not None:
+            if field and isinstance(value, str):
+                if value.strip() or field.kind in ("array", "object") or field.allowed == "text":
+                    tidy[name] = _read_typed(value, field)
+            elif value is not None:
                 tidy[name] = value
         return tidy
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The values that somebody chose, even those that equal their defaults."""
+        return self.model_dump(exclude_unset=True)
+
     def changed(self: S, **values: Any) -> S:
-        return self.parse(self.model_dump(exclude_defaults=True) | values)
+        return self.parse(self.given | values)
+
+    def over(self: S, defaults: S) -> S:
+        """With what was not chosen here taken from `defaults`."""
+        return self.parse(defaults.given | self.given)
+
+    def beyond(self: S, defaults: S) -> dict[str, Any]:
+        """The values that differ from those of `defaults`, as JSON has them."""
+        usual = defaults.model_dump(mode="json")
+        return {name: value for name, value in self.model_dump(mode="json").items() if value != usual[name]}
 
 
 Phrase = Annotated[str, Field(min_length=1, max_length=256)]
@@ -133,8 +165,8 @@ class Settings(Schema):
     top_k: int = option(0, "Keep this many of the likeliest tokens; 0 keeps all.", 0, 10**6, group="Common", slider=(0, 200, 1))
     min_p: float = option(0.0, "Drop tokens under this share of the top probability.", 0, 1, group="Common")
     repetition_penalty: float = option(1.0, "Above 1, discourage tokens seen before.", 0.1, 5, group="Common", slider=(1, 2, 0.01))
-    max_tokens: int = option(1024, "The longest reply.", 1, 2**20, group="Common", slider=(1, 8192, 1))
-    seed: int | None = option(None, "One seed gives one reply. Unset or -1 picks one at random.", -2**63, 2**63, group="Common")
+    max_tokens: int | None = option(None, "The longest reply. Unset, it runs to its end or the context's.", 1, 2**20, group="Common", unset="no limit")
+    seed: int | None = option(None, "One seed gives one reply. Unset or -1 picks one at random.", -2**63, 2**63, group="Common", unset="random")
 
     speculation: Literal["auto", "off", "draft", "lookup"] = option("auto", "Where guesses come from. auto uses whatever pays.", group="Speculation")
     draft_tokens: int = option(0, "Guesses checked in each pass; 0 sizes it by measurement.", 0, 63, group="Speculation")
@@ -151,9 +183,9 @@ class Settings(Schema):
     mirostat_tau: float = option(5.0, "The surprise to aim for, in bits.", 0, 20, group="Filters")
     mirostat_eta: float = option(0.1, "How fast mirostat corrects.", 0, 1, group="Filters")
 
-    presence_penalty: float = option(0.0, "Subtracted once from each token seen.", -2, 2, group="Penalties")
-    frequency_penalty: float = option(0.0, "Subtracted for each time that a token was seen.", -2, 2, group="Penalties")
-    penalty_range: int = option(0, "How many of the latest tokens the penalties see; 0 is all. -1 is the reply so far if a presence or frequency penalty is set, else all.", -1, 2**20, group="Penalties", slider=(-1, 4096, 1))
+    presence_penalty: float = option(0.0, "Subtracted once from each token that the reply has used.", -2, 2, group="Penalties")
+    frequency_penalty: float = option(0.0, "Subtracted for each time that the reply has used a token.", -2, 2, group="Penalties")
+    penalty_range: int | None = option(None, "Unset, repetition sees the prompt too, and presence and frequency only the reply. Set, all three see this many of the latest tokens; 0 is all. -1 is the reply so far if a presence or frequency penalty is set, else all.", -1, 2**20, group="Penalties", unset="each its own")
     repetition_decay: int = option(-1, "Over how many tokens before that range a penalty fades; -1 is as many as the range.", -1, 2**20, group="Penalties", slider=(-1, 4096, 1))
     dry_multiplier: float = option(0.0, "DRY: the penalty for extending a repeated phrase; 0 is off.", 0, 10, group="Penalties")
     dry_base: float = option(1.75, "How fast DRY grows with the phrase's length.", 1, 4, group="Penalties")
@@ -173,8 +205,9 @@ class Settings(Schema):
     negative_prompt: Annotated[str, Field(max_length=100_000)] = option("", "Raw text to steer away from.", group="Prompt")
     add_bos_token: bool = option(True, "Start with the BOS token, if the model uses one.", group="Prompt")
     token_healing: bool = option(False, "Take back the prompt's last token, and redraw it among those that start with its text.", group="Prompt")
-    generate_window: int = option(512, "Room kept for the reply, and how many old tokens go when the context fills.", 1, 2**20, group="Prompt", slider=(1, 4096, 1))
-    cache_prompt: bool = option(True, "Reuse what earlier requests computed of this prompt.", group="Prompt")
+    truncation: Literal["disabled", "auto"] = option("disabled", "auto leaves out the oldest text of a chat that outgrows the context, and says so. It is the default on the page and in the terminal.", group="Prompt")
+    generate_window: int = option(512, "With truncation, the room made for the reply, and how many old tokens go when the context fills.", 1, 2**20, group="Prompt", slider=(1, 4096, 1))
+    cache_prompt: bool = option(True, "Reuse what your earlier requests computed of this prompt.", group="Prompt")
 
     def seeded(self) -> "Settings":
         """With a seed picked, if there is none."""
@@ -196,27 +229,27 @@ class ModelOptions(Schema):
     draft: str = option("auto", "A smaller model with the same tokenizer, or auto, self or none.")
     quantize: Quantization = option("auto", "The model's weights. auto keeps a quantized file as it is; otherwise it is int8 on the CPU kernels, else none.")
     draft_quantize: Quantization = option("auto", "The draft's weights. auto is int6 on the CPU kernels, else none; for self it is int4.")
-    context: int | None = option(None, "Tokens of prompt and reply. The default is 4096, or less if the model was trained on less.", 16, 2**20)
+    context: int | None = option(None, "Tokens of prompt and reply. The default is the trained length, up to 32768, as far as free memory allows.", 16, 2**20)
     chat_format: str = option("auto", "auto, llama2, llama3, chatml, or a .jinja file.")
     lora: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=16)] = option((), "A PEFT adapter's folder or Hugging Face id, as NAME or NAME:SCALE.")
     tokenizer: str | None = option(None, "A tokenizer kept elsewhere: its file, its folder or a Hugging Face id.")
     experts_per_token: int | None = option(None, "How many experts each token uses, in place of the model's own number.", 1, 256)
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
     backend: Literal["auto", "cpu", "torch", "transformers"] = option("auto", "cpu is the C kernels; auto takes them on a CPU. transformers runs other architectures.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the torch back end. auto is bfloat16 where the device has it, else float16 (float32 on a CPU).")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the torch back end. auto is bfloat16 where the device has it, else float16 (float32 on a CPU, and for Gemma).")
     compile: bool | None = option(None, "Compile decoding on the torch back end. The default on CUDA.")
     compile_prefill: bool = option(False, "Compile the reading of prompts too.")
     attention: Literal["auto", "flash", "efficient", "math"] = option("auto", "The torch back end's attention kernel.")
     chunk_size: int | None = option(None, "Prompt tokens read in one pass; 1 is sequential. The default is 144 on a CPU and 512 on a GPU.", 1, 8192)
     cache_dtype: Literal["auto", "8bit"] = option("auto", "8bit halves the KV cache.")
-    cache_tokens: int | None = option(None, "Tokens that the KV cache holds for all chats together. The default is one context.", 16, 2**24)
+    cache_tokens: int | None = option(None, "Tokens that the KV cache holds for all chats together. The default is up to four contexts, as far as free memory allows.", 16, 2**24)
     threads: int | None = option(None, "CPU threads. The default is the physical cores that we may use.", 1, 256)
     kernels: Literal["auto", "avx512", "avx512bw", "avx2", "neon", "portable"] = option(
         "auto", "Force a path of the CPU kernels."
     )
     tensor_parallel: int = option(1, "Shard the model over this many processes, one for each GPU. torchrun sets it for you.", 1, 256)
     gpu_split: Annotated[str, Field(pattern=r"^(auto|\d{1,6}(\.\d+)?(, ?\d{1,6}(\.\d+)?)*)$")] | None = option(None, "Spread layers over the GPUs: auto, or each one's gigabytes, such as 20,24.")
-    rope_scale: float = option(1.0, "Divide positions by this, to stretch the context.", 1, 1024)
+    rope_scale: float = option(1.0, "Divide positions by this, to stretch the context. It replaces a config's linear or YaRN factor.", 1, 1024)
     rope_alpha: float | None = option(None, "Stretch the context by raising RoPE's base. Worked out when context exceeds the trained length.", 1, 10**6)
     draft_rope_scale: float = option(1.0, "rope_scale for the draft.", 1, 1024)
     draft_rope_alpha: float | None = option(None, "rope_alpha for the draft.", 1, 10**6)
@@ -243,7 +276,7 @@ class ServerOptions(Schema):
     share: bool = option(False, "Open a public gradio.live link.")
     public: bool = option(False, "Treat browsers as visitors on loopback too, as behind a reverse proxy.")
     auth: tuple[Annotated[str, Field(pattern=r"^[^:]+:.+$")], ...] = option((), "Require a login, as USER:PASSWORD. The first is the owner's; any others are visitors'.", secret=True)
-    api_key: Annotated[str, Field(min_length=1)] | None = option(None, "Require this key for the API and the metrics.", secret=True)
+    api_key: Annotated[str, Field(min_length=1)] | None = option(None, "Require this key for the API and the metrics, and for the page of a shared server that has no logins.", secret=True)
     owner_token: Annotated[str, Field(pattern=r"^[!-~]{8,}$")] | None = option(None, "What makes a browser or a request the owner's: 8 or more characters. The default is a new one at each start.", secret=True)
     visitor_models: tuple[str, ...] = option((), "A model that visitors may switch to.")
     visitor_max_tokens: int = option(2048, "The longest reply that a visitor may ask for.", 1, 2**20)
@@ -258,9 +291,9 @@ class ServerOptions(Schema):
     @classmethod
     def _one_is_a_list_of_one(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
-
-    @field_validator("api_key", "owner_token", "remote_key", mode="before")
-    @classmethod
-    def _digits_are_text(cls, value: Any) -> Any:
-        return str(value) if type(value) is int else value
 # fmt: on
+
+
+# A person sees what was left out of a long chat. A program might not, so it has to ask for that.
+INTERACTIVE = Settings(truncation="auto")
+SHAPING_A_PROMPT = ("add_bos_token", "truncation", "generate_window", "max_tokens")

@@ -120,7 +120,9 @@ def test_bad_bodies(port, body, status):
 def test_hanging_up_ends_the_reply(port, generator, client, stream, monkeypatch):
     held, generate = [], Service.generate  # held, so that the garbage collector cannot be what closes them
     monkeypatch.setattr(Service, "generate", lambda *given: held.append(generate(*given)) or held[-1])
-    body = json.dumps(REQUEST | {"stream": stream, "max_tokens": 10**6, "ban_eos_token": True}).encode()
+    body = json.dumps(
+        REQUEST | {"stream": stream, "max_tokens": 10**6, "ban_eos_token": True, "truncation": "auto"}
+    ).encode()
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.sendall(
             b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)

@@ -18,7 +18,7 @@ import specgui
 from specgui import Finished, Progress, Settings, SpecguiError, Text, pacing
 from specgui.events import Token
 
-ENDLESS = {"ban_eos_token": True, "max_tokens": 10**6}
+ENDLESS = {"ban_eos_token": True, "max_tokens": 10**6, "truncation": "auto"}
 GUESSING = {"speculation": "draft", "draft_tokens": 6}
 
 

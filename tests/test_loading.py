@@ -240,7 +240,9 @@ def test_a_swap_ends_replies_cleanly_and_remembers_each_models_options(tiny, tin
 
     service, owner = start(), Caller(is_owner=True)
     service.load(owner, str(tiny), {"context": 128, "quantize": "int4"}).join()
-    events = service.host.generator().chat(user("Hi"), specgui.Settings(max_tokens=10**6, ban_eos_token=True))
+    events = service.host.generator().chat(
+        user("Hi"), specgui.Settings(max_tokens=10**6, ban_eos_token=True, truncation="auto")
+    )
     next(events)
     service.load(owner, str(tiny_draft), {}).join()
     assert list(events)[-1].reason == "cancelled" and service.host.generator().context == 2048

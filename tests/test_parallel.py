@@ -32,7 +32,7 @@ from specgui.loading import Loader
 from specgui.progress import report_nothing
 from specgui.settings import ModelOptions
 
-ENDLESS = Settings(max_tokens=10**6, ban_eos_token=True)
+ENDLESS = Settings(max_tokens=10**6, ban_eos_token=True, truncation="auto")
 slow = pytest.mark.slow
 
 

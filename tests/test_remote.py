@@ -51,7 +51,9 @@ def test_specgui_behind_gives_the_same_tokens_and_figures(generator):
         several = Settings(n=3, seed=2, max_tokens=9)
         assert len({tuple(a.text for a in answers(g.complete("fox", several))) for g in (remote, generator)}) == 1
         cancel = threading.Event()
-        events = remote.chat(user("Hi"), Settings(max_tokens=10**6, ban_eos_token=True), cancel=cancel)
+        events = remote.chat(
+            user("Hi"), Settings(max_tokens=10**6, ban_eos_token=True, truncation="auto"), cancel=cancel
+        )
         next(events)
         cancel.set()
         assert list(events)[-1].reason == "cancelled"

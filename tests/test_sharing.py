@@ -25,7 +25,7 @@ from specgui.settings import ModelOptions, ServerOptions
 OWNER = {"Authorization": "Bearer the-owners-token"}
 PUBLIC = {"public": True, "owner_token": "the-owners-token"}
 CHAT = {"messages": user("Hello there"), "max_tokens": 4}
-ENDLESS = CHAT | {"stream": True, "max_tokens": 10**6, "ban_eos_token": True}
+ENDLESS = CHAT | {"stream": True, "max_tokens": 10**6, "ban_eos_token": True, "truncation": "auto"}
 FOR_VISITORS = {
     "/v1/chat/completions",
     "/v1/completions",
@@ -138,7 +138,7 @@ def test_a_visitors_limits(generator):
 
 def test_the_queue_is_bounded_and_tells_ones_place(generator, monkeypatch):
     monkeypatch.setattr(runner, "MOST_REPLIES", 66)
-    endless = Settings(max_tokens=10**6, ban_eos_token=True, n=32, temperature=0, speculation="off")
+    endless = Settings(max_tokens=10**6, ban_eos_token=True, truncation="auto", n=32, temperature=0, speculation="off")
     running = [generator.chat(user("Hi"), endless) for _ in range(2)]
     for events in running:
         next(events)

@@ -12,7 +12,7 @@ from specgui.backends.cpu.backend import CpuBackend
 from specgui.engine import costs
 from specgui.engine.draft_model import Account
 from specgui.engine.lookup import Lookup
-from specgui.loading import MEASURING
+from specgui.progress import MEASURING
 
 LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_penalty": 1.5}
 

@@ -15,6 +15,8 @@ from specgui.store.exchange import LARGEST_IMPORT
 
 LARGEST_BODY = 8 << 20
 FORM_OVERHEAD = 64 << 10
+PASS_COOKIE = "specgui-pass"
+PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 # The page uses none of these, and with them closed no file on this machine can be served.
 CLOSED = tuple(
     "file proxy stream deep_link run-history runs vibe undo-vibe profiling dev process_recording component_server "
@@ -34,7 +36,10 @@ class Gate:
         # A login's cookie is sent with another site's requests too.
         is_foreign = "origin" in request.headers and request.headers.get("sec-fetch-site", "").endswith("-site")
         user = await logged_in(request) if logged_in and not is_foreign else None
-        caller = self._service.access.identify(request.headers, request.client.host if request.client else "", user)
+        # A proxy may add its hop as a header of its own, after one that the client wrote.
+        headers = {**request.headers, "x-forwarded-for": ",".join(request.headers.getlist("x-forwarded-for"))}
+        peer, page_pass = request.client.host if request.client else "", request.cookies.get(PASS_COOKIE, "")
+        caller = self._service.access.identify(headers, peer, user, "" if is_foreign else page_pass)
         request.state.caller = caller
         try:
             limit = self._check(request, caller)
@@ -67,10 +72,13 @@ class Gate:
         """Returns the most bytes that the body may have."""
         if not self._service.access.is_public and not _is_same_site(request):
             raise ForbiddenError("This server answers only its own page at localhost. For other names, use --public.")
+        is_proxied = any(name in request.headers for name in PROXY_HEADERS)
+        if is_proxied and not (self._service.access.is_public or self._service.access.logins or caller.has_credentials):
+            raise ForbiddenError("Behind a proxy, every caller would be the owner. Start the server with --public.")
         path = request.scope["path"].removeprefix("/gradio_api").strip("/")
         if path.startswith(CLOSED):
             raise ForbiddenError("This server does not serve that.")
-        if request.method == "POST" and path in ("upload", "login"):
+        if request.method == "POST" and path in ("upload", "login", "unlock"):
             self._service.allowance.count(caller)
         limit = LARGEST_BODY
         if path == "upload":

@@ -10,30 +10,31 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from specgui.api.responses import EventStream, as_json, read_body, switch
-from specgui.api.wire import Completion, Json, read_prompt, read_settings
+from specgui.api.wire import Completion, Json, read_cache_key, read_prompt, read_settings
 from specgui.errors import InputError, TooLargeError
 from specgui.events import Event
 from specgui.generator import Generator
 from specgui.pacing import Events
 from specgui.serving.service import Service
-from specgui.settings import Settings
+from specgui.settings import SHAPING_A_PROMPT, Settings
 
 LONGEST_TEXT = 1_000_000  # characters to encode, or tokens to decode
+MESSAGE_LENGTH = 32  # what a message counts for, in characters, apart from its text
 
 
 async def answer(service: Service, request: Request, is_chat: bool) -> Response:
     body, caller, cancel = await read_body(request), request.state.caller, threading.Event()
     settings, generator = read_settings(body, is_chat), service.host.generator()
-    if "max_tokens" not in settings.model_fields_set:
-        settings = settings.changed(max_tokens=service.allowance.usual_max_tokens(caller, settings.max_tokens))
     completion = Completion(generator.model, settings, is_chat, switch(body, "token_details", False))
     streams, options = switch(body, "stream", False), body.get("stream_options")
     with_usage = isinstance(options, dict) and switch(options, "include_usage", False)
-    start = partial(service.generate, caller, read_prompt(body, is_chat), settings, cancel, is_chat, generator)
+    given, cache_key = read_prompt(body, is_chat), read_cache_key(body)
+    start = partial(service.generate, caller, given, settings, cancel, is_chat, generator, cache_key)
     with ExitStack() as ending:
         ending.callback(cancel.set)
         events = _Awaited(await anyio.to_thread.run_sync(start), cancel)
         ending.callback(events.stop)
+        await events.begin()  # only then is it known to have a place, and a refusal needs its own status
         if streams:
             return EventStream(_chunks(completion, events, with_usage), ending.pop_all().close)
         async for event in events:
@@ -49,15 +50,15 @@ async def encode(service: Service, request: Request) -> Response:
     given, bos = body.get("text"), switch(body, "add_bos_token", True)
     if not isinstance(given, (str, list)):
         raise InputError("text must be a string, or a list of messages.")
-    _require_short(given)
-    shaping = {name: body[name] for name in ("max_tokens", "generate_window") if name in body}
+    _require_short(len(given) if isinstance(given, str) else _length_of_messages(given))
+    shaping = {name: body[name] for name in SHAPING_A_PROMPT if name in body}
     settings, specials = Settings.parse(shaping | {"add_bos_token": bos}), switch(body, "encode_special_tokens", True)
 
-    def work() -> Json:
+    def work() -> Response:
         tokens = generator.encode(given, settings, bos=bos, special_tokens=specials)
-        return {"tokens": tokens, "length": len(tokens), "pieces": [generator.decode([token]) for token in tokens]}
+        return as_json({"tokens": tokens, "length": len(tokens), "pieces": generator.token_names(tokens)})
 
-    return as_json(await anyio.to_thread.run_sync(work))
+    return await anyio.to_thread.run_sync(work)
 
 
 async def decode(service: Service, request: Request) -> Response:
@@ -66,14 +67,19 @@ async def decode(service: Service, request: Request) -> Response:
     tokens, specials = body.get("tokens"), switch(body, "decode_special_tokens", True)
     if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
         raise InputError("tokens must be a list of whole numbers.")
-    _require_short(tokens)
+    _require_short(len(tokens))
     if isinstance(generator, Generator):  # a remote server checks for itself
         generator._require_known(tokens)
     return as_json({"text": await anyio.to_thread.run_sync(partial(generator.decode, tokens, special_tokens=specials))})
 
 
-def _require_short(given: str | list[object]) -> None:
-    if len(given) > LONGEST_TEXT:
+def _length_of_messages(messages: list[object]) -> int:
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    return MESSAGE_LENGTH * len(messages) + sum(len(str(content)) for content in contents)
+
+
+def _require_short(length: int) -> None:
+    if length > LONGEST_TEXT:
         raise TooLargeError(f"The limit is {LONGEST_TEXT:,} characters or tokens. Send it in parts.")
 
 
@@ -84,9 +90,17 @@ class _Awaited:
         self._events, self._cancel = events, cancel
         self._limiter, self._turn = anyio.CapacityLimiter(1), threading.Lock()
 
+    async def begin(self) -> None:
+        self._first = await self._next()
+
     async def __aiter__(self) -> AsyncIterator[Event]:
-        while event := await anyio.to_thread.run_sync(self._step, abandon_on_cancel=True, limiter=self._limiter):
+        event = self._first
+        while event:
             yield event
+            event = await self._next()
+
+    async def _next(self) -> Event | None:
+        return await anyio.to_thread.run_sync(self._step, abandon_on_cancel=True, limiter=self._limiter)
 
     def stop(self) -> None:
         """Closing can block, and the garbage collector would do it late, on any thread."""

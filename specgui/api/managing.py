@@ -82,7 +82,8 @@ def _done(service: Service) -> Json:
 def _loaded(service: Service) -> list[Json]:
     if not (model := service.host.current):
         return []
-    ours = {"draft": model.draft, "lora": model.adapters, "description": model.description}
+    ours: Json = {"draft": model.draft, "lora": model.adapters, "description": model.description}
+    ours["defaults"] = model.defaults.given
     # max_model_len is vLLM's name for the context, which clients look for.
     return [
         {"id": model.model, "object": "model", "created": 0, "owned_by": "specgui", "max_model_len": model.context}

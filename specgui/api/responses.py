@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from specgui.api.wire import Json
 from specgui.errors import (
     BusyError,
+    ContextError,
     ForbiddenError,
     InputError,
     NotReadyError,
@@ -33,6 +34,7 @@ REFUSALS: dict[type[SpecguiError], tuple[int, str, str | None]] = {  # the most 
     NotFoundError: (404, "invalid_request_error", "not_found"),
     TooLargeError: (413, "invalid_request_error", "request_too_large"),
     OverLimitError: (422, "invalid_request_error", "over_limit"),
+    ContextError: (400, "invalid_request_error", "context_length_exceeded"),
     InputError: (400, "invalid_request_error", None),
     BusyError: (429, "rate_limit_error", "rate_limit_exceeded"),
     NotReadyError: (503, "server_error", None),

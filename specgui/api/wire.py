@@ -9,6 +9,7 @@ from typing import Any
 from specgui.errors import InputError
 from specgui.events import Alternative, Event, Finished, Progress, Text, Token
 from specgui.settings import Settings
+from specgui.text.stream import token_name
 
 Json = dict[str, Any]
 
@@ -40,6 +41,12 @@ def read_settings(body: Json, is_chat: bool) -> Settings:
     if not is_chat and type(values.get("logprobs")) is int:
         values |= {"logprobs": True, "top_logprobs": values["logprobs"]}
     return Settings.parse(values)
+
+
+def read_cache_key(body: Json) -> str:
+    if not isinstance(key := body.get("prompt_cache_key") or "", str):
+        raise InputError("prompt_cache_key must be text.")
+    return key
 
 
 def read_prompt(body: Json, is_chat: bool) -> Any:
@@ -82,7 +89,7 @@ class Completion:
         """The last reply's last chunk also has the figures."""
         if isinstance(event, Text) and (event.text or self._logprobs or self._with_details):
             return self._chunk([self._choice(event.sample, "delta", event.text, event.tokens, None)])
-        if isinstance(event, Finished):
+        if isinstance(event, Finished) and event.reason != "cancelled":  # an error follows one that was
             figures = self._figures() if len(self._finished) == len(self._texts) else {}
             return self._chunk([self._choice(event.sample, "delta", "", (), event)]) | figures
         if isinstance(event, Progress) and self._with_details:
@@ -110,10 +117,8 @@ class Completion:
             whole = {"role": "assistant", "content": text, "refusal": None}
             content = {key: whole if key == "message" else {"content": text} if text else {}}
         logprobs = self._logprobs_of(index, tokens) if self._logprobs and tokens else None
-        # A reply is cancelled only when its model is unloaded, and OpenAI has no word for that.
-        reason = end and ("stop" if end.reason == "stop" else "length")
         content |= {"tokens": [*map(_details, tokens)]} if self._with_details else {}
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": end and end.reason}
 
     def _logprobs_of(self, index: int, tokens: Sequence[Token]) -> Json:
         if self._is_chat:
@@ -123,9 +128,9 @@ class Completion:
             offsets.append(self._offsets[index])
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.piece)  # characters begun
         return {
-            "tokens": [_entry(token)["token"] for token in tokens],
+            "tokens": [_name(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{_entry(other)["token"]: other.logprob for other in t.alternatives} for t in tokens],
+            "top_logprobs": [_by_name(token.alternatives) for token in tokens],
             "text_offset": offsets,
         }
 
@@ -142,16 +147,28 @@ class Completion:
         return {"usage": usage, "stats": asdict(first.stats) | {"notices": first.notices}}
 
 
+def _name(token: Token | Alternative) -> str:
+    return token_name(token.spelling) or f"token_id:{token.id}"  # a model may pad its vocabulary
+
+
+def _by_name(alternatives: Sequence[Alternative]) -> Json:
+    """SentencePiece has two tokens for each ASCII letter, and neither may hide the other."""
+    named: Json = {}
+    for other in alternatives:
+        named[f"token_id:{other.id}" if _name(other) in named else _name(other)] = other.logprob
+    return named
+
+
 def _entry(token: Token | Alternative) -> Json:
-    return {"token": token.piece.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.piece)}
+    return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.piece)}
 
 
 def _details(token: Token) -> Json:
-    return {
-        "id": token.id,
-        "bytes": list(token.piece),
+    def identity(one: Token | Alternative) -> Json:
+        return {"id": one.id, "bytes": list(one.piece), "spelling": list(one.spelling), "logprob": one.logprob}
+
+    return identity(token) | {
         "origin": token.origin,
         "rejected": None if token.rejected is None else list(token.rejected),
-        "logprob": token.logprob,
-        "alternatives": [{"id": a.id, "bytes": list(a.piece), "logprob": a.logprob} for a in token.alternatives],
+        "alternatives": [identity(other) for other in token.alternatives],
     }

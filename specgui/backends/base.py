@@ -138,7 +138,7 @@ class Backend(ABC):
         """None, if this back end's drafts make no use of them."""
         return None
 
-    def tune(self) -> None:  # noqa: B027
+    def tune(self, report: Report) -> None:  # noqa: B027
         """Choose by timing among ways that give the same results. It may write to any slot."""
 
     def time_pass(self, segment: Segment) -> float:

@@ -11,6 +11,7 @@ from specgui.backends.cpu.build import KernelsUnavailableError, is_built
 from specgui.backends.cpu.maker import CpuMaker
 from specgui.backends.maker import Maker
 from specgui.errors import SpecguiError
+from specgui.model.catalog import CPU_DEFAULT
 from specgui.model.hub import local_path
 from specgui.model.stored import EXPORT_MANIFEST
 from specgui.settings import ModelOptions
@@ -37,6 +38,11 @@ def choose(options: ModelOptions) -> Maker:
     maker = TorchMaker(options)
     maker.notices += [missing] if missing else []
     return maker
+
+
+def default_model(options: ModelOptions) -> str:
+    """The one that suits the device."""
+    return choose(options).default_model() if options.backend != "cpu" and _has_gpu(options) else CPU_DEFAULT
 
 
 def is_quick(options: ModelOptions) -> bool:

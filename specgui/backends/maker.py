@@ -7,7 +7,7 @@ from functools import cached_property
 
 from specgui import machine, memory
 from specgui.backends.base import Backend, Capacity
-from specgui.model import catalog, hub
+from specgui.model import catalog
 from specgui.model.checkpoint import Checkpoint
 from specgui.model.config import ModelConfig
 from specgui.model.stored import SINGLE, Stored
@@ -62,9 +62,10 @@ class Maker(ABC):
         needed = sum(map(self.memory_needed, models)) + WORKING_MEMORY
         memory.require_memory(" with ".join(m.name for m in models), needed, self.available_memory() + reclaimable)
 
-    def fetch(self, model: Model, report: Report) -> None:
-        """Get the weights, and check that they are whole."""
-        hub.fetch_weights(model.name, model.stored, report)
+    def check_options(self, model: Model) -> None:  # noqa: B027
+        """Refuse what can be refused before the weights are downloaded."""
+
+    def check_weights(self, model: Model) -> None:
         self.notices += model.source.notices
 
     def quantization(self, model: Model) -> Quantization:

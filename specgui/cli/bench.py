@@ -15,17 +15,22 @@ from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError, how_to_install
 from specgui.generator import Generator
-from specgui.loading import DEFAULT_CONTEXT, Loader
+from specgui.loading import Loader
 from specgui.settings import ModelOptions, Settings
+from specgui.sizing import LEAST_CONTEXT
 
 log = logging.getLogger(__name__)
 
 RESULT_VERSION = 1
+REPLY_TOKENS = 128
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = read_flags(arguments, ModelOptions)
-    settings = read_settings(arguments, Settings(temperature=0, max_tokens=128, seed=0))
+    settings = read_settings(arguments, Settings(temperature=0, max_tokens=REPLY_TOKENS, seed=0))
+    settings = settings.changed(
+        max_tokens=(max_tokens := settings.max_tokens or REPLY_TOKENS)
+    )  # a preset may name none
     if settings.seed in (None, -1):  # the modes must draw alike to be compared
         settings = settings.changed(seed=0)
     _check_outputs(arguments)
@@ -35,11 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if settings.n > 1:  # the unshared batch needs room for every copy of the prompt
         each = (
-            arguments.prompt_length + settings.max_tokens + 32
-            if arguments.prompt_length
-            else options.context or DEFAULT_CONTEXT
+            arguments.prompt_length + max_tokens + 32 if arguments.prompt_length else options.context or LEAST_CONTEXT
         )
-        room = max(settings.n * each, options.context or DEFAULT_CONTEXT)
+        room = max(settings.n * each, options.context or LEAST_CONTEXT)
         options = options.changed(draft="none", cache_tokens=options.cache_tokens or room)
     progress = ProgressLine()
     loader = Loader(options, progress)

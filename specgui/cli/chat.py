@@ -15,7 +15,7 @@ from specgui.events import Finished, Progress, Text
 from specgui.files import data_folder
 from specgui.generator import Generator
 from specgui.loading import Loader
-from specgui.settings import ModelOptions, ServerOptions, Settings
+from specgui.settings import INTERACTIVE, ModelOptions, ServerOptions, Settings
 from specgui.store.presets import Presets
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ COMMANDS = {
     "preset [NAME]": "Use a preset, or list them.",
     "speculative [on|off]": "Turn speculation on or off.",
     "gamma N": "Draft this many tokens in each pass; 0 sizes it by measurement.",
-    "length N": "The longest reply.",
+    "length N": "The longest reply, or none.",
     "debug [on|off]": "Colour each token by its origin: the draft's blue, lookup's orange.",
     "compare [on|off]": "Answer three times: with speculation, the model alone, and the draft alone.",
     "cache [on|off]": "Reuse the cache across turns.",
@@ -75,7 +75,8 @@ class TerminalChat:
         self._loader, self._loaded, self._presets = loader, loaded, presets
         self._generator = loaded.enter_context(Generator(loader))
         self._draft: Generator | None = None
-        self._settings, self._system = settings, system
+        self._defaults = INTERACTIVE.over(self._generator.defaults)
+        self._settings, self._system = settings.over(self._defaults), system
         self._turns: list[dict[str, str]] = []
         self._modes = {"debug": False, "compare": False, "chat": True}
         for notice in self._generator.notices:
@@ -108,7 +109,7 @@ class TerminalChat:
                 return f"The presets are: {', '.join(self._presets.names())}."
             case "preset":
                 preset = self._presets.load(rest)
-                self._settings = preset.settings
+                self._settings = preset.settings.over(self._defaults)
                 return " ".join([self._set("", ""), *preset.notices])
             case "speculative":
                 return self._set(
@@ -126,7 +127,7 @@ class TerminalChat:
 
     def _set(self, name: str, value: str) -> str:
         if not name:
-            changed = self._settings.model_dump(mode="json", exclude_defaults=True)
+            changed = self._settings.beyond(self._defaults)
             return (
                 ", ".join(f"{key} = {value}" for key, value in changed.items()) or "All settings are at their defaults."
             )
@@ -192,7 +193,7 @@ class TerminalChat:
     def _shown(self, event: Text) -> str:
         if not self._modes["debug"]:
             return event.text.translate(CONTROLS)
-        pieces = ((token.origin, token.piece.decode(errors="backslashreplace")) for token in event.tokens)
+        pieces = ((token.origin, token.spelling.decode(errors="backslashreplace")) for token in event.tokens)
         return "".join(f"{COLOURS[origin]}{piece.translate(CONTROLS)}\x1b[0m" for origin, piece in pieces)
 
 

@@ -9,6 +9,7 @@ from specgui.errors import InputError, SpecguiError
 from specgui.settings import ModelOptions, S, Schema, ServerOptions, Settings
 
 TITLES: dict[type[Schema], str] = {ModelOptions: "model", ServerOptions: "server", Settings: "generation"}
+LOCKS = ("auth", "api_key")  # one that is named but empty was meant to lock the server, and must not leave it open
 
 
 def add_flags(parser: argparse.ArgumentParser, *schemas: type[Schema]) -> None:
@@ -29,23 +30,30 @@ def add_flags(parser: argparse.ArgumentParser, *schemas: type[Schema]) -> None:
 
 
 def read_flags(arguments: argparse.Namespace, schema: type[S], base: S | None = None) -> S:
-    values = base.model_dump(exclude_defaults=True) if base else {}
+    values, fields = base.given if base else {}, schema.describe()
     config = arguments.config or os.environ.get("SPECGUI_CONFIG")
+    variables = {name: os.environ.get(f"SPECGUI_{name.upper()}") for name in fields}
     layers = {
         f"In {config}: ": _read_config(Path(config).expanduser()) if config else {},
-        "In a SPECGUI_* variable: ": {
-            name: os.environ.get(f"SPECGUI_{name.upper()}") or None for name in schema.describe()
-        },
-        "": vars(arguments),
+        "In a SPECGUI_* variable: ": {name: value or None for name, value in variables.items() if value is not None},
+        "": {name: value for name, value in vars(arguments).items() if value is not None},
     }
     for place, layer in layers.items():
-        given = schema.tidied({name: value for name, value in layer.items() if name in schema.describe()})
+        named = {name: value for name, value in layer.items() if name in fields}
         try:
+            _refuse_empty_locks(named)
+            given = schema.tidied(named)
             schema.parse(given)
         except InputError as error:
             raise SpecguiError(f"{place}{error}") from error
         values |= given
     return schema.parse(values)
+
+
+def _refuse_empty_locks(values: dict[str, Any]) -> None:
+    for name in LOCKS:
+        if name in values and not str(values[name] if values[name] is not None else "").strip():
+            raise InputError(f"{name} is empty. Give it a value, in quotes; or remove it, to leave the server open.")
 
 
 def read_settings(arguments: argparse.Namespace, defaults: Settings | None = None) -> Settings:
@@ -70,7 +78,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     from specgui.files import is_version
     from specgui.store.yaml_files import read_yaml_mapping
 
-    values = read_yaml_mapping(path)
+    values = read_yaml_mapping(path, LOCKS)
     if not is_version(values.pop("version", 1), 1):
         raise SpecguiError(f"{path.name} is from a newer specgui. Upgrade to read it.")
     known = [name for schema in TITLES for name in schema.describe()]

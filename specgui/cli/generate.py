@@ -8,13 +8,14 @@ from pathlib import Path
 
 from specgui.api.wire import Completion
 from specgui.cli.flags import read_flags, read_settings
+from specgui.cli.piped import PipedInput
 from specgui.cli.terminal import ProgressLine, describe_stats
 from specgui.errors import InputError
 from specgui.events import Finished, Progress, Text
 from specgui.files import decode_text, read_text
 from specgui.generator import Generator
 from specgui.loading import Loader
-from specgui.settings import ModelOptions
+from specgui.settings import INTERACTIVE, ModelOptions
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +23,18 @@ LARGEST_PROMPT = 8 << 20
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options, settings, prompt = read_flags(arguments, ModelOptions), read_settings(arguments), _prompt(arguments)
+    options, settings = read_flags(arguments, ModelOptions), read_settings(arguments).over(INTERACTIVE)
+    prompt = read_text(Path(arguments.prompt_file), LARGEST_PROMPT) if arguments.prompt_file else arguments.prompt
+    piped = None if prompt is None else PipedInput(LARGEST_PROMPT)
+    if not (prompt and prompt.strip()):
+        prompt, piped = _require_text(_with_piped(piped, "") if piped else _standard_input()), None
     progress = ProgressLine()
     streams = settings.n == 1 and not (arguments.no_stream or arguments.json)
     with Generator(Loader(options, progress)) as generator:
         for notice in generator.notices:
             log.warning("%s", notice)
+        if piped:  # only now, so that a writer has had the time of the load
+            prompt = _with_piped(piped, prompt)
         messages = [{"role": "system", "content": arguments.system_prompt}, {"role": "user", "content": prompt}]
         events = generator.complete(prompt, settings) if arguments.raw else generator.chat(messages, settings)
         completion, texts, ends = Completion(generator.model, settings, not arguments.raw), [""] * settings.n, []
@@ -50,13 +57,23 @@ def run(arguments: argparse.Namespace) -> None:
         log.info("%s", " ".join([describe_stats(end.stats), *end.notices]))
 
 
-def _prompt(arguments: argparse.Namespace) -> str:
-    if arguments.prompt_file:
-        prompt = read_text(Path(arguments.prompt_file), LARGEST_PROMPT)
-    elif arguments.prompt is None and not sys.stdin.isatty():
-        prompt = decode_text(sys.stdin.buffer.read(LARGEST_PROMPT + 1), "Standard input", LARGEST_PROMPT)
-    else:
-        prompt = arguments.prompt or ""
+def _standard_input() -> str:
+    if sys.stdin.isatty():
+        return ""
+    return decode_text(sys.stdin.buffer.read(LARGEST_PROMPT + 1), "Standard input", LARGEST_PROMPT)
+
+
+def _with_piped(piped: PipedInput, prompt: str) -> str:
+    """The document first, and then what is asked about it."""
+    if (data := piped.collect()) is None:
+        log.warning("Standard input is open, but nothing has come on it, so only the prompt is used.")
+    text = decode_text(data or b"", "Standard input", LARGEST_PROMPT)
+    if not (text.strip() and prompt):
+        return prompt or text
+    return text.rstrip("\n") + "\n\n" + prompt
+
+
+def _require_text(prompt: str) -> str:
     if not prompt.strip():
         raise InputError("The message is empty. Give one with --prompt, --prompt-file or on standard input.")
     return prompt

@@ -26,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     generate = command("generate", "Print one reply. Progress and figures go to standard error.")
     source = generate.add_mutually_exclusive_group()
-    source.add_argument("--prompt", metavar="TEXT", help="The message. Without it, standard input is read.")
+    source.add_argument("--prompt", metavar="TEXT", help="The message. Any text on standard input goes before it.")
     source.add_argument("--prompt-file", metavar="FILE", help="Read the message from this file.")
     generate.add_argument("--system-prompt", metavar="TEXT", default="", help="Instructions that come before it.")
     generate.add_argument("--raw", action="store_true", help="Continue the text, with no chat format.")
@@ -79,7 +79,6 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments = build_parser().parse_args(words)
     # Read by these libraries when they are imported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # a plain download can be cancelled
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     from specgui.cli.terminal import start_logging
 

@@ -17,8 +17,7 @@ from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
 from specgui.files import data_folder
 from specgui.loading import Loader
-from specgui.model.catalog import CPU_DEFAULT
-from specgui.serving.access import on_a_space
+from specgui.serving.access import is_shared, on_a_space
 from specgui.serving.host import ModelHost
 from specgui.serving.remote import Remote
 from specgui.serving.service import Service
@@ -33,17 +32,18 @@ def run(arguments: argparse.Namespace) -> None:
     options, settings = read_flags(arguments, ModelOptions), read_settings(arguments)
     _require_free_port(server)
     remembered = RememberedOptions(data_folder(server.data_dir))
-    remote = Remote(server.remote, server.remote_key, server.remote_timeout) if server.remote else None
+    remote = (
+        Remote(server.remote, server.remote_key, server.remote_timeout, is_shared(server)) if server.remote else None
+    )
     turns = StartingTurns(ProgressLine())
     host = ModelHost(options, turns.report, remembered, remote)
     if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true") and not remote:
         from specgui.space import zerogpu
 
-        loader = Loader(zerogpu.suited(options), ProgressLine())
+        loader = Loader(zerogpu.suited(options), ProgressLine(), chats=1)  # each has a process of its own
         host.adopt(zerogpu.ForkingGenerator(loader), loader, zerogpu.FIXED)
     else:
-        chosen = {} if remote else remembered.get(options.model or CPU_DEFAULT)
-        turns.wait_for(host.start_loading(read_flags(arguments, ModelOptions, ModelOptions.parse(chosen))))
+        turns.wait_for(host.start_first())
     service = Service(host, server)
     with turns.starting_page(), gradio_without_stubs():
         from specgui.ui.launch import launch
@@ -75,6 +75,8 @@ def _announce(service: Service, address: str, link: str | None) -> None:
             segno.make(link).terminal(sys.stderr, compact=True)
     if access.logins:
         log.info("The login %s is the owner's. Give visitors another, with a second --auth.", access.logins[0][0])
+    if access.key_locks_page:
+        log.info("The page asks for the API key too.")
     if access.is_public and not service.options.owner_token:  # one that the owner chose stays out of the log
         home = f"https://{os.environ['SPACE_HOST']}/" if os.environ.get("SPACE_HOST") else address
         log.info("Browsers are visitors. You are the owner at %s#owner=%s", home, quote(access.owner_token))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.backends.base import DECODE_ROWS, Backend, Segment
+from specgui.progress import MEASURING, Report, report_nothing
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 13, 16, 24, 32)  # at 13 the VNNI kernels start another tile
 DRIFT = 0.025  # how much one part of the cost moves by itself in a step
@@ -44,18 +45,23 @@ class PassCosts:
         self._chance, self._until_hopeful = np.random.default_rng(0), HOPEFUL_EVERY
 
     @classmethod
-    def measure(cls, backend: Backend) -> "PassCosts":
+    def measure(cls, backend: Backend, report: Report = report_nothing) -> "PassCosts":
         """Writes to the back end's slots, so call it before any are in use."""
-        backend.tune()
+
+        def timed(rows: int, keys: int) -> float:
+            report(MEASURING, None)
+            return _time_pass(backend, rows, keys)
+
+        backend.tune(report)
         seconds: dict[int, float] = {}
         for size in (size for size in SIZES if size <= backend.capacity.context // 2):
-            seconds[size] = _time_pass(backend, size, 0)
+            seconds[size] = timed(size, 0)
             if size > 8 and seconds[size] > 2.5 * seconds[1]:
                 break  # rows are no longer cheap, and the line goes on straight
         keys, rows = min(2048, backend.capacity.context // 2), min(8, max(seconds))
-        one, several = (_time_pass(backend, size, keys) for size in (1, rows))
+        one, several = (timed(size, keys) for size in (1, rows))
         for size in list(seconds)[:9]:  # again, since a stall can outlast the tries at one size
-            seconds[size] = min(seconds[size], _time_pass(backend, size, 0))
+            seconds[size] = min(seconds[size], timed(size, 0))
         one, several = max(0, one - seconds[1]) / keys, max(0, several - seconds[rows]) / keys
         return cls(seconds, one, max(0, several - one) / (rows - 1))
 

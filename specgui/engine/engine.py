@@ -17,6 +17,7 @@ from specgui.engine.speculator import Round, Speculator
 from specgui.engine.tree import ROOT
 from specgui.errors import SpecguiError
 from specgui.events import FinishReason
+from specgui.progress import Report, report_nothing
 from specgui.sampling import acceptance
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import guide
@@ -25,12 +26,13 @@ from specgui.sampling.sampler import guide
 class Engine:
     """Not thread-safe: one thread adds replies and calls `step` while `replies` is not empty."""
 
-    def __init__(self, target: Backend, draft: Backend | None = None) -> None:
+    def __init__(self, target: Backend, draft: Backend | None = None, *, report: Report = report_nothing) -> None:
         self.target, self.draft = target, draft
         self.pool = SlotPool(target.capacity.slots)
         self.replies: list[Reply] = []
-        costs = PassCosts.measure(target)
-        model = DraftModel(draft, PassCosts.measure(draft), costs, target.config.vocabulary) if draft else None
+        costs, model = PassCosts.measure(target, report), None
+        if draft:
+            model = DraftModel(draft, PassCosts.measure(draft, report), costs, target.config.vocabulary)
         self.speculator = Speculator(target, costs, model)
 
     def add(self, reply: Reply) -> None:
@@ -40,8 +42,9 @@ class Engine:
     def step(self) -> None:
         for reply in [reply for reply in self.replies if reply.cancelled]:
             self._finish(reply, "cancelled")
-        works = scheduler.plan(self.replies, self.pool, self.target.capacity.chunk)
-        self._tell_places(works)
+        queue = scheduler.in_turn(self.replies, self.pool.size)
+        works = scheduler.plan(queue, self.pool, self.target.capacity.chunk)
+        self._tell_places(queue, works)
         if not works:
             return
         round_ = self.speculator.guess(works, self.pool.available)
@@ -63,9 +66,9 @@ class Engine:
         for reply in replies:
             reply.listener.on_end(reason)
 
-    def _tell_places(self, works: Sequence[Work]) -> None:
+    def _tell_places(self, queue: Sequence[Reply], works: Sequence[Work]) -> None:
         moving = {work.reply for work in works}
-        waiting = (reply for reply in self.replies if reply not in moving and not reply.written)
+        waiting = (reply for reply in queue if reply not in moving and not reply.written)
         for place, reply in enumerate(waiting, 1):
             # Samples that wait for a twin to read their prompt are not in a queue.
             if place != reply.place and not any(reply.prompt is other.prompt for other in moving):
@@ -137,7 +140,7 @@ class Engine:
             ending: FinishReason | None = None
             if reply.listener.on_token(decision) or token in reply.end_tokens:
                 ending = "stop"
-            elif reply.written >= sampler.settings.max_tokens:
+            elif reply.written >= reply.max_tokens:
                 ending = "length"
             if ending or not right:
                 return tree.path_to((right or here)[0]), tokens, ending

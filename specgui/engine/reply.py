@@ -15,6 +15,17 @@ from specgui.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True)
+class Tenant:
+    """Whose a reply is."""
+
+    name: str = ""  # slots and rows are shared evenly among names
+    cache_key: str = ""  # a cache hit tells what was sent before, so tokens are reused only under one key
+
+
+SOLE_TENANT = Tenant()
+
+
+@dataclass(frozen=True)
 class Decision:
     token: int
     origin: Origin
@@ -60,8 +71,10 @@ class Reply:
     end_tokens: frozenset[int] = frozenset()
     negative_prompt: Sequence[int] | None = None  # gives a second lane, for guidance
     pinned: int = 0  # leading tokens that stay when the window rolls
-    namespace: Hashable = None
+    namespace: Hashable = None  # of the cache
+    tenant: str = ""
 
+    waited: int = 0  # steps in which there was no room for it
     cancel_signals: list[threading.Event] = field(default_factory=list)
     place: int = 0  # in the queue, as last told to the listener
     lanes: list[Lane] = field(default_factory=list)
@@ -72,6 +85,12 @@ class Reply:
         prompts = [self.prompt, *([self.negative_prompt] if self.negative_prompt else [])]
         self.lanes = [Lane(pool, prompt, self.namespace) for prompt in prompts]
         self._window = context // len(self.lanes)
+        settings = self.sampler.settings
+        if settings.truncation == "auto":  # the window rolls, and a model that loops must still come to an end
+            self.max_tokens = settings.max_tokens or self._window
+        else:
+            room = self._window - max(map(len, prompts))
+            self.max_tokens = min(settings.max_tokens or room, room)
         self.tally.cached_tokens = len(self.prompt)  # less what turns out to need computing
         if not all(0 < len(prompt) <= self._window for prompt in prompts):
             raise ValueError("a prompt is empty, or longer than its share of the context")
@@ -88,7 +107,7 @@ class Reply:
     def guess_depth(self) -> int:
         """How far ahead a guess is of use: not past `max_tokens`, nor past a roll of the window."""
         room = min(self._window - len(lane.tokens) for lane in self.lanes)
-        return min(room, self.sampler.settings.max_tokens - self.written - 1)
+        return min(room, self.max_tokens - self.written - 1)
 
     def append(self, token: int) -> None:
         for lane in self.lanes:
@@ -100,7 +119,7 @@ class Reply:
         for lane in self.lanes:
             if len(lane.tokens) > self._window:
                 pinned = min(self.pinned if lane is self.lanes[0] else 1, self._window // 2)
-                dropped = min(settings.generate_window, settings.max_tokens, (self._window - pinned + 1) // 2)
+                dropped = min(settings.generate_window, self.max_tokens, (self._window - pinned + 1) // 2)
                 lane.release()
                 del lane.tokens[pinned : pinned + dropped]
                 self.tally.rolls += lane is self.lanes[0]

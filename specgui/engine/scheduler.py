@@ -1,5 +1,6 @@
 """Decides whose tokens go into the next pass."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from specgui.engine.reply import Reply
 from specgui.engine.tree import Tree
 
 SHARED_CHUNK = 36  # prompt tokens in a pass that other replies are waiting on
+PATIENCE = 1024  # steps for which a large reply gives way to small ones, which could otherwise keep it out for ever
 
 
 @dataclass
@@ -25,14 +27,41 @@ class Work:
         self.is_decoding = self.decides and self.reply.written > 0 and max(self.counts) == 1
 
 
-def plan(replies: Sequence[Reply], pool: SlotPool, chunk: int) -> list[Work]:
-    """Replies are in order of arrival, and the oldest always moves."""
-    if any(reply.written and all(lane.pending == 1 for lane in reply.lanes) for reply in replies):
+def in_turn(replies: Sequence[Reply], slots: int) -> list[Reply]:
+    """Each tenant's oldest reply, then each one's second, and so on. `replies` are in order of arrival.
+
+    In each round, a reply that takes its tenant past an even share of the slots goes last. The order seldom changes
+    as replies grow, so two that cannot both fit do not keep evicting each other.
+    """
+    share = slots / max(1, len({reply.tenant for reply in replies}))
+    rounds, sizes, keys = Counter[str](), Counter[str](), {}
+    for reply in replies:
+        rounds[reply.tenant] += 1
+        sizes[reply.tenant] += sum(len(lane.tokens) for lane in reply.lanes)
+        keys[reply] = rounds[reply.tenant], sizes[reply.tenant] > share and reply.waited < PATIENCE
+    return sorted(replies, key=keys.__getitem__)
+
+
+def plan(queue: Sequence[Reply], pool: SlotPool, chunk: int) -> list[Work]:
+    """The first in the queue always has room. Later ones give up their slots to earlier ones."""
+    if any(reply.written and all(lane.pending == 1 for lane in reply.lanes) for reply in queue):
         chunk = min(chunk, SHARED_CHUNK)
-    planned: list[Work] = []
+    admitted = _admit(queue, pool)
+    budgets, planned = _split_chunk(admitted, chunk), []
+    for reply in admitted:
+        work = _share_of_chunk(reply, budgets[reply.tenant])
+        if any(work.counts):
+            planned.append(work)
+            budgets[reply.tenant] -= sum(work.counts) - work.decides * len(reply.lanes)
+    return planned
+
+
+def _admit(queue: Sequence[Reply], pool: SlotPool) -> list[Reply]:
+    """Those for whose pending tokens there are slots."""
+    admitted: list[Reply] = []
     underway: set[Hashable] = set()
     lanes = promised = 0
-    for index, reply in enumerate(replies):
+    for index, reply in enumerate(queue):
         lanes += len(reply.lanes)
         if lanes > DECODE_ROWS:
             break
@@ -41,20 +70,29 @@ def plan(replies: Sequence[Reply], pool: SlotPool, chunk: int) -> list[Work]:
         if any(lane.pending > 1 and lane.frontier in underway for lane in reply.lanes):
             continue  # an earlier reply is computing the same prompt
         needed = sum(lane.pending for lane in reply.lanes)
-        for younger in reversed(replies[index + 1 :]):
+        for later in reversed(queue[index + 1 :]):
             if promised + needed <= pool.available:
                 break
-            younger.release()
+            later.release()
         if promised + needed > pool.available:
             reply.release()
+            reply.waited += 1
             break
         promised += needed
         underway.update(lane.frontier for lane in reply.lanes if lane.pending > 1)
-        work = _share_of_chunk(reply, chunk)
-        if any(work.counts):
-            planned.append(work)
-            chunk -= sum(work.counts) - work.decides * len(reply.lanes)
-    return planned
+        admitted.append(reply)
+    return admitted
+
+
+def _split_chunk(replies: Sequence[Reply], chunk: int) -> dict[str, int]:
+    """Each tenant's prompt tokens in this pass: an even part, and a part of what the others have no use for."""
+    backlogs, budgets = Counter[str](), {}
+    for reply in replies:
+        backlogs[reply.tenant] += sum(lane.pending - 1 for lane in reply.lanes)
+    for place, (tenant, backlog) in enumerate(sorted(backlogs.items(), key=lambda item: item[1])):
+        budgets[tenant] = -(-chunk // (len(backlogs) - place))
+        chunk -= min(backlog, budgets[tenant])
+    return budgets
 
 
 def _share_of_chunk(reply: Reply, chunk: int) -> Work:

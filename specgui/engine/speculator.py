@@ -58,7 +58,7 @@ class Speculator:
         round_.prices = [rate * seconds[self._target.padded_rows(size)] for size in range(rows + room + 1)]
         guesses = self._ask_model([work.reply for work in wanting], round_, room)
         growers = {work.reply: self._grower(work.reply, guesses.get(work.reply, [])) for work in wanting}
-        self._fill(growers, round_, room)
+        self._fill(growers, round_, room, len({work.reply.tenant for work in works}))
         for work in wanting:
             work.tree = growers[work.reply].tree
         return round_
@@ -105,9 +105,11 @@ class Speculator:
             reply.lookup.extend(reply.sampler.history[reply.lookup.size :])
         return Grower(guesses, reply.lookup if looks_up else None, self._odds, reply.guess_depth)
 
-    def _fill(self, growers: dict[Reply, Grower], round_: Round, room: int) -> None:
+    def _fill(self, growers: dict[Reply, Grower], round_: Round, room: int, tenants: int) -> None:
         """Grow the trees, best guess first, and cut them back to the size that pays best."""
         rows, sized = round_.rows, {}
+        # A tree of a fixed size is not priced, so it may take only its tenant's part of the rows.
+        allowed = {reply.tenant: room // tenants for reply in growers}
         for reply, grower in growers.items():
             settings, cost = reply.sampler.settings, len(reply.lanes)
             # Whether a drawn token is checked may not depend on which it is, or the distribution shifts.
@@ -115,8 +117,10 @@ class Speculator:
             if not (settings.draft_tokens or drawn):
                 sized[reply] = grower
                 continue
-            while grower.next_value and len(grower.tree.nodes) < (settings.draft_tokens or room) and cost <= room:
+            size = settings.draft_tokens or room
+            while grower.next_value and len(grower.tree.nodes) < size and cost <= allowed[reply.tenant]:
                 grower.grow()
+                allowed[reply.tenant] -= cost
                 rows, room = rows + cost, room - cost
         value, order, sizes, prices = 0.0, list[Grower](), [rows], round_.prices
         best_count, best_profit = 0, -prices[rows]
@@ -176,7 +180,7 @@ class Speculator:
                 continue
             lane = model.follow(reply)
             reading = model.seconds(lane.pending, len(lane.tokens) / 2) - model.seconds(1, 0)
-            if optional and reading > saving * min(LIKELY_REPLY, settings.max_tokens - reply.written):
+            if optional and reading > saving * min(LIKELY_REPLY, reply.max_tokens - reply.written):
                 reply.tally.draft_rests += 1
                 continue
             if lane.pending + sum(other.pending for other in lanes.values()) < model.pool.available:

@@ -1,6 +1,6 @@
 """Penalties on what has been said already. Each changes a row of logits in place."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,24 +15,30 @@ LONGEST_PHRASE = 50  # DRY's penalty is overwhelming well before this
 
 def penalize_repeats(logits: Floats, history: Indices, written: int, settings: "Settings") -> None:
     """Repetition, presence and frequency. `written` is how much of `history` is the reply."""
-    counting = settings.presence_penalty or settings.frequency_penalty
-    reach = settings.penalty_range
-    if reach > 0:
-        fade = reach if settings.repetition_decay < 0 else settings.repetition_decay
-    elif reach < 0 and counting:
-        reach, fade = written, max(0, settings.repetition_decay)
-    else:
-        reach, fade = len(history), 0
+    reach, decay = settings.penalty_range, settings.repetition_decay
+    repeats = counts = len(history), 0
+    if reach is None:  # or an answer would be steered away from the words of the passage that it is about
+        counts = written, 0
+    elif reach > 0:
+        repeats = counts = reach, reach if decay < 0 else decay
+    elif reach < 0 and (settings.presence_penalty or settings.frequency_penalty):
+        repeats = counts = written, max(0, decay)
+    tokens, latest, total = _strengths(history, *repeats)
+    factor, seen = 1 + (settings.repetition_penalty - 1) * latest, logits[tokens]
+    penalized = np.where(seen > 0, seen / factor, seen * factor)
+    if counts != repeats:
+        logits[tokens] = penalized
+        tokens, latest, total = _strengths(history, *counts)
+        penalized = logits[tokens]
+    logits[tokens] = penalized - settings.presence_penalty * latest - settings.frequency_penalty * total
+
+
+def _strengths(history: Indices, reach: int, fade: int) -> tuple[Indices, NDArray[np.float64], NDArray[Any]]:
+    """The tokens in range; how much each one's latest use counts, and how much all its uses do."""
     recent = history[::-1][: reach + fade]
     strength = np.minimum(1, (reach + fade - np.arange(len(recent))) / (fade + 1))
     tokens, latest, which = np.unique(recent, return_index=True, return_inverse=True)
-    factor = 1 + (settings.repetition_penalty - 1) * strength[latest]
-    seen = logits[tokens]
-    logits[tokens] = (
-        np.where(seen > 0, seen / factor, seen * factor)
-        - settings.presence_penalty * strength[latest]
-        - settings.frequency_penalty * np.bincount(which, strength, len(tokens))
-    )
+    return tokens, strength[latest], np.bincount(which, strength, len(tokens))
 
 
 def penalize_phrases(logits: Floats, history: Indices, breakers: NDArray[np.bool_], settings: "Settings") -> None:

@@ -41,7 +41,7 @@ class Allowance:
             return
         options = self._options
         for name, most in (("max_tokens", options.visitor_max_tokens), ("n", options.visitor_replies)):
-            if getattr(settings, name) > most:
+            if (getattr(settings, name) or 0) > most:
                 raise OverLimitError(f"{name} is {getattr(settings, name)}, and the limit here is {most}. Lower it.")
         with self._lock:
             use = self._use(caller)
@@ -51,9 +51,11 @@ class Allowance:
             self.count(caller)
             use.running[over] = settings.n
 
-    def usual_max_tokens(self, caller: Caller, wanted: int) -> int:
-        """A default that nobody asked for is lowered, not refused."""
-        return wanted if caller.is_owner else min(wanted, self._options.visitor_max_tokens)
+    def bounded(self, caller: Caller, settings: Settings) -> Settings:
+        """A visitor who names no max_tokens gets the most that a visitor may have."""
+        if caller.is_owner or settings.max_tokens:
+            return settings
+        return settings.changed(max_tokens=self._options.visitor_max_tokens)
 
     def _use(self, caller: Caller) -> _Use:
         use = self._uses[caller.address] = self._uses.pop(caller.address, _Use())

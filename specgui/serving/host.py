@@ -6,9 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from specgui.errors import InputError, NotReadyError, SpecguiError
+import psutil
+
+from specgui.backends import choice
+from specgui.errors import CancelledError, InputError, NotReadyError, SpecguiError
 from specgui.generator import Generator
-from specgui.loading import Loader
+from specgui.loading import PREPARING, Loader
 from specgui.memory import return_memory
 from specgui.model import hub
 from specgui.progress import Report, report_nothing
@@ -60,12 +63,35 @@ class ModelHost:
             raise NotReadyError(f"The model is still loading ({self.status.activity}). Try again when it is ready.")
         raise NotReadyError("No model is loaded. The owner can load one on the page, or see the log.")
 
+    @property
+    def reclaimable(self) -> int:
+        """The memory that unloading would free. On a CPU, cache pages that were never written count as free already."""
+        current, loader = self.current, self.loader
+        if not (current and loader):
+            return 0
+        return min(loader.memory, psutil.Process().memory_info().rss) if current.device == "cpu" else loader.memory
+
     def options_for(self, name: str | None) -> ModelOptions:
         """The server's flags, with what was last chosen for this model. Flags about the first model stay with it."""
         is_first = name == self._first.model
         flags = self._first.model_dump(exclude_defaults=True, exclude=set() if is_first else OWN_OPTIONS)
         remembered = self._remembered.get(name) if self._remembered and name else {}
         return ModelOptions.parse(flags | remembered | {"model": name})
+
+    def start_first(self) -> threading.Thread:
+        """Load the model that the flags name, or the device's default. The flags win over its remembered options."""
+
+        def load() -> None:
+            if not (self._first.model or self.remote):
+                if not choice.is_quick(self._first):
+                    self._progress(PREPARING, None)
+                self._first = self._first.changed(model=choice.default_model(self._first))
+            name = None if self.remote else self._first.model
+            remembered = self._remembered.get(name) if self._remembered and name else {}
+            self.wanted = ModelOptions.parse(remembered | self._first.given)
+            self._load(self.wanted)
+
+        return self._start(load)
 
     def start_loading(self, options: ModelOptions, remember: bool = False) -> threading.Thread:
         def load() -> None:
@@ -138,7 +164,8 @@ class ModelHost:
             self._change(self.current, options)
         else:
             # The old model serves on while the new one is checked and downloaded.
-            loader = Loader(options, self._progress, reclaimable=self.loader.memory if self.loader else 0)
+            loader = Loader(options, self._progress, self.reclaimable)
+            self._stop_if_cancelled()  # the last moment at which that costs nothing
             self.close()
             self.current, self.loader = Generator(loader), loader
         self.options, self.recent = options, list(dict.fromkeys([self.current.model, *self.recent]))[:10]
@@ -153,8 +180,11 @@ class ModelHost:
             generator.use_adapters(*options.lora, on_progress=self._progress)
         generator._use_format(chat_format)
 
-    def _progress(self, activity: str, fraction: float | None) -> None:
+    def _stop_if_cancelled(self) -> None:
         if self._cancelled.is_set():
-            raise SpecguiError("Cancelled.")
+            raise CancelledError("Cancelled.")
+
+    def _progress(self, activity: str, fraction: float | None) -> None:
+        self._stop_if_cancelled()
         self.status = Status(True, activity, fraction)
         self._report(activity, fraction)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from specgui import sizing
 from specgui.backends import choice
 from specgui.backends.base import Capacity
 from specgui.backends.maker import WORKING_MEMORY, Maker, Model
 from specgui.errors import SpecguiError
-from specgui.loading import DEFAULT_CONTEXT, Files
+from specgui.loading import Files
 from specgui.model import hub, stored
 from specgui.model.families import UnknownFamilyError
 from specgui.model.stored import Stored
@@ -27,7 +28,7 @@ class Entry:
     name: str  # as --model takes it
     format: str = ""
     size: int = 0  # on disk
-    needed: int = 0  # of memory, with the server's flags; 0 if that is not known
+    needed: int = 0  # of memory, with the server's flags and the least context; 0 if that is not known
     weights: int = 0  # roughly, how many
     pieces: tuple[bytes, ...] = ()
     fault: str | None = None
@@ -45,8 +46,7 @@ class Library:
 
     def fits(self, entry: Entry) -> bool:
         """In place of the model that is loaded."""
-        loader = self._host.loader
-        return entry.needed + WORKING_MEMORY <= self._maker.available_memory() + (loader.memory if loader else 0)
+        return entry.needed + WORKING_MEMORY <= self._maker.available_memory() + self._host.reclaimable
 
     def drafts(self) -> list[tuple[str, str | None]]:
         """Each model with the reason against it as the loaded one's draft. Those with none come first."""
@@ -93,7 +93,7 @@ class Library:
             if kind != "export":
                 found.open(files.config)
             options = self._maker.options
-            context = options.context or min(DEFAULT_CONTEXT, files.config.trained_context)
+            context = sizing.least_context(options, files.config)
             model = Model(name, found, files.config, Capacity(context, context, 1), options.quantize, is_draft=False)
             weights, pieces = files.config.layers * files.config.width**2, tuple(files.tokenizer.pieces[::STRIDE])
             return Entry(name, label, size, self._maker.memory_needed(model), weights, pieces)

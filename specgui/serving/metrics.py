@@ -2,6 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
+from specgui.errors import SpecguiError
 from specgui.events import Finished
 from specgui.generator import Generator
 from specgui.serving.host import ModelHost
@@ -20,7 +21,7 @@ class Metrics:
         self._host, self._registry = host, CollectorRegistry()
         ours = {"namespace": "specgui", "registry": self._registry}
         ProcessCollector(registry=self._registry)
-        self.refusals = Counter("refusals", "Requests refused, by kind", ["kind"], **ours)  # type: ignore[arg-type]
+        self._refusals = Counter("refusals", "Requests refused, by kind", ["kind"], **ours)  # type: ignore[arg-type]
         self._replies = Counter("replies", "Replies ended, by reason", ["reason"], **ours)  # type: ignore[arg-type]
         self._counters = {name: Counter(name, text, **ours) for name, text in COUNTED.items()}  # type: ignore[arg-type]
         self._wait = Histogram("time_to_first_token_seconds", "From request to first token", **ours)  # type: ignore[arg-type]
@@ -33,6 +34,9 @@ class Metrics:
             "cache_slots_used": "Of those, held by replies in progress",
         }
         self._gauges = [Gauge(name, text, **ours) for name, text in gauges.items()]  # type: ignore[arg-type]
+
+    def refuse(self, error: SpecguiError) -> None:
+        self._refusals.labels(type(error).__name__.removesuffix("Error").lower()).inc()
 
     def record(self, end: Finished) -> None:
         self._replies.labels(end.reason).inc()

@@ -1,7 +1,9 @@
 """A generator in front of an OpenAI-compatible server."""
 
+import hashlib
 import logging
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,11 +11,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Any
 
-from specgui.errors import BusyError, InputError, NotReadyError, SpecguiError
+from specgui.engine.reply import SOLE_TENANT, Tenant
+from specgui.errors import BusyError, ContextError, InputError, NotReadyError, SpecguiError
 from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
 from specgui.pacing import EventQueue, Events, paced
-from specgui.settings import Settings
-from specgui.text.prompts import read_messages
+from specgui.settings import SHAPING_A_PROMPT, Settings
+from specgui.text.messages import read_messages
 
 Json = dict[str, Any]
 
@@ -22,15 +25,19 @@ LOCAL = ("stream_interval", "logprobs", "top_logprobs")
 _COMMON = {name: name for name in ("top_k", "min_p", "repetition_penalty")} | {"ban_eos_token": "ignore_eos"}
 # Our settings under each kind of server's own names, by the `owned_by` of its models.
 DIALECTS = {"vllm": _COMMON, "sglang": _COMMON, "llamacpp": _COMMON | {"repetition_penalty": "repeat_penalty"}}
+# The field in which each kind of server takes the name that keeps one caller's cached prompts from another's.
+CACHE_KEY_FIELDS = {"specgui": "prompt_cache_key", "vllm": "cache_salt", "sglang": "cache_salt"}
 NOT_OURS = "The remote server is not specgui"
 
 
 class Remote:
     """Its address and key stay in here: messages go to browsers, and name neither."""
 
-    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+    def __init__(self, url: str, key: str | None, timeout: float, is_shared: bool = False) -> None:
+        """`is_shared` says that this server has several callers, whom the remote one sees as one."""
         import openai
 
+        self.is_shared = is_shared
         base = url.rstrip("/")
         self._key, self._timeout = key, timeout
         self.known: list[str] = []  # its models, when last asked
@@ -73,6 +80,8 @@ class Remote:
                 raise NotReadyError("The remote server refused the key. The owner can check --remote-key.") from None
             if status == 429:
                 raise BusyError("The remote server is busy (429). Try again in a moment.") from None
+            if getattr(error, "code", None) == "context_length_exceeded":
+                raise ContextError(said) from None
             kind = InputError if status in (400, 413, 422) else NotReadyError
             raise kind(f"The remote server said: {said or status}") from None
         except Exception as error:  # from the HTTP library in mid-stream, or an answer of another shape
@@ -102,36 +111,50 @@ class RemoteGenerator:
         self.description = f"remote: {listed.get('description') if self.is_specgui else kind}"
         self._names = {name: name for name in (Settings.describe() if self.is_specgui else STANDARD)}
         self._names |= DIALECTS.get(kind, {})
-        self._spellings: dict[int, str] = {}
+        self.defaults = Settings.parse(listed.get("defaults") or {}) if self.is_specgui else Settings()
+        self._kind, self._salt = kind, secrets.token_bytes()
+        self._token_names: dict[int, str] = {}
 
     def lacks(self, setting: str) -> bool:
         return setting not in self._names and setting not in LOCAL
 
     def chat(
-        self, messages: Iterable[Mapping[str, Any]], settings: Settings, *, cancel: threading.Event | None = None
+        self,
+        messages: Iterable[Mapping[str, Any]],
+        settings: Settings,
+        *,
+        cancel: threading.Event | None = None,
+        tenant: Tenant = SOLE_TENANT,
     ) -> Events:
         read = [message._asdict() for message in read_messages(messages)]
-        return self._start({"messages": read if read[-1]["content"] else read[:-1]}, settings, cancel)
+        return self._start({"messages": read if read[-1]["content"] else read[:-1]}, settings, cancel, tenant)
 
     def complete(
-        self, text: str | Sequence[int], settings: Settings, *, cancel: threading.Event | None = None
+        self,
+        text: str | Sequence[int],
+        settings: Settings,
+        *,
+        cancel: threading.Event | None = None,
+        tenant: Tenant = SOLE_TENANT,
     ) -> Events:
-        return self._start({"prompt": text}, settings, cancel)
+        return self._start({"prompt": text}, settings, cancel, tenant)
 
     def encode(
         self, given: Any, settings: Settings | None = None, *, bos: bool = False, special_tokens: bool = False
     ) -> list[int]:
         body = {"text": given, "add_bos_token": bos, "encode_special_tokens": special_tokens}
         if not isinstance(given, str):
-            chosen = (settings or Settings()).model_dump(include={"add_bos_token", "max_tokens", "generate_window"})
+            chosen = (settings or Settings()).model_dump(include=set(SHAPING_A_PROMPT))
             body |= chosen
         answer = self._post("/token/encode", body)
-        self._spellings.update(zip(answer["tokens"], answer["pieces"], strict=True))
+        self._token_names.update(zip(answer["tokens"], answer["pieces"], strict=True))
         return answer["tokens"]
 
+    def token_names(self, tokens: Sequence[int]) -> list[str]:
+        """Of tokens that `encode` has given."""
+        return [self._token_names[token] for token in tokens]
+
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
-        if special_tokens and len(tokens) == 1 and tokens[0] in self._spellings:
-            return self._spellings[tokens[0]]
         return self._post("/token/decode", {"tokens": tokens, "decode_special_tokens": special_tokens})["text"]
 
     def close(self) -> None:
@@ -143,18 +166,26 @@ class RemoteGenerator:
         with self._remote.explained():
             return self._remote.client.post(path, body=body, cast_to=object)
 
-    def _start(self, given: Json, settings: Settings, cancel: threading.Event | None) -> Events:
-        values, changed = settings.model_dump(mode="json"), settings.model_dump(exclude_defaults=True)
+    def _start(self, given: Json, settings: Settings, cancel: threading.Event | None, tenant: Tenant) -> Events:
+        values = settings.over(self.defaults).model_dump(mode="json")
+        # A server without truncation refuses a chat that is too long, so there is nothing to warn of.
+        changed = settings.model_dump(exclude_defaults=True, exclude={"truncation"})
         # Defaults are sent too, since the server's own differ; but an empty value is safer left out.
         body = {theirs: values[ours] for ours, theirs in self._names.items() if values[ours] not in (None, [], {})}
         if self.is_specgui:
             body["token_details"] = True
         elif body.get("top_k") == 0:
             body["top_k"] = -1  # their word for no limit
+        is_kept_apart = self._kind in CACHE_KEY_FIELDS
+        if is_kept_apart:
+            body[CACHE_KEY_FIELDS[self._kind]] = hashlib.sha256(self._salt + tenant.cache_key.encode()).hexdigest()
+        elif self._kind == "llamacpp" and self._remote.is_shared:
+            body["cache_prompt"] = False
         left_out = [name for name in changed if self.lacks(name)]
         notices = (f"The remote server has no {', '.join(left_out)}, so that was left out.",) * bool(left_out)
         events: EventQueue = queue.SimpleQueue()
-        closed, stream = threading.Event(), _Stream(settings, events, notices, self.context)
+        tells_cached = is_kept_apart or not self._remote.is_shared
+        closed, stream = threading.Event(), _Stream(settings, events, notices, self.context, tells_cached)
         request = given | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         signals = [self._closed, closed, *([cancel] if cancel else [])]
 
@@ -171,7 +202,10 @@ class RemoteGenerator:
 class _Stream:
     """Turns one response's chunks into events."""
 
-    def __init__(self, settings: Settings, events: EventQueue, notices: tuple[str, ...], context: int) -> None:
+    def __init__(
+        self, settings: Settings, events: EventQueue, notices: tuple[str, ...], context: int, tells_cached: bool
+    ) -> None:
+        self._tells_cached = tells_cached
         self._settings, self._events, self._notices, self._context = settings, events, notices, context
         self._started = self._first = self._last = time.perf_counter()
         self._reasons: dict[int, FinishReason] = {}
@@ -235,9 +269,10 @@ class _Stream:
         """specgui's own figures, or else what the usage and our clock give."""
         usage, names = self._figures.get("usage", {}), [field.name for field in fields(Stats)]
         count = (usage.get("completion_tokens") if self._settings.n == 1 else None) or self._counts[sample]
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") if self._tells_cached else 0
         values: Json = dict.fromkeys(names, 0) | {
             "prompt_tokens": usage.get("prompt_tokens") or 0,
-            "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+            "cached_tokens": cached or 0,
             "completion_tokens": count,
             "time_to_first_token": self._first - self._started,
             "tokens_per_second": (count - 1) / (self._last - self._first) if self._last > self._first else 0,
@@ -252,7 +287,10 @@ class _Stream:
 
 
 def _token(entry: Json) -> Token:
-    others = (Alternative(id=a["id"], piece=bytes(a["bytes"]), logprob=a["logprob"]) for a in entry["alternatives"])
+    others = (
+        Alternative(id=a["id"], piece=bytes(a["bytes"]), logprob=a["logprob"], spelling=bytes(a["spelling"]))
+        for a in entry["alternatives"]
+    )
     return Token(
         id=entry["id"],
         piece=bytes(entry["bytes"]),
@@ -260,4 +298,5 @@ def _token(entry: Json) -> Token:
         rejected=None if entry["rejected"] is None else bytes(entry["rejected"]),
         logprob=entry["logprob"],
         alternatives=tuple(others),
+        spelling=bytes(entry["spelling"]),
     )

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from specgui.errors import SpecguiError
+from specgui.errors import NotReadyError, SpecguiError
 from specgui.events import Finished, Text
 from specgui.pacing import Events
 from specgui.serving.access import Access, Caller
@@ -19,6 +19,8 @@ from specgui.serving.metrics import Metrics
 from specgui.settings import ModelOptions, ServerOptions, Settings
 
 log = logging.getLogger(__name__)
+
+INTERRUPTED = "The reply was cut short: the model was unloaded or changed, or the server is stopping. Try again."
 
 
 class Service:
@@ -36,15 +38,21 @@ class Service:
         cancel: threading.Event,
         is_chat: bool = True,
         generator: AnyGenerator | None = None,
+        prompt_cache_key: str = "",
     ) -> Events:
-        """The caller must set `cancel` when it is done, however that comes about."""
+        """The caller must set `cancel` when it is done, however that comes about.
+
+        A reply that is cancelled by anyone else gives its figures, and then raises.
+        """
         try:
             generator = generator or self.host.generator()
+            settings = self.allowance.bounded(caller, settings)
             self.allowance.admit(caller, settings, cancel)
             start: Any = generator.chat if is_chat else generator.complete
-            return self._watched(start(given, settings, cancel=cancel), given)
+            events = start(given, settings, cancel=cancel, tenant=caller.tenant(prompt_cache_key))
+            return self._watched(events, given, cancel)
         except SpecguiError as error:
-            self.metrics.refusals.labels(type(error).__name__.removesuffix("Error").lower()).inc()
+            self.metrics.refuse(error)
             raise
 
     def models_for(self, caller: Caller) -> list[str]:
@@ -66,8 +74,9 @@ class Service:
         options = ModelOptions.parse(base.model_dump(exclude_defaults=True) | dict(changes))
         return host.start_loading(options, remember=bool(changes))
 
-    def _watched(self, events: Events, given: object) -> Events:
+    def _watched(self, events: Events, given: object, cancel: threading.Event) -> Events:
         texts: defaultdict[int, str] = defaultdict(str)
+        is_interrupted = False
         with closing(events), ExitStack() as ending:
             self.running.add(events)
             ending.callback(self.running.discard, events)
@@ -76,6 +85,9 @@ class Service:
                     texts[event.sample] += event.text
                 elif isinstance(event, Finished):
                     self.metrics.record(event)
+                    is_interrupted |= event.reason == "cancelled" and not cancel.is_set()
                     if self.options.log_chats:  # as JSON, so that no text can pass for a line of the log
                         log.info("Chat: %s", json.dumps({"prompt": given, "reply": texts[event.sample]}))
                 yield event
+            if is_interrupted:
+                raise NotReadyError(INTERRUPTED)

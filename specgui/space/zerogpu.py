@@ -5,6 +5,7 @@ threads, so it starts an engine of its own over those weights.
 """
 
 import itertools
+import math
 import multiprocessing
 import threading
 import time
@@ -18,16 +19,18 @@ import spaces
 from specgui.backends.base import Backend
 from specgui.engine.engine import Engine
 from specgui.errors import NotReadyError, SpecguiError
-from specgui.events import Event, Finished
+from specgui.events import Event, Finished, Stats
 from specgui.generator import Generator, Job
 from specgui.loading import Loader
 from specgui.pacing import Events
 from specgui.runner import Runner
 from specgui.settings import ModelOptions
 
-LENT_SECONDS, MARGIN_SECONDS = 60, 8
+# A call is refused if it asks for more time than the visitor has left that day, so each asks only for what it needs.
+MOST_SECONDS, STARTING_SECONDS, MARGIN_SECONDS = 60, 10, 5
+PROMPT_RATE, FIRST_REPLY_RATE = 2000, 20  # cautious, in tokens a second; the second only until a reply is timed
 FIXED = "On ZeroGPU, models are placed at start-up. Change the Space's variables, and restart it."
-OUT_OF_TIME = "ZeroGPU lends its GPU for a minute at a time. Press Continue for more."
+OUT_OF_TIME = "The time for which ZeroGPU lent its GPU ran out. Press Continue for more."
 
 
 def suited(options: ModelOptions) -> ModelOptions:
@@ -42,10 +45,12 @@ class ForkingGenerator(Generator):
         # A shared flag for each request: the child cannot see the parent's events.
         self._stops, self._turns = multiprocessing.RawArray("b", 1024), itertools.count()
 
-        def in_child(job: Job, flag: int) -> Iterator[Event | SpecguiError]:
-            yield from self._generate(job, flag)
+        self._reply_rate: float = FIRST_REPLY_RATE
 
-        self._in_child = spaces.GPU(duration=LENT_SECONDS)(in_child)
+        def in_child(job: Job, flag: int, seconds: int) -> Iterator[Event | SpecguiError]:
+            yield from self._generate(job, flag, seconds)
+
+        self._in_child = spaces.GPU(duration=lambda job, flag, seconds: seconds)(in_child)
         return self._backends[0]
 
     def close(self) -> None:
@@ -54,15 +59,29 @@ class ForkingGenerator(Generator):
     def _occupancy(self) -> tuple[int, int, int]:
         return 0, self._backends[0].capacity.slots, 0
 
+    def _seconds_for(self, job: Job) -> int:
+        reading, writing = (
+            len(job.prompt.ids) / PROMPT_RATE,
+            (job.settings.max_tokens or self.context) / self._reply_rate,
+        )
+        return min(MOST_SECONDS, math.ceil(STARTING_SECONDS + reading + writing + MARGIN_SECONDS))
+
+    def _learn_rate(self, stats: Stats) -> None:
+        """Of passes, not tokens: in the next reply every guess may be wrong."""
+        if (passes := sum(stats.accepted_lengths.values())) >= 16:
+            self._reply_rate = 0.8 * stats.tokens_per_second * passes / stats.completion_tokens
+
     def _run(self, job: Job, cancel: threading.Event | None) -> Events:
         flag = next(self._turns) % len(self._stops)
         self._stops[flag] = 0
         try:
-            with closing(self._in_child(job, flag)) as events:
+            with closing(self._in_child(job, flag, self._seconds_for(job))) as events:
                 try:
                     for event in events:
                         if isinstance(event, SpecguiError):
                             raise event
+                        if isinstance(event, Finished):
+                            self._learn_rate(event.stats)
                         self._stops[flag] |= bool(cancel and cancel.is_set())
                         yield event
                 finally:
@@ -70,8 +89,8 @@ class ForkingGenerator(Generator):
         except gr.Error as error:  # such as a visitor's GPU quota
             raise NotReadyError(f"ZeroGPU: {error.message}") from error
 
-    def _generate(self, job: Job, flag: int) -> Iterator[Event | SpecguiError]:
-        cancel, deadline, is_late = threading.Event(), time.monotonic() + LENT_SECONDS - MARGIN_SECONDS, False
+    def _generate(self, job: Job, flag: int, seconds: int) -> Iterator[Event | SpecguiError]:
+        cancel, deadline, is_late = threading.Event(), time.monotonic() + seconds - MARGIN_SECONDS, False
         try:
             if not self._has_runner:  # a child may be kept for the next call, with its cache
                 self._runner, self._has_runner = Runner(lambda: Engine(*self._backends)), True

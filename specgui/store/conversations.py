@@ -130,6 +130,8 @@ class Conversations:
     def delete(self, conversation: str) -> None:
         with self._transaction() as db:
             db.execute("DELETE FROM conversations WHERE id = ? AND visitor = ?", [conversation, self._visitor])
+        with self._transaction() as db:  # the log holds every earlier state of the pages that are now zeros
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _has(self, conversation: str) -> bool:
         query = "SELECT 1 FROM conversations WHERE id = ? AND visitor = ?"
@@ -162,6 +164,7 @@ def _use_write_ahead_log(db: sqlite3.Connection) -> None:
 def _migrate(db: sqlite3.Connection) -> None:
     _use_write_ahead_log(db)
     db.execute("PRAGMA foreign_keys = ON")
+    db.execute("PRAGMA secure_delete = ON").fetchall()  # what is deleted or replaced is overwritten
     with db:
         db.execute("BEGIN IMMEDIATE")  # the version is read under the lock, since another server may be starting
         for version in range(db.execute("PRAGMA user_version").fetchone()[0], SCHEMA_VERSION):

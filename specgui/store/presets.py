@@ -25,6 +25,8 @@ WEBUI_NAMES = {
     "custom_stopping_strings": "stop",
 }
 WEBUI_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
+# The rest of its defaults, so that a model's own do not show through.
+WEBUI_NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "penalty_range": 1024, "repetition_decay": 0}
 WEBUI_ONLY = frozenset(
     """adaptive_decay adaptive_target auto_max_new_tokens custom_token_bans dynamic_temperature
     dynamic_temperature_low dynatemp dynatemp_exponent dynatemp_high dynatemp_low early_stopping
@@ -53,9 +55,9 @@ def read_preset(path: Path) -> Preset:
 
 
 def _from_webui(theirs: dict[str, Any], name: str) -> tuple[dict[str, Any], list[str]]:
-    values = {WEBUI_NAMES.get(key, key): value for key, value in theirs.items() if key not in WEBUI_ONLY}
-    if "repetition_penalty_range" in theirs:
-        values.setdefault("repetition_decay", 0)
+    values = {
+        WEBUI_NAMES.get(key, key): value for key, value in theirs.items() if key not in WEBUI_ONLY and value is not None
+    }
     if "mirostat_mode" in values:
         values["mirostat"] = str(values.pop("mirostat_mode")).strip() not in ("0", "0.0")
     if str(values.pop("do_sample", True)).strip().lower() in ("false", "no", "0"):
@@ -68,7 +70,7 @@ def _from_webui(theirs: dict[str, Any], name: str) -> tuple[dict[str, Any], list
             f"{name} has no `version: {FORMAT_VERSION}`, so it was read as text-generation-webui would, "
             f"with {' and '.join(assumed)} at 1."
         )
-    return WEBUI_DEFAULTS | values, notices
+    return WEBUI_DEFAULTS | WEBUI_NEUTRAL | values, notices
 
 
 class Presets:
@@ -93,7 +95,7 @@ class Presets:
         return faults
 
     def save(self, name: str, settings: Settings) -> str:
-        """Returns the name as it will be listed."""
+        """Keeps the values that were `given`. Returns the name as it will be listed."""
         name = name.strip()
         if not re.fullmatch(r"\w[\w ()+-]{0,59}", name) or re.fullmatch(r"(?i)con|prn|aux|nul|(com|lpt)\d", name):
             raise InputError(
@@ -101,7 +103,7 @@ class Presets:
             )
         old = self._files().get(name.casefold())
         path = old if old and old.parent == self._folder else self._folder / f"{name}.yaml"
-        content = {"version": FORMAT_VERSION} | settings.model_dump(mode="json", exclude_defaults=True)
+        content = {"version": FORMAT_VERSION} | settings.model_dump(mode="json", exclude_unset=True)
         try:
             with replacing(path) as partial:
                 partial.write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), encoding="utf-8")

@@ -1,16 +1,16 @@
 """Chat formats: from messages to a prompt's token ids."""
 
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from datetime import datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from specgui.errors import InputError, SpecguiError
+from specgui.errors import SpecguiError
 from specgui.files import read_json_object, read_text
+from specgui.text.messages import Message
+from specgui.text.template import Template
 from specgui.text.tokenizer import Tokenizer
 
 LARGEST_TEMPLATE = 1 << 20
@@ -23,6 +23,21 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Chats on which a model's template must agree with one of our encoders, for that to stand in for it.
+PROBES = (
+    [Message("user", "First?")],
+    [Message("system", "Be brief."), Message("user", "First?")],
+    [
+        Message("system", "Be brief."),
+        Message("user", "First?"),
+        Message("assistant", " One. "),
+        Message("user", " And? "),
+    ],
+)
+DATE_LINES = re.compile(r"Cutting Knowledge Date: .*\nToday Date: .*\n\n")
+EMPTY_SYSTEM_TURN = (
+    "<|start_header_id|>system<|end_header_id|>\n\n<|eot_id|>"  # all that is left of one with only those
+)
 
 
 class ChatFacts(NamedTuple):
@@ -31,11 +46,6 @@ class ChatFacts(NamedTuple):
     template: str
     names: dict[str, str]  # of bos_token, eos_token and their like
     end_ids: frozenset[int]
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
 
 
 class ChatFormat(ABC):
@@ -62,40 +72,72 @@ class ChatFormat(ABC):
     def _encode(self, messages: Sequence[Message], begun: str) -> list[int]: ...
 
 
-class Llama2Format(ChatFormat):
-    name = "Llama 2"
-    end_names = ("</s>",)
+class MetaFormat(ChatFormat):
+    """As Meta's encoders do it: each stretch of text is encoded on its own."""
+
+    bos_name: str
+    mark: str  # that a template of this format has
+
+    def stands_for(self, facts: ChatFacts) -> bool:
+        """Whether the model's template says the same, date lines aside. A fine-tune's may say far more."""
+        if self.mark not in facts.template:
+            return False
+        template = Template(facts.template, {"bos_token": self.bos_name, "eos_token": "</s>"} | facts.names)
+        for probe in PROBES:
+            theirs = DATE_LINES.sub("", template.attempt(probe)).replace(EMPTY_SYSTEM_TURN, "")
+            parts = self._parts(probe, "")
+            ours = "".join(self.tokenizer.spelling(part).decode() if isinstance(part, int) else part for part in parts)
+            if theirs.removeprefix(self.bos_name) != ours.removeprefix(self.bos_name):
+                return False
+        return True
 
     def _encode(self, messages: Sequence[Message], begun: str) -> list[int]:
+        ids: list[int] = []
+        for part in self._parts(messages, begun):
+            ids += [part] if isinstance(part, int) else self.tokenizer.encode(part)
+        return ids
+
+    @abstractmethod
+    def _parts(self, messages: Sequence[Message], begun: str) -> list[str | int]:
+        """Text, and the ids of special tokens."""
+
+
+class Llama2Format(MetaFormat):
+    name, bos_name, mark = "Llama 2", "<s>", "<<SYS>>"
+    end_names = ("</s>",)
+
+    def _parts(self, messages: Sequence[Message], begun: str) -> list[str | int]:
         system = "\n\n".join(message.content for message in messages if message.role == "system")
         spoken = groupby((message for message in messages if message.role != "system"), lambda message: message.role)
         turns = [Message(role, "\n\n".join(message.content for message in run)) for role, run in spoken]
-        texts = [""] * (not turns or turns[0].role == "assistant") + [turn.content for turn in turns]
+        texts = [turn.content for turn in turns]
+        if not turns or turns[0].role == "assistant":
+            texts.insert(0, "")
         if len(texts) % 2 == 0:
             texts.append("")
         if system:
             texts[0] = f"<<SYS>>\n{system}\n<</SYS>>\n\n{texts[0]}"
-        bos, eos, ids = self.tokenizer.specials["<s>"], self.tokenizer.specials["</s>"], []
+        bos, eos = self.tokenizer.specials["<s>"], self.tokenizer.specials["</s>"]
+        parts: list[str | int] = []
         for user, answer in zip(texts[::2], texts[1::2], strict=False):
-            ids += [bos, *self.tokenizer.encode(f"[INST] {user.strip()} [/INST] {answer.strip()} "), eos]
-        last = f"[INST] {texts[-1].strip()} [/INST]" + (f" {begun.lstrip()}" if begun.strip() else "")
-        return [*ids, bos, *self.tokenizer.encode(last)]
+            parts += [bos, f"[INST] {user.strip()} [/INST] {answer.strip()} ", eos]
+        return [*parts, bos, f"[INST] {texts[-1].strip()} [/INST]" + (f" {begun.lstrip()}" if begun.strip() else "")]
 
 
-class Llama3Format(ChatFormat):
-    name = "Llama 3"
+class Llama3Format(MetaFormat):
+    name, bos_name, mark = "Llama 3", "<|begin_of_text|>", "<|start_header_id|>"
     end_names = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
 
-    def _encode(self, messages: Sequence[Message], begun: str) -> list[int]:
-        specials, encode = self.tokenizer.specials, self.tokenizer.encode
+    def _parts(self, messages: Sequence[Message], begun: str) -> list[str | int]:
+        specials = self.tokenizer.specials
 
-        def header(role: str) -> list[int]:
-            return [specials["<|start_header_id|>"], *encode(role), specials["<|end_header_id|>"], *encode("\n\n")]
+        def header(role: str) -> list[str | int]:
+            return [specials["<|start_header_id|>"], role, specials["<|end_header_id|>"], "\n\n"]
 
-        ids = [specials["<|begin_of_text|>"]]
+        parts: list[str | int] = [specials[self.bos_name]]
         for role, content in messages:
-            ids += [*header(role), *encode(content.strip()), specials["<|eot_id|>"]]
-        return [*ids, *header("assistant"), *encode(begun.lstrip())]
+            parts += [*header(role), content.strip(), specials["<|eot_id|>"]]
+        return [*parts, *header("assistant"), begun.lstrip()]
 
 
 class PlainFormat(ChatFormat):
@@ -110,41 +152,23 @@ class PlainFormat(ChatFormat):
 
 
 class TemplateFormat(ChatFormat):
-    """A Jinja template, in a sandbox."""
-
     name = "the model's template"
     # Put inside a special token's spelling in a message, so that it is not taken for the template's.
     BREAK = "\ufdd0\ufdd1"
 
     def __init__(self, tokenizer: Tokenizer, source: str, variables: dict[str, str]) -> None:
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
         super().__init__(tokenizer)
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent)
-        # transformers' marks for training masks render as nothing.
-        source = re.sub(r"({%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
-        try:
-            functions = {"raise_exception": _refuse, "strftime_now": lambda layout: datetime.now().strftime(layout)}
-            self._template = environment.from_string(source, variables | functions)
-        except (TemplateError, RecursionError) as error:
-            raise SpecguiError(f"The chat template is broken ({error}). Mend it, or name a --chat-format.") from error
-        self._special = tokenizer.special_pattern
+        self._template, self._special = Template(source, variables), tokenizer.special_pattern
         self._special_start = re.compile(f"(?={self._special.pattern})(?P<first>.)", re.DOTALL)
-        self._has_system = "probe" in self._try([Message("system", "probe"), Message("user", "x")])
         # Whatever the template puts after an answer ends a turn, whether or not the configs say so.
-        after = self._try([Message("user", "x"), Message("assistant", "probe")], False).partition("probe")[2]
-        self.end_names = tuple(self._special.findall(after)[:1])
+        answered = self._template.attempt([Message("user", "x"), Message("assistant", "probe")], open_reply=False)
+        self.end_names = tuple(self._special.findall(answered.partition("probe")[2])[:1])
+        if Llama3Format.mark in source:
+            self.end_names += Llama3Format.end_names
 
     def _encode(self, messages: Sequence[Message], begun: str) -> list[int]:
-        if not self._has_system and len(messages) > 1 and messages[0].role == "system":
-            folded = Message(messages[1].role, f"{messages[0].content}\n\n{messages[1].content}")
-            messages = [folded, *messages[2:]]
-        text = self._render([Message(role, self._disarm(content)) for role, content in messages]) + self._disarm(begun)
-        parts = enumerate(self._special.split(text))
+        disarmed = [Message(role, self._disarm(content)) for role, content in messages]
+        parts = enumerate(self._special.split(self._template.render(disarmed) + self._disarm(begun)))
         specials = self.tokenizer.specials
         return self.tokenizer.encode_parts(
             specials[part] if i % 2 else part.replace(self.BREAK, "") for i, part in parts
@@ -153,22 +177,8 @@ class TemplateFormat(ChatFormat):
     def _disarm(self, text: str) -> str:
         return self._special_start.sub(rf"\g<first>{self.BREAK}", text)
 
-    def _render(self, messages: Sequence[Message], open_reply: bool = True) -> str:
-        try:
-            text = self._template.render(messages=[m._asdict() for m in messages], add_generation_prompt=open_reply)
-            return text.encode(errors="replace").decode()  # JSON can give a template half a surrogate pair
-        except Exception as error:  # a template can raise anything
-            raise InputError(f"The model's chat template refused these messages: {error}. Change them.") from error
 
-    def _try(self, messages: Sequence[Message], open_reply: bool = True) -> str:
-        try:
-            return self._render(messages, open_reply)
-        except InputError:
-            return ""
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise ValueError(reason)
+META_FORMATS: dict[str, type[Llama2Format | Llama3Format]] = {"llama2": Llama2Format, "llama3": Llama3Format}
 
 
 def read_facts(folder: Path) -> ChatFacts:
@@ -197,19 +207,23 @@ def load_format(facts: ChatFacts, tokenizer: Tokenizer, wanted: str = "auto") ->
     """`wanted` is auto, a name in NEEDED_TOKENS, or a template's file."""
     fitting = [name for name, tokens in NEEDED_TOKENS.items() if set(tokens) <= tokenizer.specials.keys()]
     source, name = facts.template, wanted.strip().lower()
-    if name == "auto":
-        marks = {"llama3": "<|start_header_id|>", "llama2": "<<SYS>>"}
-        name = next((n for n in fitting if not source or marks.get(n, "\0") in source), "")
+    if name == "auto" and source:
+        name = next((n for n in fitting if n in META_FORMATS and META_FORMATS[n](tokenizer).stands_for(facts)), "")
+    elif name == "auto":
+        name = next(iter(fitting), "")
     elif name not in NEEDED_TOKENS:
         name, source = "", _read_template(wanted)
     elif name not in fitting and name != "chatml":  # ChatML's marks also serve as plain text
         lacking = next(token for token in NEEDED_TOKENS[name] if token not in tokenizer.specials)
         raise SpecguiError(f"The {name} format needs the token {lacking}, which this model lacks. Use auto.")
     chosen: ChatFormat
-    if name in ("llama2", "llama3"):
-        chosen = (Llama2Format if name == "llama2" else Llama3Format)(tokenizer)
+    if name in META_FORMATS:
+        chosen = META_FORMATS[name](tokenizer)
     elif name or source:
-        chosen = TemplateFormat(tokenizer, CHATML if name else source, facts.names)
+        # A template that is given no names renders them as nothing.
+        own = {"bos_token": tokenizer.bos, "eos_token": min(tokenizer.ends, default=None)}
+        names = {key: tokenizer.spelling(token).decode() for key, token in own.items() if token is not None}
+        chosen = TemplateFormat(tokenizer, CHATML if name else source, names | facts.names)
         chosen.stops = ("<|im_end|>",) * (name == "chatml" and name not in fitting)
     else:
         chosen = PlainFormat(tokenizer)

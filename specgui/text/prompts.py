@@ -1,15 +1,14 @@
-"""Checks messages, and fits them to the context."""
+"""Fits messages or raw text to the context."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from specgui.errors import InputError
-from specgui.text.formats import ChatFormat, Message
+from specgui.errors import ContextError
+from specgui.text.formats import ChatFormat
+from specgui.text.messages import Message, clean, split_turns
 from specgui.text.tokenizer import Tokenizer
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 MESSAGE_OVERHEAD = 4  # roughly, a format's tokens around each message
 
 
@@ -23,44 +22,22 @@ class Prompt:
     stops: tuple[str, ...] = ()
 
 
-def clean(text: str) -> str:
-    """JSON can carry half a surrogate pair, which no tokenizer accepts."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
-    read = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or str(message.get("role")) not in ROLES:
-            raise InputError(f"Message {number} needs a role: one of {', '.join(ROLES)}.")
-        content = message.get("content")
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise InputError(f"The content of message {number} must be text, or a list of text parts.")
-        if unusable := [key for key in ("tool_calls", "function_call", "audio") if message.get(key)]:
-            raise InputError(f"Message {number} has {unusable[0]}, which is not supported. Leave it out.")
-        if message.get("name") and content.strip():  # no chat format has a place of its own for it
-            content = f"{message['name']}: {content}"
-        if content.strip() or ROLES[message["role"]] != "system":
-            read.append(Message(ROLES[message["role"]], clean(content)))
-    asked = [message for message in read if message.role == "user"]
-    if not asked or not asked[-1].content.strip():
-        raise InputError("The message is empty. Type something to send.")
-    return read
-
-
-def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: int, reserve: int) -> Prompt:
-    """Keep the system prompt and drop the oldest whole turns until `reserve` tokens are free."""
-    opening = next(index for index, message in enumerate(messages) if message.role != "system")
-    system, turns = list(messages[:opening]), _turns(messages[opening:])
-    tokenizer, budget = chat_format.tokenizer, context - reserve
-    _refuse_if_huge(sum(len(message.content) for message in system + turns[-1]), tokenizer, context)
-    for dropped in _cuts(turns, tokenizer, budget):
-        ids = chat_format.encode(system + [message for turn in turns[dropped:] for message in turn])
-        if len(ids) <= budget:
-            break
-    _refuse_if_long(len(ids), context)
+def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: int, reserve: int | None) -> Prompt:
+    """A chat that fits is never cut. One that does not is refused, unless there is a `reserve`: then the system
+    prompt stays, and the oldest whole turns go until that many tokens are free."""
+    tokenizer, (system, turns), dropped = chat_format.tokenizer, split_turns(messages), 0
+    fewest = _fewest_tokens((message.content for message in messages), tokenizer)
+    ids = chat_format.encode(messages) if fewest < context else None
+    if reserve is not None and len(turns) > 1 and (ids is None or len(ids) >= context):
+        ids, fewest = None, _fewest_tokens((message.content for message in system + turns[-1]), tokenizer)
+        if fewest < context:
+            for dropped in _cuts(turns, tokenizer, context - reserve):
+                ids = chat_format.encode(system + [message for turn in turns[dropped:] for message in turn])
+                if len(ids) <= context - reserve:
+                    break
+    if ids is None or len(ids) >= context:
+        can_drop = reserve is None and len(turns) > 1
+        raise _too_long("messages", ids, fewest, context, " set truncation to auto," if can_drop else "")
     probes = (chat_format.encode([*system, Message("user", text)]) for text in "ab")
     pinned = len(os.path.commonprefix([ids, *probes]))
     opens_turn = messages[-1].role != "assistant" or not messages[-1].content
@@ -68,24 +45,21 @@ def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: i
 
 
 def raw_prompt(text: str | Sequence[int], tokenizer: Tokenizer, context: int) -> Prompt:
-    """Ids are taken as they are."""
+    """Ids are taken as they are. In text, a special token's spelling stands for the token."""
     if not isinstance(text, str):
-        _refuse_if_long(len(text), context)
-        return Prompt(list(text))
-    _refuse_if_huge(len(text), tokenizer, context)
-    opening = [] if tokenizer.bos is None else [tokenizer.bos]
-    ids = opening + tokenizer.encode(clean(text))
-    _refuse_if_long(len(ids), context)
-    return Prompt(ids, pinned=len(opening))
+        prompt = Prompt(list(text))
+    elif (fewest := _fewest_tokens([text], tokenizer)) >= context:
+        raise _too_long("prompt", None, fewest, context)
+    else:
+        prompt = Prompt(with_bos(tokenizer.encode_spelled(clean(text)), tokenizer), int(tokenizer.bos is not None))
+    if len(prompt.ids) >= context:
+        raise _too_long("prompt", prompt.ids, 0, context)
+    return prompt
 
 
-def _turns(messages: Sequence[Message]) -> list[list[Message]]:
-    turns: list[list[Message]] = []
-    for message in messages:
-        if message.role == "user" or not turns:
-            turns.append([])
-        turns[-1].append(message)
-    return turns
+def with_bos(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Exactly one, if the model uses one: raw text may spell its own."""
+    return ids if tokenizer.bos is None or ids[:1] == [tokenizer.bos] else [tokenizer.bos, *ids]
 
 
 def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iterator[int]:
@@ -106,19 +80,14 @@ def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iter
     yield len(turns) - 1
 
 
-def _refuse_if_huge(characters: int, tokenizer: Tokenizer, context: int) -> None:
-    """Without spending time on tokenizing it."""
-    if characters > context * tokenizer.longest_piece:
-        raise InputError(_too_long(f"{characters:,} characters", context))
+def _fewest_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> int:
+    """A floor, by which the hopeless are refused without the time and memory that tokenizing takes."""
+    return sum(max(1, len(text) // tokenizer.longest_piece) for text in texts)
 
 
-def _refuse_if_long(tokens: int, context: int) -> None:
-    if tokens >= context:
-        raise InputError(_too_long(f"{tokens:,} tokens", context))
-
-
-def _too_long(size: str, context: int) -> str:
-    return (
-        f"The message is too long: the prompt has {size}, and the context holds {context:,} tokens. "
-        "Shorten it, or start with a larger --context."
+def _too_long(what: str, ids: Sequence[int] | None, fewest: int, context: int, advice: str = "") -> ContextError:
+    size = f"at least {fewest}" if ids is None else len(ids)
+    return ContextError(
+        f"This model's maximum context length is {context} tokens. However, your {what} resulted in {size} tokens. "
+        f"Please reduce the length of the {what},{advice} or start with a larger --context."
     )

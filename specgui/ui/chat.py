@@ -9,11 +9,11 @@ from typing import Any
 from specgui.errors import InputError, SpecguiError
 from specgui.serving.host import AnyGenerator
 from specgui.serving.service import Service
-from specgui.settings import Settings
+from specgui.settings import INTERACTIVE, Settings
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import title_from
 from specgui.store.records import Conversation, Message, Recipe
-from specgui.text.prompts import clean
+from specgui.text.messages import clean
 from specgui.ui import lens, race, transcript
 from specgui.ui.feeds import Feeds
 from specgui.ui.session import PAGE, Form, Session
@@ -79,18 +79,21 @@ class Chat:
     def replay(self, session: Session, target: str) -> Iterator[Changes]:
         old = self._message(session, target)
         made = self._recipe_of(old)
-        recipe = self._recipes(Form(made.system_prompt, Settings.parse(made.settings)), made.begun)[0]
+        recipe = self._recipes(Form(made.system_prompt, _settings_of(made), INTERACTIVE), made.begun)[0]
         recipe.sample = made.sample
-        if changed := [name for name in SHAPING_OPTIONS if made.options.get(name) != recipe.options.get(name)]:
+        changed = [name for name in SHAPING_OPTIONS if made.options.get(name) != recipe.options.get(name)]
+        if "context" not in changed and _rolls_otherwise(made, self._host.generator().context):
+            changed.append("context")
+        if changed:
             recipe.notices.append(f"The model is now loaded with another {' and '.join(changed)}, so this may differ.")
-        yield from self._write(session, old.parent, [recipe])
+        yield from self._write(session, old.parent, [recipe], dropped_turns=_dropped_turns(made))
 
     def show_prompt(self, session: Session, target: str) -> Changes:
         old, generator = self._message(session, target), self._host.generator()
         made = self._recipe_of(old)
-        messages = self._for_model(self._path(session, old.parent), made.system_prompt, made.begun)
-        tokens = generator.encode(messages, Settings.parse(made.settings))
-        return {"live": lens.render_prompt([(token, generator.decode([token])) for token in tokens])}
+        path = _without_turns(self._path(session, old.parent), _dropped_turns(made))
+        tokens = generator.encode(self._for_model(path, made.system_prompt, made.begun), _settings_of(made))
+        return {"live": lens.render_prompt(list(zip(tokens, generator.token_names(tokens), strict=True)))}
 
     def race(self, session: Session, form: Form, with_draft: bool) -> Iterator[Changes]:
         conversation = self.store_of(session).get(session.conversation)
@@ -189,12 +192,14 @@ class Chat:
         recipes: list[Recipe],
         asked: Message | None = None,
         form: Form | None = None,
+        dropped_turns: int = 0,
     ) -> Iterator[Changes]:
         """Generate replies under `parent`, which may be the new message `asked`. Nothing is kept if it is refused."""
         generator, recipe = self._host.generator(), recipes[0]
         path = [*self._path(session, asked.parent), asked] if asked else self._path(session, parent)
-        messages = self._for_model(path, recipe.system_prompt, recipe.begun)
-        writing = Writing([Message(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes])
+        messages = self._for_model(_without_turns(path, dropped_turns), recipe.system_prompt, recipe.begun)
+        replies = [Message(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes]
+        writing = Writing(replies, dropped_turns)
         cancel = session.begin(writes=True)
         try:
             events = self._service.generate(session.caller, messages, _for_page(recipes, session, generator), cancel)
@@ -212,7 +217,8 @@ class Chat:
                     # Several samples arrive in a burst; one redraw serves them all.
                     is_due = now - drawn > (FEED_SECONDS / 2 if feed.is_followed else REDRAW_SECONDS)
                     if (is_due or writing.reading and writing.reading.place) and session.is_latest(cancel):
-                        html, drawn = transcript.render_live(writing.replies, session.lens, writing.reading), now
+                        html = transcript.render_live(writing.replies, session.lens, writing.reading)
+                        drawn = time.monotonic()  # after it, or a costly reply would be drawn at every event
                         feed.publish(html)
                         if not feed.is_followed:  # yielding is also how Gradio learns that a tab has closed
                             yield {"live": feed.holding(html)}
@@ -284,6 +290,28 @@ class Chat:
             ("assistant", begun),
         ]
         return [{"role": role, "content": content} for role, content in turns]
+
+
+def _settings_of(recipe: Recipe) -> Settings:
+    return Settings.parse(recipe.settings).over(INTERACTIVE)
+
+
+def _dropped_turns(recipe: Recipe) -> int:
+    """Where a chat is cut depends on the context, which follows the free memory. So a replay goes by the record."""
+    dropped = getattr(recipe.figures, "dropped_turns", 0)
+    return dropped if type(dropped) is int else 0
+
+
+def _without_turns(path: Sequence[Message], count: int) -> Sequence[Message]:
+    starts = [index for index, message in enumerate(path) if message.role == "user" or not index]
+    return path[starts[count] :] if 0 < count < len(starts) else path
+
+
+def _rolls_otherwise(recipe: Recipe, context: int) -> bool:
+    """Whether the reply outgrew its context or would outgrow this one, and the two differ."""
+    if not (figures := recipe.figures) or figures.context == context:
+        return False
+    return figures.prompt_tokens + figures.completion_tokens > min(figures.context, context)
 
 
 def _for_page(recipes: Sequence[Recipe], session: Session, generator: AnyGenerator) -> Settings:

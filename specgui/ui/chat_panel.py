@@ -13,7 +13,7 @@ from specgui.ui.chat import Changes, Chat
 from specgui.ui.session import PAGE, Form, Session
 from specgui.ui.settings_panel import SettingsPanel, Values
 from specgui.ui.transcript import render_alert
-from specgui.ui.widgets import QUIET, live_html, visiting
+from specgui.ui.widgets import QUIET, discarding, live_html, visiting
 
 
 class ChatPanel:
@@ -163,14 +163,15 @@ class ChatPanel:
     def _add_files(self, session: Session, paths: list[str], request: gr.Request) -> Any:
         visiting(session, request)
         faults = []
-        for path in paths:
-            try:
-                if len(session.attachments) >= MOST_FILES:
-                    raise InputError(f"{Path(path).name} was left out: a message takes {MOST_FILES} files at most.")
-                file = read_attachment(Path(path))
-                session.attachments.append((file, self._chat.token_cost(file.text)))
-            except SpecguiError as error:
-                faults.append(str(error))
+        with discarding(*paths):
+            for path in paths:
+                try:
+                    if len(session.attachments) >= MOST_FILES:
+                        raise InputError(f"{Path(path).name} was left out: a message takes {MOST_FILES} files at most.")
+                    file = read_attachment(Path(path))
+                    session.attachments.append((file, self._chat.token_cost(file.text)))
+                except SpecguiError as error:
+                    faults.append(str(error))
         return self.updates({"files": self._chat.render_files(session), "alert": render_alert(" ".join(faults))})
 
     def _toggle_lens(self, session: Session, on: bool, request: gr.Request) -> Any:

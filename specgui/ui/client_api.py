@@ -28,8 +28,7 @@ def add_client_api(service: Service) -> None:
                 raise ForbiddenError("This server needs its API key, in the header x-api-key.")
             if not isinstance(history or [], list) or not isinstance(settings or {}, dict):
                 raise SpecguiError("history must be a list of messages, and settings a mapping.")
-            usual = {"max_tokens": service.allowance.usual_max_tokens(caller, Settings().max_tokens)}
-            chosen = Settings.parse(usual | {"stream_interval": REDRAW_SECONDS} | (settings or {}) | {"n": 1})
+            chosen = Settings.parse({"stream_interval": REDRAW_SECONDS} | (settings or {}) | {"n": 1})
             messages = [*(history or []), {"role": "user", "content": message}]
             with closing(service.generate(caller, messages, chosen, cancel)) as events:
                 for event in events:

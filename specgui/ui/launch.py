@@ -20,6 +20,7 @@ from specgui.store.conversations import Conversations
 from specgui.store.exchange import LARGEST_IMPORT
 from specgui.store.presets import Presets
 from specgui.ui.chat import Chat
+from specgui.ui.doors import Doors
 from specgui.ui.feeds import Feeds
 from specgui.ui.page import build_page
 
@@ -59,7 +60,10 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
             max_file_size=LARGEST_IMPORT,
             state_session_capacity=2000,
             blocked_paths=[str(folder)],
-            app_kwargs={"routes": [*routes(service), feeds.route], "middleware": [Middleware(Gate, service)]},
+            app_kwargs={
+                "routes": [*routes(service), feeds.route],
+                "middleware": [Middleware(Gate, service), Middleware(Doors, access)],
+            },
             theme=_theme(),
             favicon_path=assets / "logo.svg",
             # In the head, because Gradio rewrites the selectors of `css`.

@@ -10,13 +10,13 @@ from specgui.errors import InputError
 from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store import exchange
-from specgui.text.prompts import clean
+from specgui.text.messages import clean
 from specgui.ui.chat import Chat
 from specgui.ui.chat_panel import ChatPanel
 from specgui.ui.session import Session
 from specgui.ui.settings_panel import SettingsPanel
 from specgui.ui.transcript import button
-from specgui.ui.widgets import QUIET, live_html, visiting, warning_on_error
+from specgui.ui.widgets import QUIET, discarding, live_html, visiting, warning_on_error
 
 
 class LibraryPanel:
@@ -83,8 +83,10 @@ class LibraryPanel:
             session.open(conversation.id if conversation else None)
             updates = self._panel.updates(self._chat.redraw(session)) | {self.listing: self.render(session)}
             if conversation:
-                updates |= self._settings.showing(Settings.parse(conversation.settings))
+                updates |= self._settings.showing(session, Settings.parse(conversation.settings))
                 updates[self._settings.system_prompt] = conversation.system_prompt
+            elif session.defaults is None:
+                updates |= self._settings.starting(session)
             return updates
         return gr.skip()
 
@@ -112,7 +114,7 @@ class LibraryPanel:
         return self.render(session)
 
     def _bring_in(self, session: Session, path: str, request: gr.Request) -> Any:
-        with warning_on_error():
+        with warning_on_error(), discarding(path):
             self._service.allowance.count(visiting(session, request).caller)
             wholes = exchange.read_import(Path(path))
             self._chat.store_of(session).create(wholes)

@@ -47,8 +47,8 @@ def _require_uploaded(file: dict[str, Any]) -> None:
 
 def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings, warnings: Sequence[str]) -> gr.Blocks:
     logo = (shipped_folder("assets") / "logo.svg").read_text(encoding="utf-8")
-    if service.access.is_public:
-        initial = initial.changed(max_tokens=service.allowance.usual_max_tokens(Caller(), initial.max_tokens))
+    if service.access.is_public and initial.max_tokens:  # or a visitor's first message would be refused
+        initial = initial.changed(max_tokens=min(initial.max_tokens, service.options.visitor_max_tokens))
     with Page(title="specgui", analytics_enabled=False, fill_width=True, delete_cache=(600, 600)) as page:
         state = gr.State(Session())
         with gr.Sidebar(label="Chats", width=260, elem_id="library"):
@@ -66,7 +66,7 @@ def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings
                 models_tab = ModelsTab(service)
         with gr.Sidebar(label="Settings", position="right", width=330, elem_id="settings"):
             models = ModelPanel(service, status)
-            settings = SettingsPanel(presets, initial)
+            settings = SettingsPanel(presets, initial, service.host, state)
             race_draft = gr.Checkbox(label="Race the draft alone too", elem_id="race-draft")
             gr.Button("Light or dark", size="sm").click(None, js="() => specgui.toggleTheme()", **QUIET)
 
@@ -97,7 +97,7 @@ def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings
         page.load(greet, None, [role, cautions, race_draft], **QUIET)
         models.wire(page, [*models_tab.outputs, *remote_dependents], follow_model, models_tab.listing)
         models_tab.wire(models)
-        settings.wire(page, {"fn": keep_settings, "inputs": {state, *settings.components}, **QUIET})
+        settings.wire(page, {"fn": keep_settings, "inputs": {state, *settings.components}, **QUIET}, status)
         panel.wire(settings, race_draft, library.listing, library.render)
         library.wire(page, panel, settings)
         notebook.wire(settings)

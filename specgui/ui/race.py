@@ -47,7 +47,7 @@ def run(
     if with_draft:
         caller.require_owner("race the draft alone, which loads it as a model")
     fair = settings.changed(
-        n=1, cache_prompt=False, stream_interval=0, max_tokens=min(settings.max_tokens, LONGEST_REPLY)
+        n=1, cache_prompt=False, stream_interval=0, max_tokens=min(settings.max_tokens or LONGEST_REPLY, LONGEST_REPLY)
     )
     plain = fair.changed(speculation="off")
     entries = [("With speculation", fair.changed(speculation="auto") if fair == plain else fair), ("Without", plain)]

@@ -16,6 +16,7 @@ class Session:
     caller: Caller = Caller()
     conversation: str | None = None
     attachments: list[tuple[Attachment, int | None]] = field(default_factory=list)  # each with its token cost
+    defaults: Settings | None = None  # that the controls were last filled from
     lens: bool = False
     shown: int = PAGE
     drawn: int = 0  # a hash of the history that is showing
@@ -60,9 +61,9 @@ class Form:
 
     system_prompt: str
     settings: Settings
+    defaults: Settings  # the page's, with the model's own
 
     @property
     def stored(self) -> dict[str, object]:
         """As a conversation keeps them."""
-        settings = self.settings.model_dump(mode="json", exclude_defaults=True)
-        return {"system_prompt": self.system_prompt, "settings": settings}
+        return {"system_prompt": self.system_prompt, "settings": self.settings.beyond(self.defaults)}

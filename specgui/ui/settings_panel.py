@@ -1,7 +1,7 @@
 """The system prompt, presets, and a control for each setting in the schema."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,20 @@ from typing import Any
 import gradio as gr
 
 from specgui.narrator import ACCEPTANCE_NOTICES
-from specgui.settings import Described, Settings
+from specgui.serving.host import ModelHost
+from specgui.settings import INTERACTIVE, Described, Settings
 from specgui.store.presets import Preset, Presets, read_preset
-from specgui.text.prompts import clean
-from specgui.ui.session import Form
-from specgui.ui.widgets import QUIET, caller_of, for_owner, warn, warning_on_error
+from specgui.text.messages import clean
+from specgui.ui.session import Form, Session
+from specgui.ui.widgets import QUIET, caller_of, discarding, for_owner, warn, warning_on_error
 
 Values = Mapping[Any, Any]  # by component
 
 
 class SettingsPanel:
-    def __init__(self, presets: Presets, initial: Settings) -> None:
-        self._presets, self.initial = presets, initial
+    def __init__(self, presets: Presets, flags: Settings, host: ModelHost, state: gr.State) -> None:
+        self._presets, self._flags, self._host, self._state = presets, flags, host, state
+        initial = flags.over(INTERACTIVE)
         self._fields = Settings.describe()
         self.system_prompt = gr.Textbox(
             label="System prompt", placeholder="The model's own", lines=2, max_lines=8, elem_id="system-prompt"
@@ -44,16 +46,42 @@ class SettingsPanel:
             self._upload = gr.UploadButton("Load a preset file", size="sm", elem_id="preset-file")
         self.components = [self.system_prompt, *self.controls.values()]
 
+    @property
+    def defaults(self) -> Settings:
+        current = self._host.current
+        return INTERACTIVE.over(current.defaults) if current else INTERACTIVE
+
     def read(self, values: Values) -> Form:
         typed = {name: values[control] for name, control in self.controls.items()}
         given = {name: value for name, value in typed.items() if value != "" or self._fields[name].kind == "array"}
-        return Form(clean(values[self.system_prompt] or ""), Settings.parse(Settings.tidied(given)))
+        return Form(clean(values[self.system_prompt] or ""), Settings.parse(Settings.tidied(given)), self.defaults)
 
-    def showing(self, settings: Settings) -> dict[Any, Any]:
-        return {
-            control: gr.update(**_shown(self._fields[name], getattr(settings, name)))
-            for name, control in self.controls.items()
-        }
+    def showing(self, session: Session, settings: Settings) -> dict[Any, Any]:
+        """With the model's defaults for what was not chosen."""
+        session.defaults = self.defaults
+        return self._updates(settings.over(session.defaults), self.controls)
+
+    def starting(self, session: Session) -> dict[Any, Any]:
+        """The page was built before the model's own defaults were known."""
+        session.defaults = self.defaults
+        return self._updates(self._flags.over(session.defaults), session.defaults.beyond(INTERACTIVE))
+
+    def _follow_model(self, values: Values) -> Any:
+        """When the model changes, a control that was at the last one's default goes to the new one's."""
+        session, new = values[self._state], self.defaults
+        if (old := session.defaults) is None or old == new or not self._host.current:
+            return gr.skip()
+        session.defaults = new
+        untouched = [
+            name
+            for name in new.beyond(old).keys() - self._flags.given.keys()
+            if (values[self.controls[name]] or None)
+            == (_shown(self._fields[name], getattr(old, name))["value"] or None)
+        ]
+        return self._updates(new, untouched) or gr.skip()
+
+    def _updates(self, settings: Settings, names: Iterable[str]) -> dict[Any, Any]:
+        return {self.controls[name]: gr.update(**_shown(self._fields[name], getattr(settings, name))) for name in names}
 
     def lacking(self, lacks: Callable[[str], bool], reason: str) -> dict[Any, Any]:
         controls = [self.switch, *(control for name, control in self.controls.items() if lacks(name))]
@@ -61,8 +89,8 @@ class SettingsPanel:
             control: gr.update(interactive=False, info=f"{reason}, and has no such setting.") for control in controls
         }
 
-    def wire(self, page: gr.Blocks, keep: dict[str, Any]) -> None:
-        """`keep` is the event that stores the panel with the open conversation."""
+    def wire(self, page: gr.Blocks, keep: dict[str, Any], status: Any) -> None:
+        """`keep` is the event that stores the panel with the open conversation. `status` changes with the model."""
         controls, mode, rule = list(self.controls.values()), self.controls["speculation"], self.controls["acceptance"]
         gr.on([component.input for component in self.components], trigger_mode="always_last", **keep)
         self.switch.input(lambda on: "auto" if on else "off", self.switch, mode, **QUIET).then(**keep)
@@ -73,31 +101,35 @@ class SettingsPanel:
             self._caution,
             **QUIET,
         )
-        self._preset.select(self._choose, self._preset, controls, **QUIET).then(**keep)
-        self._upload.upload(self._open_file, self._upload, controls, **QUIET).then(**keep)
+        self._preset.select(self._choose, [self._state, self._preset], controls, **QUIET).then(**keep)
+        self._upload.upload(self._open_file, [self._state, self._upload], controls, **QUIET).then(**keep)
+        status.change(self._follow_model, {self._state, *controls}, controls, trigger_mode="always_last", **QUIET)
         self._save.click(self._store, {self._name, *self.components}, self._preset, **for_owner("save_preset"))
         self._delete.click(self._remove, self._preset, self._preset, **for_owner("delete_preset"))
         page.load(self._listing, None, [self._preset, self._name, self._save, self._delete], **QUIET)
 
-    def _choose(self, name: str) -> Any:
+    def _choose(self, session: Session, name: str) -> Any:
         with warning_on_error():
-            return self._apply(self._presets.load(name or ""))
+            return self._apply(session, self._presets.load(name or ""))
         return gr.skip()
 
-    def _open_file(self, path: str) -> Any:
-        with warning_on_error():
-            return self._apply(read_preset(Path(path)))
+    def _open_file(self, session: Session, path: str) -> Any:
+        with warning_on_error(), discarding(path):
+            return self._apply(session, read_preset(Path(path)))
         return gr.skip()
 
-    def _apply(self, preset: Preset) -> dict[Any, Any]:
+    def _apply(self, session: Session, preset: Preset) -> dict[Any, Any]:
         for notice in preset.notices:
             warn(notice)
-        return self.showing(preset.settings)
+        return self.showing(session, preset.settings)
 
     def _store(self, values: Values, request: gr.Request) -> Any:
         with warning_on_error():
             caller_of(request).require_owner("save presets, which everyone shares")
-            name = self._presets.save(values[self._name] or "", self.read(values).settings)
+            # With what it owes to this model's own defaults, so that it means the same under another model.
+            settings = self.read(values).settings
+            chosen = settings.beyond(INTERACTIVE) | settings.beyond(self.defaults)
+            name = self._presets.save(values[self._name] or "", Settings.parse(chosen))
             gr.Info("The preset was saved.", duration=3)
             return gr.update(choices=self._presets.names(), value=name)
         return gr.skip()
@@ -136,5 +168,7 @@ def _control(field: Described, value: Any) -> Any:
         return gr.Radio(field.choices, **shared)
     if field.kind == "boolean":
         return gr.Checkbox(**shared)
-    example = {"array": '"one", "two\\n"' if field.of_text else "13, 198", "object": '"198": -5', "integer": "random"}
+    if field.unset:
+        return gr.Textbox(placeholder=field.unset, max_lines=1, **shared)
+    example = {"array": '"one", "two\\n"' if field.of_text else "13, 198", "object": '"198": -5'}
     return gr.Textbox(placeholder=example.get(field.kind), **shared)

@@ -18,15 +18,16 @@ def render_warnings(caller: Caller, warnings: Sequence[str]) -> str:
 
 
 def render_role(caller: Caller, is_public: bool, link: str | None) -> str:
-    if not is_public and caller.is_owner:
+    if not (is_public or caller.login):
         return ""
     if caller.is_owner:
         role = "You are the owner. Visitors do not see your chats."
     else:
-        role = (
-            "You are a visitor. Your chats are kept on this server, and only this browser lists them. "
-            '<button data-local="owner">I am the owner</button>'
-        )
+        role = "You are a visitor. Your chats are kept on this server, and only this browser lists them."
+    if not (caller.is_owner or caller.login):  # under a login, the token changes nothing
+        role += ' <button data-local="owner">I am the owner</button>'
+    if caller.has_credentials:
+        role += ' <button data-local="sign-out">Sign out</button>'
     if not link:
         return f'<p class="note">{role}</p>'
     code = segno.make(link).svg_inline(scale=4, dark="#000", light="#fff", title="A QR code of the share link")

@@ -123,7 +123,10 @@ def _branches(message: str, outline: Outline) -> str:
 def _footnotes(reply: Message, with_lens: bool) -> str:
     if not (recipe := reply.recipe):
         return ""
-    parts = [OUTCOMES.get(recipe.outcome), describe_figures(recipe.figures) if recipe.figures else None]
+    outcome = OUTCOMES.get(recipe.outcome)
+    if recipe.outcome == "length" and not recipe.settings.get("max_tokens"):
+        outcome = "Reached the length limit"
+    parts = [outcome, describe_figures(recipe.figures) if recipe.figures else None]
     made = f"{recipe.model}\nDraft: {recipe.draft or 'none'}\n{recipe.backend}\nSeed {recipe.settings.get('seed')}"
     return (
         (lens.render_charts(recipe.figures) if with_lens and recipe.figures else "")

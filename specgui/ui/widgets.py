@@ -1,8 +1,9 @@
 """Small pieces that every panel uses."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -50,3 +51,16 @@ def warning_on_error() -> Iterator[None]:
         yield
     except SpecguiError as error:
         warn(str(error))
+
+
+@contextmanager
+def discarding(*uploads: str) -> Iterator[None]:
+    """An upload is read once. Left in Gradio's folder, its text would outlast the chat that it went into."""
+    try:
+        yield
+    finally:
+        for path in map(Path, uploads):
+            with suppress(OSError):
+                path.unlink()
+                if len(path.parent.name) == 64:  # a folder of its own, named by a hash of the text
+                    path.parent.rmdir()

@@ -3,15 +3,18 @@
 import codecs
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from specgui.events import Event, Finished, Progress, Text, Token
+from specgui.narrator import describe_dropped
 from specgui.store.records import Figures, Mark, Message
+from specgui.text.stream import token_name
 
 
 class Writing:
-    def __init__(self, replies: Sequence[Message]) -> None:
-        self.replies = replies
+    def __init__(self, replies: Sequence[Message], dropped_turns: int = 0) -> None:
+        """`dropped_turns` were left out before the generator saw the chat."""
+        self.replies, self._dropped_turns = replies, dropped_turns
         self.reading: Progress | None = None
         self._by_sample = {reply.recipe.sample: reply for reply in replies if reply.recipe}
         self._decoders = {sample: codecs.getincrementaldecoder("utf-8")("replace") for sample in self._by_sample}
@@ -25,7 +28,10 @@ class Writing:
             reply.content += event.text
             reply.marks += [self._mark(token, event.sample) for token in event.tokens]
         elif reply and reply.recipe and isinstance(event, Finished):
-            reply.recipe.outcome, reply.recipe.figures = event.reason, Figures(**asdict(event.stats))
+            stats = replace(event.stats, dropped_turns=event.stats.dropped_turns + self._dropped_turns)
+            reply.recipe.outcome, reply.recipe.figures = event.reason, Figures(**asdict(stats))
+            if self._dropped_turns:
+                reply.recipe.notices.append(describe_dropped(self._dropped_turns))
             reply.recipe.notices += event.notices
 
     def close(self) -> None:
@@ -35,17 +41,13 @@ class Writing:
 
     def _mark(self, token: Token, sample: int) -> Mark:
         return Mark(
-            text=self._decoders[sample].decode(token.piece),
+            text=self._decoders[sample].decode(token.spelling),
             origin=token.origin,
             probability=None if token.logprob is None else _probability(token.logprob),
-            alternatives=[(_shown(other.piece), _probability(other.logprob)) for other in token.alternatives],
-            rejected=None if token.rejected is None else _shown(token.rejected),
+            alternatives=[(token_name(other.spelling), _probability(other.logprob)) for other in token.alternatives],
+            rejected=None if token.rejected is None else token_name(token.rejected),
         )
 
 
 def _probability(logprob: float) -> float:
     return round(math.exp(logprob), 4)
-
-
-def _shown(piece: bytes) -> str:
-    return piece.decode(errors="backslashreplace")

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, byref
 from dataclasses import replace
 from functools import partial
@@ -23,7 +22,7 @@ from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
 from specgui.model.weights import WeightSource, bits_of, weights_of
-from specgui.progress import Report, report_nothing
+from specgui.progress import MEASURING, Report, report_nothing
 
 # Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
 # whatever else the conversation has used.
@@ -35,7 +34,11 @@ SOFTNESS = 1.0  # see Growth in kernels/draft.h
 
 def memory_needed(config: ModelConfig, capacity: Capacity, precision: Precision, source: WeightSource | None) -> int:
     weights = total_size(lay_out(weights_of(config), precision, source))
-    return weights + capacity.slots * _slot_bytes(config, precision)
+    return weights + _allocated_slots(capacity) * _slot_bytes(config, precision)
+
+
+def _allocated_slots(capacity: Capacity) -> int:
+    return round_up(capacity.slots, structs.SLOT_BLOCK)
 
 
 def _slot_bytes(config: ModelConfig, precision: Precision) -> int:
@@ -64,9 +67,7 @@ class CpuBackend(Backend):
         self.weight_bytes = int(sum(placed.size * placed.weight.use for placed in places(layout)))
         self.slot_bytes, self._cache_bits = _slot_bytes(config, precision), precision.cache
         self._weights = layout, load_weights(layout, source, kernels, report)
-        self._cache = allocate(capacity.slots * self.slot_bytes)
-        with ThreadPoolExecutor(kernels.threads) as threads:  # now, not in the middle of a reply
-            threads.map(claim_pages, np.array_split(self._cache, kernels.threads))
+        self._cache = allocate(_allocated_slots(capacity) * self.slot_bytes)  # a page takes memory once it is written
         self.fetchings = dict.fromkeys(TUNING_ROWS, Fetching())
         self.adapt(None, report)
         self._nodes = np.zeros(structs.MAX_NODES, structs.NODE)
@@ -81,20 +82,24 @@ class CpuBackend(Backend):
             self.config, self.capacity, weights, adapted, self._cache, self._cache_bits, self.kernels.threads
         )
 
-    def tune(self) -> None:
+    def tune(self, report: Report) -> None:
         packings = {placed.packing for placed in places(self._weights[0]) if placed.weight.is_matrix}
         most_abreast = max(map(self.kernels.library.sg_most_rows_abreast, packings))
         batches = {rows: _FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS}
         self._run(batches[max(batches)], self._recording.program)  # the first pass pays for touching its buffers
-        self.fetchings = {
-            rows: fastest_fetching(self._recording.blocks(), partial(self._run, batch), rows, most_abreast)
-            for rows, batch in batches.items()
-        }
+        for rows, batch in batches.items():
+            report(MEASURING, None)
+            blocks = self._recording.blocks()
+            self.fetchings[rows] = fastest_fetching(blocks, partial(self._run, batch), rows, most_abreast)
 
     def time_pass(self, segment: Segment) -> float:
         """Runs the first layers and the head, so that a large model starts soon."""
         batch, layers = _FlatBatch([segment]), self.config.layers
         timed_layers = math.ceil(layers * TIMED_BYTES / self.weight_bytes)
+        # Pages that were never written are all one page of zeros, which would be read too quickly.
+        read = round_up(len(segment.context), structs.SLOT_BLOCK) * self.slot_bytes // layers
+        for cache in np.split(self._cache, layers)[:timed_layers]:
+            claim_pages(cache[:read])
         if timed_layers >= layers:
             return super().time_pass(segment)
         *body, head = map(self.fetchings[timed_size(batch.struct.row_count)].apply, self._recording.blocks())

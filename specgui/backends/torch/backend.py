@@ -29,7 +29,7 @@ from specgui.backends.base import (
 from specgui.backends.torch import sampling
 from specgui.backends.torch.batch import Buckets, HostBatch, Shape, upload
 from specgui.backends.torch.network import Pass
-from specgui.errors import SpecguiError
+from specgui.errors import CancelledError, SpecguiError
 from specgui.memory import is_out_of_memory
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
@@ -84,7 +84,7 @@ class TorchBackend(Backend):
                     for _ in range(3 if self._device.type == "cuda" else 1):
                         self._call(self._compiled, batch, shape, None)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, CancelledError):
                 raise
             log.debug("Compiling failed", exc_info=True)
             cause = str(error).strip().partition("\n")[0][:300]

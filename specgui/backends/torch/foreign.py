@@ -16,7 +16,6 @@ from specgui.backends.torch.network import Inputs
 from specgui.errors import SpecguiError, how_to_install
 from specgui.files import read_json_object
 from specgui.memory import is_out_of_memory
-from specgui.model import hub
 from specgui.model.checkpoint import HARMLESS, TensorFile, listing
 from specgui.model.config import ModelConfig
 from specgui.model.families import refuse_quantized
@@ -66,10 +65,11 @@ class ForeignMaker(TorchMaker):
         weights = sum(torch.Size(shape).numel() for file in files for shape in file.shapes.values())
         return (weights + model.config.cache_values(model.capacity.slots)) * self.dtype_of(model).itemsize
 
-    def fetch(self, model: Model, report: Report) -> None:
+    def check_options(self, model: Model) -> None:
         if model.capacity.context > model.config.trained_context:
             raise SpecguiError(f"{model.name} has {model.config.trained_context} positions. Lower --context.")
-        hub.fetch_weights(model.name, model.stored, report)
+
+    def check_weights(self, model: Model) -> None:
         for path in model.stored.paths:
             TensorFile(path)
         self._note_fallbacks(model)

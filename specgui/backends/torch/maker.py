@@ -26,7 +26,9 @@ class TorchMaker(Maker):
         used = [torch.device(name) for name in devices.present_devices()[:-1]] if is_spread else [self.device]
         self._usual_dtype = devices.choose_dtype(options.dtype, min(used, key=devices.has_bfloat16))
         self._has_int4 = all(map(devices.has_int4_kernel, used))
-        self.cache_dtype = devices.cache_dtype(options.cache_dtype, self._usual_dtype)  # the target's, after `fetch`
+        self.cache_dtype = devices.cache_dtype(
+            options.cache_dtype, self._usual_dtype
+        )  # the target's, after `check_weights`
         self._beside_target = 0  # bytes that the draft takes on the first device
         if options.gpu_split and (options.tensor_parallel > 1 or options.compile or options.compile_prefill):
             raise SpecguiError("--gpu-split cannot go with --tensor-parallel or compiling. Leave one out.")
@@ -83,7 +85,7 @@ class TorchMaker(Maker):
         self._plan(models[0], reclaimable)
         return None
 
-    def fetch(self, model: Model, report: Report) -> None:
+    def check_options(self, model: Model) -> None:
         if model.stored.format == "export":
             exporting.check(model, self.options, self.device)
             return
@@ -93,7 +95,11 @@ class TorchMaker(Maker):
                 f"torch has no {attention} attention kernel that takes a mask on {self.device.type} "
                 f"in {devices.name_of(dtype)}, and draft trees need one. Use --attention auto or math."
             )
-        super().fetch(model, report)
+
+    def check_weights(self, model: Model) -> None:
+        if model.stored.format == "export":
+            return
+        super().check_weights(model)
         self._note_fallbacks(model)
         if not model.is_draft:
             self.cache_dtype = self._cache_dtype_of(model)

@@ -1,5 +1,7 @@
 """The transformer's operations in torch. A pass reads nothing back, unless it has experts to choose."""
 
+import math
+import mmap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -34,7 +36,15 @@ def empty_cache(config: ModelConfig, slots: int, dtype: torch.dtype, devices: Se
     The slot after the last is for padding rows. FP8 is kept as its bytes.
     """
     shape = (slots + 1, 2 * config.kv_heads, config.head_size)
-    return [torch.zeros(shape, dtype=torch.uint8 if dtype == FP8 else dtype, device=device) for device in devices]
+    return [_zeros(shape, torch.uint8 if dtype == FP8 else dtype, device) for device in devices]
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # torch would write every page. A fresh map is zeros already, and a page takes memory only once it is written.
+    pages = torch.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
+    return pages.resize_(shape)  # not a view, which a compiler would not update in place
 
 
 class Network(nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specgui.backends.base import DECODE_ROWS
 from specgui.backends.maker import Model
 from specgui.backends.torch import ranks
 from specgui.backends.torch.backend import TorchBackend, attention_kernel
@@ -60,6 +61,7 @@ class ParallelBackend(TorchBackend):
             on_failure.callback(self._ranks.close)
             with self._ranks.guarded():
                 given = {"model": model.name, "draft": "none", "lora": [], "context": model.capacity.context}
+                given["cache_tokens"] = model.capacity.slots - DECODE_ROWS  # which was sized by this rank's memory
                 ranks.broadcast({"do": "load", "options": maker.options.model_dump(mode="json") | given})
                 self._share = together(self._session, partial(Share, maker, model, self._session, report))
             on_failure.pop_all()

@@ -6,19 +6,24 @@
  * keys are integers and their scale: those multiply twice as fast, and round less. */
 typedef struct {
     uint8_t *entries;
+    size_t gap; /* from the end of its entries in one block of slots to their start in the next */
     int bits, padded, bytes;
 } Head;
 
 enum { KEYS, VALUES };
 
+/* A layer's cache is a row of blocks, each with every head's entries for SLOT_BLOCK slots. Low slots so lie together,
+ * and a short chat touches few of a large cache's huge pages. */
 INLINE Head head_of(const Program *program, const Op *op, int part, int head) {
     int bits = op->format, padded = STRIDE(program->head_size);
     int key_bytes = padded * bits / 8 + 4, value_bytes = bits == 16 ? 2 * padded : key_bytes;
     size_t before = part == VALUES ? head * value_bytes : program->kv_heads * value_bytes + head * key_bytes;
-    return (Head){(uint8_t *)op->table + before * program->slot_count, bits, padded, part == VALUES ? value_bytes : key_bytes};
+    size_t block = MIN(SLOT_BLOCK, program->slot_count), slot_bytes = program->kv_heads * (key_bytes + value_bytes);
+    int bytes = part == VALUES ? value_bytes : key_bytes;
+    return (Head){(uint8_t *)op->table + before * block, block * (slot_bytes - bytes), bits, padded, bytes};
 }
 
-INLINE uint8_t *entry_of(Head head, int slot) { return head.entries + (size_t)slot * head.bytes; }
+INLINE uint8_t *entry_of(Head head, int slot) { return head.entries + (size_t)slot * head.bytes + (unsigned)slot / SLOT_BLOCK * head.gap; }
 
 INLINE float scale_of(Head head, const uint8_t *entry) {
     float scale;

@@ -28,6 +28,7 @@
 enum {
     GROUP = 32,         /* inputs that share a scale */
     PANEL = 32,         /* outputs stored side by side */
+    SLOT_BLOCK = 512,   /* see cache.h */
     STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
     MAX_PARTS = 3,      /* in which a group is summed */
     MAX_ROWS = 256,     /* in one pass */

@@ -1,0 +1,95 @@
+"""A model's Jinja chat template, in a sandbox."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from specgui.errors import InputError, SpecguiError
+from specgui.text.messages import Message, between_users, fold_all_systems, fold_later_systems, merge_runs
+
+# From the least change to the most.
+ARRANGEMENTS: tuple[Callable[[Sequence[Message]], list[Message]], ...] = (
+    list,
+    merge_runs,
+    fold_later_systems,
+    fold_all_systems,
+    lambda messages: between_users(fold_later_systems(messages)),
+    lambda messages: between_users(fold_all_systems(messages)),
+)
+MARK = re.compile(r"probe(\d+)mark")
+
+
+class Template:
+    def __init__(self, source: str, variables: dict[str, str]) -> None:
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        # transformers' marks for training masks render as nothing.
+        source = re.sub(r"({%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
+        try:
+            functions = {"raise_exception": _refuse, "strftime_now": lambda layout: datetime.now().strftime(layout)}
+            self._template = environment.from_string(source, variables | functions)
+        except (TemplateError, RecursionError) as error:
+            raise SpecguiError(f"The chat template is broken ({error}). Mend it, or name a --chat-format.") from error
+        # Some read only a list of parts, and render plain text as nothing.
+        self._takes_parts = False
+        if "probe" not in self.attempt([Message("user", "probe")]):
+            self._takes_parts = True
+            self._takes_parts = "probe" in self.attempt([Message("user", "probe")])
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """In the first arrangement of which the template shows every message.
+
+        That is tried on marks in place of the texts, since a template may trim a text, or leave out its reasoning.
+        """
+        marked = [Message(role, content and f"probe{index}mark") for index, (role, content) in enumerate(messages)]
+        wanted = {str(index) for index, message in enumerate(messages) if message.content}
+        faults = []
+        for arrange in ARRANGEMENTS:
+            try:
+                lost = wanted.difference(MARK.findall(self._render(arrange(marked))))
+            except InputError as error:
+                faults.append(error)
+                continue
+            if not lost:
+                return self._render(arrange(messages))
+            role, content = messages[min(map(int, lost))]
+            faults.append(
+                InputError(
+                    f"The model's chat template would leave out the {role} message {content[:40]!r}. "
+                    "Send fewer messages, or name another --chat-format."
+                )
+            )
+        raise faults[0]
+
+    def attempt(self, messages: Sequence[Message], open_reply: bool = True) -> str:
+        """The messages just as they are; nothing if the template refuses them."""
+        try:
+            return self._render(messages, open_reply)
+        except InputError:
+            return ""
+
+    def _render(self, messages: Sequence[Message], open_reply: bool = True) -> str:
+        given = [
+            {"role": role, "content": [{"type": "text", "text": content}] if self._takes_parts else content}
+            for role, content in messages
+        ]
+        try:
+            text = self._template.render(messages=given, add_generation_prompt=open_reply)
+            return text.encode(errors="replace").decode()  # JSON can give a template half a surrogate pair
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"The model's chat template refused these messages: {error}. Change them.") from error
+
+
+def _to_json(value: Any, indent: int | None = None, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, indent=indent, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(reason)
