@@ -10,7 +10,7 @@ from pathlib import Path
 from specgui import sizing
 from specgui.backends import choice
 from specgui.backends.base import DECODE_ROWS, Backend, Capacity
-from specgui.backends.maker import WORKING_MEMORY, Model
+from specgui.backends.maker import Model
 from specgui.engine.engine import Engine
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
@@ -203,8 +203,7 @@ class Loader:
         needed, with_more = (
             sum(map(self.maker.memory_needed, m)) for m in (self.models, self._with_cache(held + more))
         )
-        spare = self.maker.available_memory() + reclaimable - WORKING_MEMORY - needed
-        spare_tokens = held + more * spare / (with_more - needed)
+        spare_tokens = held + more * self.maker.spare_memory(self.models, reclaimable) / (with_more - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)
         self.models = self._with_cache(cache_tokens)
         if self.context < (wanted := sizing.wanted_context(self.options, self.target.config)):

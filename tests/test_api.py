@@ -31,6 +31,7 @@ def client(port):
 
 
 def test_a_whole_reply_with_usage_and_stats(client, generator):
+    client.chat.completions.create(**REQUEST)
     expected, answer = ask(generator), client.chat.completions.create(**REQUEST)
     assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (expected.text, expected.end.reason)
     usage = answer.usage
@@ -91,7 +92,7 @@ def test_raw_completion(client, generator):
         ({"tools": [{"type": "function"}]}, "tools is not supported"),
         ({"messages": "Hello"}, "must be a list"),
         ({"messages": user(" ")}, "empty"),
-        ({"messages": user("x" * 999)}, "too long"),
+        ({"messages": user("x" * 999)}, "maximum context length"),
     ],
     ids=lambda value: str(value)[:24],
 )

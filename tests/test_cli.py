@@ -66,7 +66,7 @@ def test_profile_and_verbose(run, tiny, tiny_draft, tmp_path):
     ("words", "cause"),
     [
         ("generate --prompt=", "message is empty"),
-        ("generate --prompt Hi --top-p 2", "top_p cannot be '2': it must be a number from 0 to 1"),
+        ("generate --prompt Hi --top-p 2", "top_p cannot be 2: it must be a number from 0 to 1"),
         ("generate --prompt Hi --preset nope", "no preset named 'nope'. Choose from: Balanced"),
         ("generate --prompt-file nowhere.txt", "Cannot read nowhere.txt"),
         ("export --output x --draft none", "--draft is not part of an exported model"),

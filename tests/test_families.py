@@ -43,9 +43,9 @@ def test_logits_match_transformers(tmp_path, family):
     """IDS is several times as long as any window, and is read in chunks that cut across it."""
     folder = save_llama(tmp_path, **EVERY[family])
     expected = expected_logits(folder, IDS)
-    assert np.abs(logits_of(backend_for(folder, **FLOAT32), IDS, 37) - expected).max() < 1e-3
+    assert np.abs(logits_of(backend_for(folder, context=256, **FLOAT32), IDS, 37) - expected).max() < 1e-3
     # The median, since rounding may send a near tie to another expert.
-    assert np.median(row_errors(logits_of(backend_for(folder, backend="cpu"), IDS, 37), expected)) < 0.05
+    assert np.median(row_errors(logits_of(backend_for(folder, context=256, backend="cpu"), IDS, 37), expected)) < 0.05
 
 
 @pytest.mark.parametrize("family", ["Mistral", "Mixtral", "Gemma 2", "Qwen 3"])

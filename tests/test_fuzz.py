@@ -31,7 +31,7 @@ from specgui.store.conversations import Conversations
 from specgui.store.exchange import read_import
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
-from specgui.text.formats import Message
+from specgui.text.messages import Message
 from specgui.ui.markup import render_markdown
 from specgui.ui.transcript import render_message
 from specgui.workers import Workers

@@ -66,7 +66,7 @@ def test_any_mix_of_settings_gives_one_reply_also_past_the_context(tiny, tiny_dr
             mix = (
                 random_settings(chance)
                 | dict(chance.sample(sorted(extras.items()), 2))
-                | {"seed": seed, "max_tokens": 90}
+                | {"seed": seed, "max_tokens": 90, "truncation": "auto"}
             )
             plain = answers(generator.chat(user("hello"), Settings(speculation="off", **mix)))
             fast = answers(generator.chat(user("hello"), Settings(draft_tokens=chance.choice([0, 3, 10]), **mix)))
@@ -262,7 +262,7 @@ def test_the_tokens_of_one_pass_come_as_one_chunk(monkeypatch):
     def write(origins):
         for origin in origins:
             time.sleep(0.01)
-            token = Token(id=1, piece=b"a", origin=origin, rejected=None, logprob=None, alternatives=())
+            token = Token(id=1, piece=b"a", spelling=b"a", origin=origin, rejected=None, logprob=None, alternatives=())
             events.put(specgui.Text(sample=0, text="a", tokens=(token,)))
 
     writer = threading.Thread(target=write, args=[("draft", "lookup", "target")])
@@ -280,8 +280,8 @@ def test_a_200_turn_chat_keeps_its_system_prompt_and_mostly_hits_the_cache(tiny,
     with specgui.load(tiny, draft=tiny_draft, backend="cpu", context=1024) as generator:
         for turn in range(200):
             messages += user(f"Question {turn}?")
-            reply = ask(generator, messages, max_tokens=8, ban_eos_token=True)
-            shown = generator.decode(generator.encode(messages, Settings(max_tokens=8)))
+            reply = ask(generator, messages, max_tokens=8, ban_eos_token=True, truncation="auto")
+            shown = generator.decode(generator.encode(messages, Settings(max_tokens=8, truncation="auto")))
             assert shown.startswith(
                 f"<|im_start|>system\nBe the quick brown fox.<|im_end|>\n"
                 f"<|im_start|>user\nQuestion {reply.stats.dropped_turns}?"
@@ -298,7 +298,7 @@ def test_a_200_turn_chat_keeps_its_system_prompt_and_mostly_hits_the_cache(tiny,
 def test_a_rolled_window_keeps_the_system_prompt_and_recomputes_the_rest(tiny):
     messages = [{"role": "system", "content": "Be brief."}, *user("Hello there")]
     with specgui.load(tiny, backend="torch", device="cpu", dtype="float32", context=64) as generator:
-        reply = ask(generator, messages, temperature=0, max_tokens=60, generate_window=8)
+        reply = ask(generator, messages, temperature=0, max_tokens=60, generate_window=8, truncation="auto")
         seen, pinned = (
             generator.encode(messages),
             len(generator.encode("system\nBe brief.") + generator.encode("\nuser\n")) + 3,
@@ -327,7 +327,7 @@ def test_a_draft_that_differs_at_the_edges(tiny, tmp_path, kind, backend):
     )
     target, draft = (other, tiny) if kind == "smaller vocabulary" else (tiny, other)
     with specgui.load(target, draft=draft, context=128, **backend) as generator:
-        shared = {"max_tokens": 150, "ban_eos_token": True}
+        shared = {"max_tokens": 150, "ban_eos_token": True, "truncation": "auto"}
         fast = ask(generator, speculation="draft", draft_tokens=5, **shared)
         assert (
             fast.ids == ask(generator, speculation="off", **shared).ids and len(fast.ids) == 150 and fast.stats.accepted
@@ -338,8 +338,8 @@ def test_a_draft_that_differs_at_the_edges(tiny, tmp_path, kind, backend):
     ("text", "settings", "cause"),
     [
         ("", {}, "empty"),
-        ("x" * 300, {}, r"3\d\d tokens.*256 tokens.*--context"),
-        ("x" * 10**7, {}, "10,000,000 characters"),
+        ("x" * 300, {}, r"is 256 tokens.*in 3\d\d tokens.*--context"),
+        ("x" * 10**7, {}, r"at least \d{6,} tokens"),
         ("x", {"logit_bias": {320: 1}}, "no token 320"),
         ("x", {"cfg_scale": 2, "negative_prompt": "x" * 200}, "negative_prompt"),
     ],

@@ -56,6 +56,39 @@ def test_a_saved_preset_survives_an_editor(presets, tmp_path, variant):
     assert read(tmp_path, variant((tmp_path / "presets/saved.yaml").read_text("utf-8"))).settings == MINE
 
 
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("seed: 0123", 123),
+        ("seed: 089", 89),
+        ("seed: # any will do", None),
+        ("seed: ~", None),
+        ("max_tokens: 200.0", 200),
+        ("max_tokens: none", None),
+        ("temperature: 1.000", 1),
+        ("min_p: 5e-2", 0.05),
+        ("min_p: .05", 0.05),
+        ("stop: no", ("no",)),
+        ("stop: 010", ("010",)),
+        ("stop: '###'", ("###",)),
+        ("stop: [1.10, off, null, 2026-01-02, 1:30]", ("1.10", "off", "null", "2026-01-02", "1:30")),
+        ("stop_token_ids: [010, 7]", (10, 7)),
+        ("logit_bias: {010: -1}", {10: -1}),
+        ("negative_prompt: 1_000", "1_000"),
+        ("negative_prompt: Yes", "Yes"),
+        ("speculation: false", "off"),
+        ("mirostat: yes", True),
+    ],
+)
+def test_a_value_is_read_as_typed_by_the_schemas_type(tmp_path, line, value):
+    assert getattr(read(tmp_path, f"version: 1\n{line}\n").settings, line.partition(":")[0]) == value
+
+
+def test_a_text_generation_webui_preset_gets_that_programs_defaults_not_the_models(tmp_path):
+    settings = read(tmp_path, "repetition_penalty: 1.1").settings.over(Settings(top_k=20, temperature=0.6))
+    assert (settings.penalty_range, settings.repetition_decay, settings.top_k, settings.temperature) == (1024, 0, 0, 1)
+
+
 def test_a_text_generation_webui_preset(tmp_path):
     content = """
         typical_p: 0.9
@@ -89,12 +122,20 @@ def test_a_text_generation_webui_preset(tmp_path):
         ("temprature: 1", "'temprature' is not a setting. Did you mean temperature"),
         ("top_p: 7", "top_p cannot be 7: it must be a number from 0 to 1"),
         ("temperature: 0,7", "temperature cannot be '0,7'"),
-        ("temperature: .nan", "temperature cannot be nan"),
+        ("temperature: .nan", "temperature cannot be '.nan'"),
         ("top_k: 1\nTop_K: 2", "top_k more than once"),
         ("version: 2", "Upgrade"),
         ("stop: &a [x]\nn: *a", "alias"),
-        ("n: !!python/name:os.getcwd", "not valid YAML"),
-        (b"stop: \xe9", "not UTF-8"),
+        ("n: !!python/name:os.getcwd", "is a tag"),
+        (b"stop: \0", "binary"),
+        ("version: 1\nstop: ###", "line 2: stop has no value.*quotes"),
+        ("stop: ### Instruction:", "stop has no value.*quotes"),
+        ("stop:\n  - a\n  - # b", "line 3: stop has no value"),
+        ("negative_prompt: !bad words", "is a tag.*quotes"),
+        ("negative_prompt: &c so on", "alias.*quotes"),
+        ("max_tokens: 2.000", "max_tokens cannot be 2.000.*thousands"),
+        ("max_tokens: 2,000", "max_tokens cannot be '2,000'"),
+        ("seed: 1:30", "seed cannot be '1:30'"),
         ("#" * 300_000, "larger than the limit"),
     ],
     ids=lambda value: str(value)[:20],

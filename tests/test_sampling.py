@@ -103,8 +103,11 @@ def test_mirostat_cuts_at_twice_tau_and_then_corrects():
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"presence_penalty": 1}, [1, 1, 1, 2]),
-        ({"frequency_penalty": 0.5}, [1.5, 1.5, 1, 2]),
+        ({"presence_penalty": 1}, [2, 2, 1, 2]),  # the reply alone
+        ({"frequency_penalty": 0.5}, [2, 2, 1.5, 2]),
+        ({"frequency_penalty": 0.5, "repetition_penalty": 2}, [1, 1, 0.5, 2]),  # repetition still sees the prompt
+        ({"presence_penalty": 1, "penalty_range": 0}, [1, 1, 1, 2]),
+        ({"frequency_penalty": 0.5, "penalty_range": 0}, [1.5, 1.5, 1, 2]),
         ({"presence_penalty": 1, "penalty_range": 2, "repetition_decay": 0}, [2, 2, 1, 2]),
         ({"presence_penalty": 1.5, "penalty_range": 2}, [1.5, 1, 0.5, 2]),  # fading to 2/3 and 1/3
         ({"repetition_penalty": 4, "penalty_range": 2}, [1, 2 / 3, 0.5, 2]),

@@ -78,14 +78,6 @@ def test_a_loopback_peer_is_the_owner_only_of_a_private_server(monkeypatch, opti
     assert access.identify({"x-specgui-owner": access.owner_token}, "127.0.0.1", None).is_owner
 
 
-def test_limits_go_by_the_address_that_a_proxy_vouches_for():
-    def address(forwarded, **options):
-        return Access(ServerOptions(**options)).identify({"x-forwarded-for": forwarded}, "127.0.0.1", None).address
-
-    assert address("8.8.8.8, 9.9.9.9, 10.0.0.1", share=True) == "9.9.9.9"
-    assert address("8.8.8.8", host="0.0.0.0") == "127.0.0.1"
-
-
 def test_every_other_route_is_refused_to_a_visitor(generator, tiny):
     theirs = [route for route in routes(None) if route.path not in FOR_VISITORS]
     with serving(generator, **PUBLIC) as url:

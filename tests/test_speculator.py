@@ -172,6 +172,6 @@ def test_lookup_finds_what_a_search_finds():
 def test_both_models_are_tuned_only_once_the_machine_is_being_measured(tiny, tiny_draft, monkeypatch):
     """Until then a server is busy with starting its page, which would spoil the timings."""
     steps = []
-    monkeypatch.setattr(CpuBackend, "tune", lambda self: steps.append("tune"))
+    monkeypatch.setattr(CpuBackend, "tune", lambda self, report: steps.append("tune"))
     specgui.load(tiny, draft=tiny_draft, backend="cpu", on_progress=lambda activity, _: steps.append(activity)).close()
     assert steps.count("tune") == steps[steps.index(MEASURING) :].count("tune") == 2

@@ -24,8 +24,8 @@ import json, os, sys, time, traceback
 from specgui.cli.main import main
 from specgui.serving.host import ModelHost
 
-hosts, imported, start_loading = [], [], ModelHost.start_loading
-ModelHost.start_loading = lambda host, options: hosts.append(host) or start_loading(host, options)
+hosts, imported, start_first = [], [], ModelHost.start_first
+ModelHost.start_first = lambda host: hosts.append(host) or start_first(host)
 
 def load_is_moving():
     stacks = ([entry.name for entry in traceback.extract_stack(frame)] for frame in sys._current_frames().values())

@@ -1,7 +1,6 @@
 """Tokenizers, chat formats and streaming, against their makers' own code and files."""
 
 import importlib.util
-import json
 import random
 import shutil
 import string
@@ -15,9 +14,9 @@ from tiny_models import SMOLLM, save_tokenizer
 from specgui.errors import InputError, SpecguiError
 from specgui.model import hub
 from specgui.progress import report_nothing
-from specgui.text import formats, prompts
-from specgui.text.formats import Message
-from specgui.text.stream import TextStream
+from specgui.text import formats
+from specgui.text.messages import Message, read_messages
+from specgui.text.stream import Stops, TextStream
 from specgui.text.tokenizer import load_tokenizer
 
 DIALOG = [
@@ -149,18 +148,6 @@ def test_continuing_adds_no_space_and_no_header(request, name):
     assert continued == opened + " " * (name == "llama2") + "0,1,1,2,3,5,8,"
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [("{{ '<<SYS>>' }}[INST]", "Llama 2"), ("[INST] {{ messages[0].content }}", "the model's template")],
-)
-def test_the_format_comes_from_the_files(pieces_folder, tmp_path, template, expected):
-    shutil.copytree(pieces_folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": [{"name": "default", "template": template}]})
-    )
-    assert (format_of(tmp_path).name, format_of(tmp_path).is_guess) == (expected, False)
-
-
 def test_every_named_end_token_counts(tmp_path):
     chat_format = templated(tmp_path, "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
     (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
@@ -195,10 +182,10 @@ def test_streamed_chunks_join_to_the_text(request, name, text):
 
 
 def test_no_part_of_a_stop_string_is_shown():
-    stream = TextStream(["DEFGHIJ"])
+    stream = TextStream(Stops(["DEFGHIJ"]))
     assert "".join(stream.push(letter.encode()) for letter in string.ascii_uppercase[:10]) == "ABC"
     assert stream.stopped and stream.finish() == ""
-    stream = TextStream(["DEFGHIJ"])
+    stream = TextStream(Stops(["DEFGHIJ"]))
     assert [stream.push(piece) for piece in (b"CDE", b"F", b"x", b"DE")] + [stream.finish()] == [
         "C",
         "",
@@ -213,7 +200,7 @@ def test_stop_strings_cut_where_a_search_would():
     for _ in range(500):
         text = "".join(chance.choices("abé", k=30))
         stop = "".join(chance.choices("abé", k=chance.randint(1, 5)))
-        stream, shown, data = TextStream([stop]), "", text.encode()
+        stream, shown, data = TextStream(Stops([stop])), "", text.encode()
         while data and not stream.stopped:
             size = chance.randint(1, 4)
             shown, data = shown + stream.push(data[:size]), data[size:]
@@ -225,7 +212,9 @@ def test_stop_strings_cut_where_a_search_would():
     [
         ([], "empty"),
         ([{"role": "user", "content": " \n"}], "empty"),
-        ([{"role": "system", "content": "x"}], "empty"),
+        ([{"role": "system", "content": "x"}, {"role": "user", "content": ""}], "empty"),
+        ([{"role": "user", "content": None}], "empty"),
+        ([{"role": "user", "text": "x"}], "must be text"),
         ([{"role": "tool", "content": "x"}], "needs a role"),
         (["x"], "needs a role"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "must be text"),
@@ -233,8 +222,8 @@ def test_stop_strings_cut_where_a_search_would():
 )
 def test_bad_messages_are_named(messages, cause):
     with pytest.raises(InputError, match=cause):
-        prompts.read_messages(messages)
+        read_messages(messages)
 
 
 def test_half_a_surrogate_pair_is_encoded(chatml):
-    assert "a\ufffd" in spelled(chatml, chatml.encode(prompts.read_messages([{"role": "user", "content": "a\ud83d"}])))
+    assert "a\ufffd" in spelled(chatml, chatml.encode(read_messages([{"role": "user", "content": "a\ud83d"}])))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from specgui import machine
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
-from specgui.progress import Report
+from specgui.progress import Report, report_nothing
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import Rule
 
@@ -138,7 +138,7 @@ class Backend(ABC):
         """None, if this back end's drafts make no use of them."""
         return None
 
-    def tune(self, report: Report) -> None:  # noqa: B027
+    def tune(self, report: Report = report_nothing) -> None:  # noqa: B027
         """Choose by timing among ways that give the same results. It may write to any slot."""
 
     def time_pass(self, segment: Segment) -> float:

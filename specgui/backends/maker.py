@@ -62,6 +62,10 @@ class Maker(ABC):
         needed = sum(map(self.memory_needed, models)) + WORKING_MEMORY
         memory.require_memory(" with ".join(m.name for m in models), needed, self.available_memory() + reclaimable)
 
+    def spare_memory(self, models: Sequence[Model], reclaimable: int) -> int:
+        """What is left for a larger cache."""
+        return self.available_memory() + reclaimable - WORKING_MEMORY - sum(map(self.memory_needed, models))
+
     def check_options(self, model: Model) -> None:  # noqa: B027
         """Refuse what can be refused before the weights are downloaded."""
 

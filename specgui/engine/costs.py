@@ -52,6 +52,7 @@ class PassCosts:
             report(MEASURING, None)
             return _time_pass(backend, rows, keys)
 
+        report(MEASURING, None)
         backend.tune(report)
         seconds: dict[int, float] = {}
         for size in (size for size in SIZES if size <= backend.capacity.context // 2):

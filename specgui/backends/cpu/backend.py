@@ -82,7 +82,7 @@ class CpuBackend(Backend):
             self.config, self.capacity, weights, adapted, self._cache, self._cache_bits, self.kernels.threads
         )
 
-    def tune(self, report: Report) -> None:
+    def tune(self, report: Report = report_nothing) -> None:
         packings = {placed.packing for placed in places(self._weights[0]) if placed.weight.is_matrix}
         most_abreast = max(map(self.kernels.library.sg_most_rows_abreast, packings))
         batches = {rows: _FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]) for rows in TUNING_ROWS}

@@ -26,9 +26,7 @@ class TorchMaker(Maker):
         used = [torch.device(name) for name in devices.present_devices()[:-1]] if is_spread else [self.device]
         self._usual_dtype = devices.choose_dtype(options.dtype, min(used, key=devices.has_bfloat16))
         self._has_int4 = all(map(devices.has_int4_kernel, used))
-        self.cache_dtype = devices.cache_dtype(
-            options.cache_dtype, self._usual_dtype
-        )  # the target's, after `check_weights`
+        self.cache_dtype = devices.cache_dtype(options.cache_dtype, self._usual_dtype)  # the target's, in the end
         self._beside_target = 0  # bytes that the draft takes on the first device
         if options.gpu_split and (options.tensor_parallel > 1 or options.compile or options.compile_prefill):
             raise SpecguiError("--gpu-split cannot go with --tensor-parallel or compiling. Leave one out.")
@@ -84,6 +82,14 @@ class TorchMaker(Maker):
         self._beside_target = sum(map(self.memory_needed, models[1:]))
         self._plan(models[0], reclaimable)
         return None
+
+    def spare_memory(self, models: Sequence[Model], reclaimable: int) -> int:
+        if not self.options.gpu_split:
+            return super().spare_memory(models, reclaimable)
+        rooms = split.rooms_for(self.options.gpu_split, [free for _, free in devices.gpu_rooms()], WORKING_MEMORY)
+        # A larger cache must not push a layer off the GPUs, and each may leave nearly a layer's room unused.
+        unused = len(rooms) * self._part_memory(models[0], Part(range(1), False))
+        return sum(rooms) - unused - sum(map(self.memory_needed, models))
 
     def check_options(self, model: Model) -> None:
         if model.stored.format == "export":
