@@ -3,8 +3,10 @@
 Libraries are imported where they are used, so that the engine runs with nothing but torch.
 """
 
+import codecs
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,8 @@ from specgui.errors import InputError, SpecguiError
 PACKAGE = Path(__file__).parent
 # With a second code page to choose from, about one short Western text in a hundred is read in the wrong one.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Five unlike bytes past ASCII in a row: no Western word has them, but Cyrillic, Greek or CJK in a code page does.
+ANOTHER_SCRIPT = re.compile(rb"(?:([\x80-\xff])(?!\1)){5}")
 
 
 def cache_folder() -> Path:
@@ -81,7 +85,7 @@ def decode_text(data: bytes, name: str, limit: int) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(not_text) from error
-    if "\0" in text:
+    if "\0" in text or (codecs.lookup(encoding).name == "cp1252" and ANOTHER_SCRIPT.search(data)):
         raise InputError(not_text)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

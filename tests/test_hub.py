@@ -8,6 +8,7 @@ import pytest
 from mock_hub import TOKEN, files_of, mock_hub, padded
 from rewriting import save_gguf
 from support import ROOT, specgui_command
+from tiny_models import copy_with
 
 pytestmark = pytest.mark.slow
 
@@ -18,6 +19,7 @@ def hub(tiny, tiny_draft, tmp_path):
     repos = {
         "us/tiny@main": files_of(tiny),
         "us/tiny@v2": files_of(tiny_draft),
+        "us/untied@main": files_of(copy_with(tiny, tmp_path / "untied", tie_word_embeddings=True)),
         "us/gated@main": files_of(tiny),
         "us/large@main": padded(files_of(tiny), 30),
         "us/tiny-GGUF@main": {"tiny-Q4_K_M.gguf": b"not wanted", "tiny-Q8_0.gguf": gguf},
@@ -43,6 +45,10 @@ def test_revisions_quants_and_offline_use(hub):
     for name in ("us/tiny", "us/tiny-GGUF:Q8_0"):
         assert generate(hub, name, HF_HUB_OFFLINE="1").stdout == first.stdout
     assert "Cannot reach Hugging Face" in generate(hub, "us/other", HF_HUB_OFFLINE="1").stderr and not hub.fetched
+
+
+def test_a_head_that_differs_despite_the_tied_flag_is_used_from_the_first_load(hub):
+    assert generate(hub, "us/untied").stdout == generate(hub, "us/tiny").stdout != ""
 
 
 def test_refusals_say_what_to_do(hub):

@@ -6,14 +6,11 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
-from support import FLOAT32, IDS, ask, backend_for, config_of, engine_of, logits_of, relative_error
+from support import FLOAT32, IDS, ask, backend_for, engine_of, logits_of, relative_error
 from tiny_models import FAMILIES, expected_logits, oracle, save_adapter, save_llama
 
 import specgui
 from specgui import SpecguiError
-from specgui.model.lora import Adapters
-from specgui.model.stored import recognise
-from specgui.progress import report_nothing
 
 KINDS = {
     "every matrix": ({}, {}),
@@ -136,11 +133,11 @@ def test_an_adapter_that_changes_the_models_weights_is_refused(tiny, tmp_path, s
 
 def test_a_saved_head_must_be_the_models_own(tiny, tmp_path):
     file = save_adapter(tiny, tmp_path, target_modules=["lm_head"]) / "adapter_model.safetensors"
-    head, config = oracle(tiny).lm_head.weight.detach(), config_of(tiny)
+    head = oracle(tiny).lm_head.weight.detach()
 
     def check(name):
         save_file(tensors | {f"base_model.model.{name}.base_layer.weight": head}, file)
-        Adapters([str(tmp_path)], config, report_nothing).require_same_head(recognise(tiny).open(config))
+        specgui.load(tiny, lora=tmp_path).close()
 
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     check("lm_head")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import urllib.request
 
@@ -13,6 +14,10 @@ from packaging.requirements import Requirement
 from playwright.sync_api import expect
 from servers import Server, call, mock_server
 from support import ROOT, ask, eventually, user
+
+from specgui.loading import Loader
+from specgui.progress import report_nothing
+from specgui.settings import ModelOptions
 
 # Not SYSTEM=spaces, with which Gradio opens a port of its own on every interface.
 SPACE = {"SPACE_ID": "us/chat", "SPACE_HOST": "us-chat.hf.space", "CPU_CORES": "1"}
@@ -108,7 +113,29 @@ def test_zerogpu_generates_in_a_forked_process(visit, tiny, tiny_draft, torch_ge
             with urllib.request.urlopen(chat, endless) as stream:
                 stream.read(2000)
             eventually(lambda: count("release") == 2)
+            for_32, for_2048 = map(int, re.findall(r"^/schedule.*durationSeconds=(\d+)", "\n".join(calls), re.M))
+            assert for_32 <= 20 and for_32 <= for_2048 <= 60
             say(visit(server, strict=False), "Hello")
             calls.append("no quota")
             status, answer = call(chat, body)
             assert status == 503 and "GPU limit" in answer["error"]["message"]
+
+
+@pytest.mark.slow
+def test_zerogpu_asks_for_a_time_that_follows_max_tokens(tiny, monkeypatch):
+    from specgui.space import zerogpu
+
+    asked = []
+
+    def lend(duration):
+        return lambda work: lambda *given: asked.append(duration(*given)) or work(*given)
+
+    monkeypatch.setattr(zerogpu.spaces, "GPU", lend)
+    generator = zerogpu.ForkingGenerator(Loader(ModelOptions(model=str(tiny)), report_nothing))
+    for max_tokens in (8, 400, None):
+        ask(generator, max_tokens=max_tokens, stop_token_ids=list(range(256)))
+    assert asked == [16, 36, 60]
+    for _ in range(2):  # once a reply has been timed, a quick model asks for less
+        ask(generator, max_tokens=400, ban_eos_token=True)
+    assert asked[-1] < asked[-2] == 36
+    generator._runner.close()

@@ -232,6 +232,15 @@ def test_windows_1252_is_never_taken_for_another_script(tmp_path, text):
     assert attached(tmp_path, text.encode("cp1252")) == text
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("1,Москва", "cp1251"), ("1,Αθήνα", "cp1253"), ("1,北京市", "gbk"), ("1,こんにちは", "cp932")],
+)
+def test_another_scripts_code_page_is_refused_and_not_garbled(tmp_path, text, encoding):
+    with pytest.raises(SpecguiError, match="save it as UTF-8"):
+        attached(tmp_path, text.encode(encoding))
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["name,price\nMüller,3\n", "Привет, мир\n", "这是一个简短的中文句子\n"])
 def test_utf_16_needs_no_mark(tmp_path, text, encoding):
