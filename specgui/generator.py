@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -188,6 +188,8 @@ class Generator:
         context = self._context_for(settings)
         room = min(settings.generate_window, settings.max_tokens or context, context // 2)
         reserve = room if settings.truncation == "auto" else None
+        if reserve is None and isinstance(messages, Sized):
+            prompts.refuse_flood(len(messages), context)
         prompt = prompts.chat_prompt(read_messages(messages), self._format, context, reserve)
         return self._with_bos_rule(replace(prompt, notices=(NO_FORMAT,) * self._format.is_guess), settings)
 

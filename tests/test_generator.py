@@ -277,7 +277,7 @@ def test_stream_interval_gathers_chunks(generator):
 @pytest.mark.slow
 def test_a_200_turn_chat_keeps_its_system_prompt_and_mostly_hits_the_cache(tiny, tiny_draft):
     messages, hits, sizes = [{"role": "system", "content": "Be the quick brown fox."}], 0, set()
-    with specgui.load(tiny, draft=tiny_draft, backend="cpu", context=1024) as generator:
+    with specgui.load(tiny, draft=tiny_draft, backend="cpu", context=1024, cache_tokens=1024) as generator:
         for turn in range(200):
             messages += user(f"Question {turn}?")
             reply = ask(generator, messages, max_tokens=8, ban_eos_token=True, truncation="auto")

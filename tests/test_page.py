@@ -66,7 +66,7 @@ def test_a_two_turn_chat_then_stop_and_clear(page):
     assert "Rome" in say(page, "And of Italy?")
     for line in (page.locator(".figures").last, page.locator("#stats")):
         expect(line).to_contain_text(re.compile(r"First token [\d.]+ s · [\d.]+ tokens/s · \d+% of drafts accepted"))
-    expect(page.locator("#stats")).to_contain_text(re.compile(r"Context \d+ of 4,096"))
+    expect(page.locator("#stats")).to_contain_text(re.compile(r"Context \d+ of 8,192"))
     start_endless_reply(page)
     page.click("#stop")
     expect(settled(page, 3)).to_contain_text("Stopped")
@@ -92,7 +92,7 @@ def test_keys_and_the_speculation_switch(page, server):
 
 def test_bad_input_keeps_the_chat_and_the_typed_text(page):
     say(page, "Hello")
-    for text, cause in {" ": "message is empty", "word " * 5000: "too long"}.items():
+    for text, cause in {" ": "message is empty", "word " * 9000: "maximum context length is 8192"}.items():
         send(page, text)
         expect(page.locator("#alert")).to_contain_text(cause)
         expect(page.locator(MESSAGE)).to_have_value(text)

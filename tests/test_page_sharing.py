@@ -169,6 +169,7 @@ def test_a_share_link_or_its_failure(visit, tiny, tmp_path, works):
         expect(page.locator("#role")).to_contain_text("You are a visitor")
         expect(page.locator("#role svg")).to_have_count(int(works))
         page.on("dialog", lambda dialog: dialog.accept(re.search(r"#owner=(\S+)", log)[1]))
+        wait_for_quiet(page)
         press(page, "I am the owner")
         expect(page.locator("#role")).to_contain_text("You are the owner")
         say(page, "Hello")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from servers import Server, call
+from servers import Server, call, mock_server
 from support import ROOT, ask, assert_all_slots_free, engine_of, eventually, user
 from test_sharing import PUBLIC, serving
 
@@ -87,6 +87,34 @@ def test_a_flood_of_messages_is_never_rendered(generator, monkeypatch, truncatio
         assert answer["error"]["code"] == "context_length_exceeded"
         for messages in (flood, user("🦙" * 600_000) * 2):
             assert call(f"{url}/v1/token/encode", {"text": messages})[0] == 413
+
+
+def test_truncating_a_flood_tokenizes_only_its_end(generator, monkeypatch):
+    calls, encode = [], generator._tokenizer.encode
+    monkeypatch.setattr(generator._tokenizer, "encode", lambda text: calls.append(text) or encode(text))
+    stats = ask(generator, user("a") * 20_000, truncation="auto", max_tokens=1).stats
+    assert len(calls) <= 2 * 256 and 19_900 < stats.dropped_turns < 19_995
+
+
+def test_text_of_wide_characters_is_refused_by_its_bytes_without_being_tokenized(generator, monkeypatch):
+    monkeypatch.setattr(TemplateFormat, "encode", None)
+    with pytest.raises(SpecguiError, match="at least"):
+        ask(generator, "🦙" * (100 * generator._tokenizer.longest_piece))
+
+
+@pytest.mark.parametrize(("kind", "sent"), [("vllm", None), ("llamacpp", None), ("someone", 1024)])
+def test_a_remote_completion_is_not_left_to_openais_default_of_16_tokens(kind, sent):
+    asked = []
+
+    def respond(request):
+        if request.command == "GET":
+            return request.answer(200, {"data": [{"id": "m", "owned_by": kind}]})
+        asked.append(json.loads(request.rfile.read(int(request.headers["Content-Length"]))))
+        return request.answer(400, {})
+
+    with mock_server(respond) as url, pytest.raises(SpecguiError):
+        list(Remote(url, None, 60).open(None).complete("fox", specgui.Settings()))
+    assert asked[0]["max_tokens"] == sent
 
 
 def assert_told(status, answer, stream):

@@ -27,6 +27,7 @@ _COMMON = {name: name for name in ("top_k", "min_p", "repetition_penalty")} | {"
 DIALECTS = {"vllm": _COMMON, "sglang": _COMMON, "llamacpp": _COMMON | {"repetition_penalty": "repeat_penalty"}}
 # The field in which each kind of server takes the name that keeps one caller's cached prompts from another's.
 CACHE_KEY_FIELDS = {"specgui": "prompt_cache_key", "vllm": "cache_salt", "sglang": "cache_salt"}
+UNLIMITED_BY_NULL, LONG_COMPLETION = ("specgui", "vllm", "llamacpp"), 1024
 NOT_OURS = "The remote server is not specgui"
 
 
@@ -176,6 +177,8 @@ class RemoteGenerator:
             body["token_details"] = True
         elif body.get("top_k") == 0:
             body["top_k"] = -1  # their word for no limit
+        if "prompt" in given and not settings.max_tokens:  # left out, it would be 16
+            body["max_tokens"] = None if self._kind in UNLIMITED_BY_NULL else LONG_COMPLETION
         is_kept_apart = self._kind in CACHE_KEY_FIELDS
         if is_kept_apart:
             body[CACHE_KEY_FIELDS[self._kind]] = hashlib.sha256(self._salt + tenant.cache_key.encode()).hexdigest()

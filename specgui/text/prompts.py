@@ -44,6 +44,12 @@ def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: i
     return Prompt(ids, pinned, dropped, opens_turn, stops=chat_format.stops)
 
 
+def refuse_flood(messages: int, context: int) -> None:
+    """Each message takes a token or more, so these need not even be read."""
+    if messages >= context:
+        raise _too_long("messages", None, messages, context)
+
+
 def raw_prompt(text: str | Sequence[int], tokenizer: Tokenizer, context: int) -> Prompt:
     """Ids are taken as they are. In text, a special token's spelling stands for the token."""
     if not isinstance(text, str):
@@ -68,10 +74,11 @@ def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iter
     Cuts lie about half a budget apart, counted from the chat's beginning. They stay put as the
     chat grows, so that most turns find the previous turn's prompt in the cache.
     """
-    longest = budget * tokenizer.longest_piece
-    sizes = [sum(len(tokenizer.encode(m.content[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns]
+    # No more than `budget` turns can stay. The counting starts from a multiple of that, which seldom moves.
+    first, longest = max(0, len(turns) // budget - 1) * budget, budget * tokenizer.longest_piece
+    sizes = [sum(len(tokenizer.encode(m.content[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns[first:]]
     remaining, since_cut = sum(sizes), budget
-    for index, size in enumerate(sizes[:-1]):
+    for index, size in enumerate(sizes[:-1], first):
         if since_cut >= budget // 2:
             since_cut = 0
             if remaining <= 2 * budget:  # sizes are estimates, so only the hopeless are passed over
@@ -82,7 +89,7 @@ def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iter
 
 def _fewest_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> int:
     """A floor, by which the hopeless are refused without the time and memory that tokenizing takes."""
-    return sum(max(1, len(text) // tokenizer.longest_piece) for text in texts)
+    return sum(max(1, len(text.encode(errors="replace")) // tokenizer.longest_piece) for text in texts)
 
 
 def _too_long(what: str, ids: Sequence[int] | None, fewest: int, context: int, advice: str = "") -> ContextError:

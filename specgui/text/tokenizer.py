@@ -5,8 +5,10 @@ import json
 import os
 import re
 import secrets
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +18,8 @@ from specgui.errors import SpecguiError
 from specgui.files import read_bytes, read_text
 from specgui.text.added_tokens import MARKER, Added, Additions, read_additions
 
+# The library takes hundreds of bytes for each token, so texts of more characters than this take turns.
+LONG_TEXT = 100_000
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -216,7 +220,7 @@ class JsonTokenizer(Tokenizer):
         """`model` is a `tokenizers.Tokenizer`."""
         import tokenizers
 
-        self._model = model
+        self._model, self._long_turn = model, threading.Lock()
         model.no_truncation()
         model.no_padding()
         added = model.get_added_tokens_decoder()
@@ -251,7 +255,8 @@ class JsonTokenizer(Tokenizer):
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         text = "".join(self._aliases[part] if isinstance(part, int) else part for part in parts)
         # The batch call is the one that lets other threads run meanwhile.
-        ids = self._model.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        with self._long_turn if len(text) > LONG_TEXT else nullcontext():
+            ids = self._model.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return [self._real_ids.get(token, token) for token in ids]
 
 
