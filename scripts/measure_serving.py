@@ -22,7 +22,7 @@ from specgui.bench import prompts, runs
 from specgui.model.catalog import SMOLLM2_DRAFT
 from specgui.store.conversations import Conversations
 from specgui.store.records import Conversation, Message
-from specgui.ui.markup import render_markdown
+from specgui.ui.drawing import Drawer
 
 PARAGRAPH = "The tide comes in twice a day, and the **boats** go out with it. Is `x = 1` so?\n\n"
 
@@ -73,11 +73,16 @@ def growth(model: str | None) -> None:
 
     def history(turns: int) -> Callable[[], object]:
         roles = ["user", "assistant"] * turns + ["user"]
-        return partial(generator.encode, [{"role": role, "content": PARAGRAPH * 5} for role in roles])
+        messages = [{"role": role, "content": PARAGRAPH * 5} for role in roles]
+        return partial(generator.encode, messages, specgui.Settings(truncation="auto"))
+
+    def drawing(paragraphs: int) -> Callable[[], object]:
+        """As a worker does it, but in this process, where its memory can be seen."""
+        return partial(Drawer(), PARAGRAPH * paragraphs, is_markdown=True)
 
     jobs: dict[str, tuple[Callable[[int], Callable[[], object]], int]] = {
         "Encoding a message of {} paragraphs": (lambda n: partial(generator.encode, prompts.asking(PARAGRAPH * n)), 14),
-        "Drawing a reply of {} paragraphs": (lambda n: partial(render_markdown, PARAGRAPH * n), 20),
+        "Drawing a reply of {} paragraphs": (drawing, 20),
         "Fitting a history of {} turns": (history, 50),
         "Searching {} conversations": (conversations, 500),
     }
