@@ -17,8 +17,10 @@ from filelock import FileLock
 from specgui.errors import InputError, SpecguiError
 
 PACKAGE = Path(__file__).parent
-# With a second code page to choose from, about one short Western text in a hundred is read in the wrong one.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Central European text would pass for Western, with wrong letters, so its code page is looked for in order to refuse
+# it. Western text is often taken for it too, but hardly ever with this much confidence.
+LOOKALIKE, LOOKALIKE_CONFIDENCE = "cp1250", 0.05
 # Five unlike bytes past ASCII in a row: no Western word has them, but Cyrillic, Greek or CJK in a code page does.
 ANOTHER_SCRIPT = re.compile(rb"(?:([\x80-\xff])(?!\1)){5}")
 
@@ -78,14 +80,17 @@ def decode_text(data: bytes, name: str, limit: int) -> str:
     import chardet
 
     _refuse_if_large(data, name, limit)
+    found = chardet.detect(data, max_bytes=limit, include_encodings=(*ENCODINGS, LOOKALIKE))
     # chardet names no encoding for what has many control characters, as a coloured log in UTF-8 does.
-    encoding = chardet.detect(data, max_bytes=limit, include_encodings=ENCODINGS)["encoding"] or "utf-8"
+    named = codecs.lookup(found["encoding"] or "utf-8").name
+    encoding = "cp1252" if named == LOOKALIKE else named
     not_text = f"{name} is a binary file, or text in an unknown encoding. If it is text, save it as UTF-8."
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(not_text) from error
-    if "\0" in text or (codecs.lookup(encoding).name == "cp1252" and ANOTHER_SCRIPT.search(data)):
+    is_lookalike = named == LOOKALIKE and found["confidence"] >= LOOKALIKE_CONFIDENCE and text != data.decode(named)
+    if "\0" in text or is_lookalike or (encoding == "cp1252" and ANOTHER_SCRIPT.search(data)):
         raise InputError(not_text)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

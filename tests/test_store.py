@@ -241,6 +241,20 @@ def test_another_scripts_code_page_is_refused_and_not_garbled(tmp_path, text, en
         attached(tmp_path, text.encode(encoding))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "imię,miasto\nMałgorzata,Łódź\nPaweł,Kraków\n",
+        "Objednávka byla odeslána ve středu. Děkujeme za nákup.",
+        "Kérjük, ellenőrizze, hogy a csomag időben megérkezett-e.",
+    ],
+    ids=["pl", "cs", "hu"],
+)
+def test_nor_is_a_central_european_one_read_with_wrong_letters(tmp_path, text):
+    with pytest.raises(SpecguiError, match="save it as UTF-8"):
+        attached(tmp_path, text.encode("cp1250"))
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["name,price\nMüller,3\n", "Привет, мир\n", "这是一个简短的中文句子\n"])
 def test_utf_16_needs_no_mark(tmp_path, text, encoding):

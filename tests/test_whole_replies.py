@@ -85,7 +85,7 @@ def test_a_flood_of_messages_is_never_rendered(generator, monkeypatch, truncatio
     with serving(generator) as url:
         answer = call(f"{url}/v1/chat/completions", {"messages": flood, "truncation": truncation})[1]
         assert answer["error"]["code"] == "context_length_exceeded"
-        for messages in (flood, user("🦙" * 600_000) * 2):
+        for messages in (flood, user("🦙" * 600_000) * 2, [{"role": "user", "content": "a", "name": "n" * 10**6}]):
             assert call(f"{url}/v1/token/encode", {"text": messages})[0] == 413
 
 

@@ -74,8 +74,8 @@ async def decode(service: Service, request: Request) -> Response:
 
 
 def _length_of_messages(messages: list[object]) -> int:
-    contents = [message.get("content") for message in messages if isinstance(message, dict)]
-    return MESSAGE_LENGTH * len(messages) + sum(len(str(content)) for content in contents)
+    values = (value for message in messages if isinstance(message, dict) for value in message.values())
+    return MESSAGE_LENGTH * len(messages) + sum(len(str(value)) for value in values)
 
 
 def _require_short(length: int) -> None:
