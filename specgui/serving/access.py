@@ -75,18 +75,17 @@ class Access:
         self.key_locks_page = self.is_public and bool(options.api_key) and not self.logins
         self._api_key, self._has_own_proxy = options.api_key, options.public
         self._is_behind_edge = on_a_space() or (options.share and is_loopback(options.host))
+        # What a browser keeps in place of the key.
+        self.page_pass = hmac.new((options.api_key or "").encode(), b"specgui page", "sha256").hexdigest()
 
-    def pass_for(self, secret: str) -> str | None:
-        """What a browser keeps in place of the key, if that or the owner's token is what was given."""
-        if not (self._api_key and (_same(secret, self._api_key) | _same(secret, self.owner_token))):
-            return None
-        return hmac.new(self._api_key.encode(), b"specgui page", "sha256").hexdigest()
+    def unlocks_page(self, secret: str) -> bool:
+        return self._api_key is not None and _same(secret, self._api_key) | _same(secret, self.owner_token)
 
     def is_login(self, user: str, password: str) -> bool:
         return any(_same(user, name) & _same(password, secret) for name, secret in self.logins)
 
     def identify(self, headers: Mapping[str, str], peer: str, user: str | None, page_pass: str = "") -> Caller:
-        """`user` is who has logged in on the page, and `page_pass` is from `pass_for`."""
+        """`user` is who has logged in on the page, and `page_pass` what their browser has kept."""
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         keys = [credentials.strip(), *(headers.get(name, "") for name in (OWNER_HEADER, "x-api-key"))]
         if scheme.lower() == "basic":
@@ -96,7 +95,7 @@ class Access:
         has_token = any(_same(key, self.owner_token) for key in keys)
         has_key = self._api_key is not None and any(_same(key, self._api_key) for key in keys)
         if self.key_locks_page:
-            has_key |= _same(page_pass, self.pass_for(self.owner_token) or "")
+            has_key |= _same(page_pass, self.page_pass)
         # Rights follow the login: a browser may still hold the token of whoever used it before.
         is_owner = user == self.logins[0][0] if user else has_token or not self.is_public
         browser, has_credentials = headers.get(BROWSER_HEADER, ""), has_token or has_key or bool(user)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from specgui.errors import InputError
+from specgui.text.messages import Message, attributed
 
 SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -17,11 +18,6 @@ UNUSABLE_KEYS = "tools functions tool_calls function_call image images audio aud
 NOTHING: tuple[Any, ...] = (None, "", [], {}, "[]")  # some data sets keep their lists of tools as JSON text
 
 
-class Turn(NamedTuple):
-    role: str
-    content: str
-
-
 def fields_of(entry: Any) -> dict[str, Any]:
     """`System Prompt` and `systemPrompt` both become `system_prompt`."""
     if not isinstance(entry, dict):
@@ -29,22 +25,22 @@ def fields_of(entry: Any) -> dict[str, Any]:
     return {re.sub(r"[ -]|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower(): value for key, value in entry.items()}
 
 
-def read_turns(fields: dict[str, Any], messages: Sequence[Any]) -> list[Turn]:
+def read_turns(fields: dict[str, Any], messages: Sequence[Any]) -> list[Message]:
     """The messages, after any system prompt that stands beside them in `fields`."""
     _refuse_unusable(fields, "it")
     turns = [_read_turn(fields_of(message), f"message {number}") for number, message in enumerate(messages, 1)]
-    system: list[Turn] = []
+    system: list[Message] = []
     for key in SYSTEM_KEYS:
         if fields.get(key) in NOTHING:
             continue
         if (text := _text_of(fields[key])) is None:
             raise InputError(f"`{key}` needs to be text, or a list of text parts.")
-        if Turn("system", text) not in system + turns:  # converters often write it in both places
-            system.append(Turn("system", text))
+        if Message("system", text) not in system + turns:  # converters often write it in both places
+            system.append(Message("system", text))
     return system + turns
 
 
-def _read_turn(fields: dict[str, Any], place: str) -> Turn:
+def _read_turn(fields: dict[str, Any], place: str) -> Message:
     role = SPEAKERS.get(str(fields.get("role") or fields.get("from")).strip().lower())
     if not role:
         raise InputError(f"{place} needs a role of system, user or assistant (or human or gpt).")
@@ -52,12 +48,11 @@ def _read_turn(fields: dict[str, Any], place: str) -> Turn:
     text = _text_of(fields.get("content") or fields.get("value", fields.get("content")))
     if text is None:
         raise InputError(f"{place} needs text in `content` or `value`.")
-    if fields.get("name") and text.strip():  # as the API does, since no chat format has a place for it
-        text = f"{fields['name']}: {text}"
+    text = attributed(text, fields.get("name"))
     reasoning = next(filter(None, (_text_of(fields.get(key)) for key in REASONING_KEYS)), None)
     if reasoning and role == "assistant" and not text.lstrip().startswith("<think>"):
         text = f"<think>\n{reasoning}\n</think>\n\n{text}"
-    return Turn(role, text)
+    return Message(role, text)
 
 
 def _text_of(value: Any) -> str | None:

@@ -45,9 +45,12 @@ def _content_of(message: Mapping[str, Any], number: int) -> str:
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f"The content of message {number} must be text, or a list of text parts.")
-    if message.get("name") and content.strip():  # no chat format has a place of its own for it
-        return f"{message['name']}: {content}"
-    return content
+    return attributed(content, message.get("name"))
+
+
+def attributed(text: str, name: object) -> str:
+    """No chat format has a place of its own for a speaker's name."""
+    return f"{name}: {text}" if name and text.strip() else text
 
 
 def split_turns(messages: Sequence[Message]) -> tuple[list[Message], list[list[Message]]]:

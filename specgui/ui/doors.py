@@ -43,9 +43,9 @@ class Doors:
         return await response(scope, receive, send)
 
     async def _let_in(self, request: Request) -> Response:
-        if not (page_pass := self._access.pass_for((await request.body()).decode(errors="replace"))):
+        if not self._access.unlocks_page((await request.body()).decode(errors="replace")):
             return refusal(KeyNeededError("That is not this server's key. Ask its owner."))
-        return Response(status_code=204, headers={"Set-Cookie": _pass_cookie(request, page_pass)})
+        return Response(status_code=204, headers={"Set-Cookie": _pass_cookie(request, self._access.page_pass)})
 
     async def _sign_out(self, request: Request, send: Send) -> None:
         """Gradio ends the login. Its redirect gives way to a page that clears what the browser holds, and then goes."""
