@@ -15,12 +15,13 @@ import numpy as np
 from llama_cpp import Llama
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from specgui import Settings, machine
+from specgui import Settings
 from specgui.bench import prompts, runs
-from specgui.generator import Generator
-from specgui.loading import Loader
-from specgui.progress import report_nothing
+from specgui.runtime.generator import Generator
+from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
+from specgui.system import machine
+from specgui.system.progress import report_nothing
 
 GUESSES = 3
 

@@ -35,16 +35,17 @@ from specgui.engine.reply import Decision, Reply, Tally  # noqa: E402
 from specgui.model.config import ModelConfig  # noqa: E402
 from specgui.model.rope import Llama3Scaling, Rope  # noqa: E402
 from specgui.model.weights import Weight, WeightSource  # noqa: E402
-from specgui.progress import report_nothing  # noqa: E402
+from specgui.runtime.runner import start_engine  # noqa: E402
 from specgui.sampling.sampler import Sampler, TokenSets  # noqa: E402
+from specgui.system.progress import report_nothing  # noqa: E402
 
 ROPE = Rope(500000, scaling=Llama3Scaling(8, 1, 4, 8192))
-SMALL = ModelConfig(512, 128, 256, layers=2, heads=4, kv_heads=2, head_size=32, trained_context=8192, rope=ROPE)
+SMALL = ModelConfig(512, 128, 256, layer_count=2, heads=4, kv_heads=2, head_size=32, trained_context=8192, rope=ROPE)
 LLAMA_8B = ModelConfig(
-    128256, 4096, 14336, layers=32, heads=32, kv_heads=8, head_size=128, trained_context=8192, rope=ROPE
+    128256, 4096, 14336, layer_count=32, heads=32, kv_heads=8, head_size=128, trained_context=8192, rope=ROPE
 )
-LLAMA_1B = replace(LLAMA_8B, width=2048, mlp_width=8192, layers=16, head_size=64, tied_head=True)
-CAPACITY = Capacity(context=1024, slots=1088, chunk=128)
+LLAMA_1B = replace(LLAMA_8B, hidden_size=2048, intermediate_size=8192, layer_count=16, head_size=64, tied_head=True)
+CAPACITY = Capacity(context=1024, slots=1088, chunk=128, shared_chunk=128, decode_rows=64)
 TARGET_SHARE = 0.75  # of the copy bandwidth, for compiled bfloat16 decoding on an H100
 LAST_START = 6 * 60  # seconds after which the draft is timed without compiling, to end within eight minutes
 
@@ -150,7 +151,7 @@ def check_results(device: torch.device) -> dict[str, bool]:
         eager = logits_of(backend)
         compile_whole(backend)
         compare(f"compiled against eager, {name}", logits_of(backend), eager, 0, most)
-    engine = Engine(target, draft)
+    engine = start_engine(target, draft)
     with torch.compiler.set_stance("fail_on_recompile"):
         for temperature in (0, 0.8):
             shared = {"temperature": temperature, "top_p": 0.9, "max_tokens": 48}
@@ -162,9 +163,22 @@ def check_results(device: torch.device) -> dict[str, bool]:
     return passed
 
 
+def copy_bandwidth(device: torch.device, megabytes: int) -> float:
+    """Bytes read plus bytes written, each second, by a large copy."""
+    source = torch.ones(megabytes << 18, device=device)
+    copy, seconds, repeats = torch.empty_like(source), [], 1 if device.type == "cpu" else 10
+    for _ in range(8):
+        started = time.perf_counter()
+        for _ in range(repeats):
+            copy.copy_(source)
+        copy[-1].item()  # waits for the device
+        seconds.append(time.perf_counter() - started)
+    return 2 * repeats * source.nbytes / statistics.median(seconds[1:])
+
+
 def decoding(backend: TorchBackend, bandwidth: float) -> dict[str, float]:
     """Through the whole loop, sampling included."""
-    recorder, tally = reply(Engine(backend), speculation="off", temperature=0.8, top_p=0.95, max_tokens=128)
+    recorder, tally = reply(start_engine(backend), speculation="off", temperature=0.8, top_p=0.95, max_tokens=128)
     seconds = recorder.moments[-1] - recorder.moments[0]
     rate = tally.bytes_read / seconds
     return {
@@ -204,7 +218,7 @@ def main() -> None:
         print(f"{key}: {value}", flush=True)
 
     report["passed"] = {} if arguments.timing_only else check_results(device)
-    bandwidth = devices.copy_bandwidth(device, 64 if tiny else 4096)
+    bandwidth = copy_bandwidth(device, 64 if tiny else 4096)
     note("copy GB/s", round(bandwidth / 1e9, 1))
     dtype = torch.float32 if tiny else devices.choose_dtype("auto", device)
     target = build(SMALL if tiny else LLAMA_8B, device, dtype)

@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM
 import specgui
 from specgui.backends.base import Backend, Segment
 from specgui.bench import prompts
-from specgui.loading import Loader
 from specgui.model.catalog import CPU_DEFAULT
-from specgui.progress import report_nothing
+from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
+from specgui.system.progress import report_nothing
 
 Chats = list[tuple[list[int], int]]
 Logits = Callable[[list[int]], Any]

@@ -17,11 +17,11 @@ import psutil
 from launching import ready_server
 
 import specgui
-from specgui import machine
 from specgui.bench import prompts, runs
 from specgui.model.catalog import SMOLLM2_DRAFT
 from specgui.store.conversations import Conversations
 from specgui.store.records import Conversation, Message
+from specgui.system import machine
 from specgui.ui.drawing import Drawer
 
 PARAGRAPH = "The tide comes in twice a day, and the **boats** go out with it. Is `x = 1` so?\n\n"

@@ -15,8 +15,10 @@ from specgui.model.config import ModelConfig
 from specgui.model.rope import Rope
 from specgui.model.weights import WeightSource
 
-ODD = ModelConfig(77, 70, 555, layers=2, heads=6, kv_heads=2, head_size=22, trained_context=512)
-WIDE_HEADS = ModelConfig(64, 96, 64, layers=1, heads=2, kv_heads=2, head_size=144, trained_context=512, tied_head=True)
+ODD = ModelConfig(77, 70, 555, layer_count=2, heads=6, kv_heads=2, head_size=22, trained_context=512)
+WIDE_HEADS = ModelConfig(
+    64, 96, 64, layer_count=1, heads=2, kv_heads=2, head_size=144, trained_context=512, tied_head=True
+)
 EVERYTHING = replace(
     ODD,
     window=37,
@@ -25,16 +27,16 @@ EVERYTHING = replace(
     unrotated=6,
     biased=frozenset({"qkv", "down"}),
     head_norms=True,
-    sandwich_norms=True,
+    post_norms=True,
     gelu=True,
     score_cap=3,
     logit_cap=4,
     experts=5,
     experts_per_token=2,
-    mlp_width=45,
+    intermediate_size=45,
 )
 CONFIGS = pytest.mark.parametrize("config", [ODD, EVERYTHING], ids=["llama", "every trait"])
-CAPACITY = Capacity(context=300, slots=700, chunk=192)
+CAPACITY = Capacity(context=300, slots=700, chunk=192, shared_chunk=36, decode_rows=64)
 IDS = np.random.default_rng(0).integers(0, 64, 200).tolist()
 
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import urllib.error
 import urllib.request
+from base64 import b64encode
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -160,3 +161,17 @@ def llama_server(file, *flags):
             yield f"http://127.0.0.1:{port}"
         finally:
             process.kill()
+
+
+OWNER = {"Authorization": "Bearer the-owners-token"}
+PUBLIC = {"public": True, "owner_token": "the-owners-token"}
+
+
+@contextmanager
+def serving(generator, **options):
+    with api_server(hosting(generator), **options) as port:
+        yield f"http://127.0.0.1:{port}"
+
+
+def basic(login):
+    return {"Authorization": f"Basic {b64encode(login.encode()).decode()}"}

@@ -12,10 +12,10 @@ from scipy.special import log_softmax
 
 from specgui import Finished, Settings, Text
 from specgui.backends.base import Segment
-from specgui.loading import Loader
 from specgui.model.stored import recognise
-from specgui.progress import report_nothing
+from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
+from specgui.system.progress import report_nothing
 
 ROOT = Path(__file__).parent.parent
 IDS = np.random.default_rng(0).integers(3, 320, 150).tolist()

@@ -20,9 +20,8 @@ from specgui.api.wire import read_prompt, read_settings
 from specgui.bench.prompts import read_chats
 from specgui.cli.flags import read_flags
 from specgui.cli.main import build_parser
-from specgui.loading import Loader
 from specgui.model.hub import find_local
-from specgui.progress import report_nothing
+from specgui.runtime.loading import Loader
 from specgui.serving.access import Access
 from specgui.settings import ModelOptions, ServerOptions, Settings
 from specgui.store import pdf
@@ -31,10 +30,11 @@ from specgui.store.conversations import Conversations
 from specgui.store.exchange import read_import
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
+from specgui.system.progress import report_nothing
+from specgui.system.workers import Workers
 from specgui.text.messages import Message
 from specgui.ui.markup import render_markdown
 from specgui.ui.transcript import render_message
-from specgui.workers import Workers
 
 SAMPLES = ROOT / "tests/samples"
 ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 60)), os.environ.get("FUZZ_SEED", "")

@@ -139,3 +139,8 @@ def smollm_folder():
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(SMOLLM, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]))
+
+
+def recommending(tiny, folder, **values):
+    (copy_with(tiny, folder) / "generation_config.json").write_text(json.dumps(values))
+    return folder

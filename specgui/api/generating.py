@@ -13,8 +13,8 @@ from specgui.api.responses import EventStream, as_json, read_body, switch
 from specgui.api.wire import Completion, Json, read_cache_key, read_prompt, read_settings
 from specgui.errors import InputError, TooLargeError
 from specgui.events import Event
-from specgui.generator import Generator
-from specgui.pacing import Events
+from specgui.runtime.generator import Generator
+from specgui.runtime.pacing import Events
 from specgui.serving.service import Service
 from specgui.settings import SHAPING_A_PROMPT, Settings
 

@@ -5,25 +5,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from specgui import machine
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
-from specgui.progress import Report, report_nothing
 from specgui.sampling.filters import Floats
-from specgui.sampling.sampler import Rule
-
-DECODE_ROWS = 64  # the most rows in a pass that reads no prompt
+from specgui.sampling.sampler import SamplingParams
+from specgui.system import machine
+from specgui.system.progress import Report, report_nothing
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """A back end's own limits. The engine has none that depend on the device."""
+
     context: int  # tokens in one lane
-    slots: int  # tokens in all lanes together
+    slots: int  # tokens in all lanes together, with the guesses of one pass
     chunk: int  # prompt tokens in one pass
+    shared_chunk: int  # prompt tokens in a pass that other replies are waiting on
+    decode_rows: int  # the most rows in a pass that reads no prompt
 
     @property
     def rows(self) -> int:
-        return self.chunk + DECODE_ROWS
+        return self.chunk + self.decode_rows
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.slots - self.decode_rows
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Segment:
     slots: Sequence[int]  # where each row's keys and values go
     parents: Sequence[int]  # an earlier row, or -1 to follow the context
     outputs: int  # how many of the last rows need logits
-    rule: Rule | None = None  # if set, the back end may draw for those rows; it is the first one's
+    rule: SamplingParams | None = None  # if set, the back end may draw for those rows; it is the first one's
 
     @classmethod
     def chain(cls, context: Sequence[int], tokens: Sequence[int], slots: Sequence[int], outputs: int) -> "Segment":
@@ -70,7 +76,7 @@ class Precedents(ABC):
 @dataclass(frozen=True)
 class DraftRequest:
     opening: Segment  # brings the draft up to date; it has one output
-    rule: Rule
+    rule: SamplingParams
     depth: int
     chain: bool  # draw exactly `depth` tokens in a line, and say from what
     bias: Floats | None

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 
 from specgui.backends.cpu.build import KernelsUnavailableError, is_built
-from specgui.backends.cpu.maker import CpuMaker
-from specgui.backends.maker import Maker
+from specgui.backends.cpu.factory import CpuFactory
+from specgui.backends.factory import BackendFactory
 from specgui.errors import SpecguiError
 from specgui.model.catalog import CPU_DEFAULT
 from specgui.model.hub import local_path
@@ -17,27 +17,27 @@ from specgui.model.stored import EXPORT_MANIFEST
 from specgui.settings import ModelOptions
 
 
-def choose(options: ModelOptions) -> Maker:
+def choose(options: ModelOptions) -> BackendFactory:
     if options.backend == "transformers":
-        from specgui.backends.torch.foreign import ForeignMaker
+        from specgui.backends.torch.via_transformers import TransformersFactory
 
-        return ForeignMaker(options)
+        return TransformersFactory(options)
     reason = _why_torch(options)
     if options.backend == "cpu" and reason:
         raise SpecguiError(f"{reason} needs the torch back end. Leave out that, or --backend cpu.")
     missing = None
     if options.backend == "cpu" or (options.backend == "auto" and not reason and not _has_gpu(options)):
         try:
-            return CpuMaker(options)
+            return CpuFactory(options)
         except KernelsUnavailableError as error:
             if options.backend == "cpu" or options.kernels != "auto":
                 raise
             missing = f"Running on torch, several times slower than the CPU kernels, and in more memory. {error}"
-    from specgui.backends.torch.maker import TorchMaker
+    from specgui.backends.torch.factory import TorchFactory
 
-    maker = TorchMaker(options)
-    maker.notices += [missing] if missing else []
-    return maker
+    factory = TorchFactory(options)
+    factory.notices += [missing] if missing else []
+    return factory
 
 
 def default_model(options: ModelOptions) -> str:

@@ -25,17 +25,12 @@ def print_result(result: Result) -> None:
         rows |= {
             "Prompt tokens/s": "{prompt_tokens_per_second:.0f}",
             "Tokens a pass": "{tokens_per_pass:.2f}",
-            "Bandwidth, GB/s": "{rate:.1f} ({share:.0%})",
+            "Bandwidth, GB/s": "{rate:.1f}",
         }
     table = Table("", *modes)
     for label, layout in rows.items():
         cells = (
-            layout.format(
-                **m,
-                gigabytes=m["peak_memory"] / 1e9,
-                rate=m["bytes_per_second"] / 1e9,
-                share=m["bytes_per_second"] / (result["bandwidth_limit"] or 1),
-            )
+            layout.format(**m, gigabytes=m["peak_memory"] / 1e9, rate=m["bytes_per_second"] / 1e9)
             for m in modes.values()
         )
         table.add_row(label, *cells)
@@ -54,7 +49,6 @@ def _speculation_verdict(result: Result) -> list[str]:
     most = max(lengths.values(), default=1)
     same = "The replies were the same." if result["same_replies"] else "The replies DIFFERED."
     return [
-        f"Memory reads at {result['bandwidth_limit'] / 1e9:.1f} GB/s here.",
         "Guesses accepted in a pass:",
         *(f"{length:>4} {'#' * round(40 * count / most)} {count}" for length, count in lengths.items()),
         f"Speculation: {speed_up} the target's own speed. {same}",

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from specgui.errors import InputError, SpecguiError
-from specgui.files import read_text
-from specgui.store.foreign_chats import fields_of, read_turns
+from specgui.store.third_party import fields_of, read_turns
+from specgui.system.files import read_text
 from specgui.text.formats import ChatFormat, Message
 from specgui.text.messages import read_messages
 

@@ -4,16 +4,16 @@ import statistics
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from specgui.bench.prompts import Chat, asking
 from specgui.events import Finished, Stats, Text
-from specgui.generator import Generator
-from specgui.progress import Report
+from specgui.runtime.generator import Generator
 from specgui.settings import Settings
+from specgui.system.progress import Report
 
 SPECULATIVE, TARGET, DRAFT = "speculative", "target only", "draft only"
 SHARED, UNSHARED, IN_TURN = "shared prompt", "unshared caches", "one at a time"
@@ -50,7 +50,6 @@ def compare_speculation(
     settings: Settings,
     burn_in: int,
     report: Report,
-    between: Callable[[], None],
 ) -> dict[str, list[Run]]:
     """The modes take turns on each chat, and at going first, so that the machine's load hits all alike."""
     plain = settings.changed(speculation="off", cache_prompt=False)
@@ -61,8 +60,6 @@ def compare_speculation(
         report("Benchmarking", index / (burn_in + len(chats)))
         for mode, (model, its_settings) in list(modes.items())[:: -1 if (index - burn_in) % 2 else 1]:
             runs[mode].append(timed(model, chat, its_settings))
-        if index >= burn_in:
-            between()
     return {mode: done[burn_in:] for mode, done in runs.items()}
 
 
@@ -125,6 +122,5 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
         "tokens_per_pass": sum(run.decoded for run in runs) / max(1, lengths.total()),
         "accepted_lengths": dict(sorted(lengths.items())),
         "peak_slots": max(stats.peak_slots for stats in every),
-        # Of the first run: later ones would count the buffer that bandwidth is measured on.
-        "peak_memory": runs[0].stats[-1].peak_memory,
+        "peak_memory": max(stats.peak_memory for stats in every),
     }

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import logging
 import os
-import statistics
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from pathlib import Path
@@ -14,10 +13,10 @@ from specgui.bench import output, prompts, runs
 from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError, how_to_install
-from specgui.generator import Generator
-from specgui.loading import Loader
+from specgui.runtime.generator import Generator
+from specgui.runtime.loading import Loader
+from specgui.runtime.sizing import LEAST_CONTEXT
 from specgui.settings import ModelOptions, Settings
-from specgui.sizing import LEAST_CONTEXT
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
             raise SpecguiError(f"--prompt-length must be under the context of {loader.context}. Raise --context.")
         chats = [prompts.chat_of_length(arguments.prompt_length, loader.chat_format)]
     chats *= arguments.repetitions
-    limits: list[float] = []
-
-    def measure() -> None:
-        """Between runs, because a shared machine's bandwidth changes by the minute."""
-        limits.append(loader.maker.measure_bandwidth())
-
     with ExitStack() as loaded:
         generator = loaded.enter_context(Generator(loader))
         for notice in generator.notices:
@@ -65,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
             done = runs.compare_sharing(generator, chats, settings, arguments.burn_in, progress)
         else:
             draft = loaded.enter_context(Generator(Loader(loader.draft_alone(), progress))) if generator.draft else None
-            done = runs.compare_speculation(generator, draft, chats, settings, arguments.burn_in, progress, measure)
+            done = runs.compare_speculation(generator, draft, chats, settings, arguments.burn_in, progress)
     progress.clear()
     texts = {mode: [run.texts for run in its_runs] for mode, its_runs in done.items()}
     result = {
@@ -75,7 +68,6 @@ def run(arguments: argparse.Namespace) -> None:
         "draft": generator.draft,
         "backend": generator.description,
         "settings": settings.model_dump(mode="json", exclude_defaults=True),
-        "bandwidth_limit": statistics.harmonic_mean(limits) if limits else None,
         "same_replies": texts[runs.SPECULATIVE] == texts[runs.TARGET] if settings.n == 1 else None,
         "modes": {mode: runs.summarize(its_runs) for mode, its_runs in done.items()},
     }

@@ -12,11 +12,11 @@ from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine, describe_stats
 from specgui.errors import InputError, SpecguiError
 from specgui.events import Finished, Progress, Text
-from specgui.files import data_folder
-from specgui.generator import Generator
-from specgui.loading import Loader
+from specgui.runtime.generator import Generator
+from specgui.runtime.loading import Loader
 from specgui.settings import INTERACTIVE, ModelOptions, ServerOptions, Settings
 from specgui.store.presets import Presets
+from specgui.system.files import data_folder
 
 log = logging.getLogger(__name__)
 

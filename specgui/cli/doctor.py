@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 import torch
 
-from specgui import __version__, machine
+from specgui import __version__
 from specgui.backends.cpu import build
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.torch import devices
-from specgui.files import cache_folder
+from specgui.system import machine
+from specgui.system.files import cache_folder
 
 WITHOUT_VNNI = "Without AVX-512 VNNI, fewer guesses are checked for free, and prompts are read more slowly."
 PATH_COSTS = {
@@ -42,12 +43,6 @@ def _findings() -> Iterator[tuple[str, str, str | None]]:
     try:
         kernels = Kernels(machine.default_threads())
         yield "CPU kernels", kernels.path, PATH_COSTS.get(kernels.path)
-        if free > 2e9:
-            yield (
-                "Bandwidth",
-                f"{kernels.read_bandwidth() / 1e9:.1f} GB/s; plain decoding reads the whole model for each token",
-                None,
-            )
     except build.KernelsUnavailableError as error:
         yield "CPU kernels", "none", f"A CPU runs on torch: several times slower, and in more memory. {error}"
     cxx = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++") or shutil.which("cl")

@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 from specgui.backends.torch import exporting
-from specgui.backends.torch.maker import TorchMaker
+from specgui.backends.torch.factory import TorchFactory
 from specgui.cli.flags import read_flags
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
-from specgui.loading import Loader
+from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,13 @@ def run(arguments: argparse.Namespace) -> None:
     options = ModelOptions.parse(read_flags(arguments, ModelOptions).model_dump(include=BUILT_IN))
     progress, started = ProgressLine(), time.perf_counter()
     loader = Loader(options.changed(backend="torch", draft="none"), progress)
-    assert isinstance(loader.maker, TorchMaker)
+    assert isinstance(loader.factory, TorchFactory)
     model, destination = loader.models[0], Path(arguments.output).expanduser()
     try:
         exporting.require_exportable(model, destination)
-        network = loader.maker.network(model, progress)
+        network = loader.factory.network(model, progress)
         progress("Compiling", None)
-        exporting.export(model, network, loader.maker.quantization(model), options, destination)
+        exporting.export(model, network, loader.factory.quantization(model), options, destination)
     except OSError as error:
         raise SpecguiError(f"Cannot write {arguments.output}: {error.strerror}. Choose another folder.") from error
     log.info("Exported in %.0f s. Use it with --model or --draft: %s", time.perf_counter() - started, arguments.output)

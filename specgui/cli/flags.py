@@ -61,8 +61,8 @@ def read_settings(arguments: argparse.Namespace, defaults: Settings | None = Non
         return read_flags(arguments, Settings, defaults)
     import logging
 
-    from specgui.files import data_folder
     from specgui.store.presets import Presets, read_preset
+    from specgui.system.files import data_folder
 
     file = Path(arguments.preset).expanduser()
     presets = Presets(data_folder(read_flags(arguments, ServerOptions).data_dir))
@@ -75,8 +75,8 @@ def read_settings(arguments: argparse.Namespace, defaults: Settings | None = Non
 def _read_config(path: Path) -> dict[str, Any]:
     import difflib
 
-    from specgui.files import is_version
     from specgui.store.yaml_files import read_yaml_mapping
+    from specgui.system.files import is_version
 
     values = read_yaml_mapping(path, LOCKS)
     if not is_version(values.pop("version", 1), 1):

@@ -12,10 +12,10 @@ from specgui.cli.piped import PipedInput
 from specgui.cli.terminal import ProgressLine, describe_stats
 from specgui.errors import InputError
 from specgui.events import Finished, Progress, Text
-from specgui.files import decode_text, read_text
-from specgui.generator import Generator
-from specgui.loading import Loader
+from specgui.runtime.generator import Generator
+from specgui.runtime.loading import Loader
 from specgui.settings import INTERACTIVE, ModelOptions
+from specgui.system.files import decode_text, read_text
 
 log = logging.getLogger(__name__)
 

@@ -89,7 +89,7 @@ def main(words: Sequence[str] | None = None) -> None:
         if "TORCHELASTIC_RUN_ID" in os.environ:  # started by torchrun
             os.environ["SPECGUI_TENSOR_PARALLEL"] = os.environ["WORLD_SIZE"]
             if os.environ["RANK"] != "0":
-                return import_module("specgui.follower").main()
+                return import_module("specgui.runtime.follower").main()
         import_module(f"specgui.cli.{arguments.command}").run(arguments)
     except SpecguiError as error:
         sys.exit(f"specgui: {error}")

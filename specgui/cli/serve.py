@@ -15,14 +15,14 @@ from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.starting import StartingTurns, gradio_without_stubs
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
-from specgui.files import data_folder
-from specgui.loading import Loader
+from specgui.runtime.loading import Loader
 from specgui.serving.access import is_shared, on_a_space
 from specgui.serving.host import ModelHost
 from specgui.serving.remote import Remote
 from specgui.serving.service import Service
 from specgui.settings import ModelOptions, ServerOptions
 from specgui.store.model_options import RememberedOptions
+from specgui.system.files import data_folder
 
 log = logging.getLogger(__name__)
 

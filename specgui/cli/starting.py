@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-from specgui.progress import READING_WEIGHTS, Report
+from specgui.system.progress import READING_WEIGHTS, Report
 
 
 class StartingTurns:

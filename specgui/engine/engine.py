@@ -7,20 +7,20 @@ from functools import cache, partial
 import numpy as np
 
 from specgui.backends.base import Backend, Result, Segment
+from specgui.cache.slots import SlotPool
 from specgui.engine import scheduler
-from specgui.engine.cache import SlotPool
-from specgui.engine.costs import PassCosts
-from specgui.engine.draft_model import DraftModel
 from specgui.engine.reply import Decision, Reply
 from specgui.engine.scheduler import Work
-from specgui.engine.speculator import Round, Speculator
-from specgui.engine.tree import ROOT
 from specgui.errors import SpecguiError
 from specgui.events import FinishReason
-from specgui.progress import Report, report_nothing
 from specgui.sampling import acceptance
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import guide
+from specgui.speculation.costs import PassCosts
+from specgui.speculation.draft_model import DraftModel
+from specgui.speculation.speculator import Round, Speculator
+from specgui.speculation.tree import ROOT
+from specgui.system.progress import Report, report_nothing
 
 
 class Engine:
@@ -43,7 +43,7 @@ class Engine:
         for reply in [reply for reply in self.replies if reply.cancelled]:
             self._finish(reply, "cancelled")
         queue = scheduler.in_turn(self.replies, self.pool.size)
-        works = scheduler.plan(queue, self.pool, self.target.capacity.chunk)
+        works = scheduler.plan(queue, self.pool, self.target.capacity)
         self._tell_places(queue, works)
         if not works:
             return

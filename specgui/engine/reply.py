@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from specgui.engine.cache import Lane, SlotPool
-from specgui.engine.draft_lane import DraftLane
-from specgui.engine.lookup import Lookup
+from specgui.cache.slots import Lane, SlotPool
 from specgui.events import FinishReason, Origin
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import Sampler
+from specgui.speculation.draft_lane import DraftLane
+from specgui.speculation.lookup import Lookup
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from specgui.backends.base import DECODE_ROWS
-from specgui.engine.cache import SlotPool
+from specgui.backends.base import Capacity
+from specgui.cache.slots import SlotPool
 from specgui.engine.reply import Reply
-from specgui.engine.tree import Tree
+from specgui.speculation.tree import Tree
 
-SHARED_CHUNK = 36  # prompt tokens in a pass that other replies are waiting on
 PATIENCE = 1024  # steps for which a large reply gives way to small ones, which could otherwise keep it out for ever
 
 
@@ -42,11 +41,11 @@ def in_turn(replies: Sequence[Reply], slots: int) -> list[Reply]:
     return sorted(replies, key=keys.__getitem__)
 
 
-def plan(queue: Sequence[Reply], pool: SlotPool, chunk: int) -> list[Work]:
+def plan(queue: Sequence[Reply], pool: SlotPool, capacity: Capacity) -> list[Work]:
     """The first in the queue always has room. Later ones give up their slots to earlier ones."""
-    if any(reply.written and all(lane.pending == 1 for lane in reply.lanes) for reply in queue):
-        chunk = min(chunk, SHARED_CHUNK)
-    admitted = _admit(queue, pool)
+    are_others_waiting = any(reply.written and all(lane.pending == 1 for lane in reply.lanes) for reply in queue)
+    chunk = capacity.shared_chunk if are_others_waiting else capacity.chunk
+    admitted = _admit(queue, pool, capacity.decode_rows)
     budgets, planned = _split_chunk(admitted, chunk), []
     for reply in admitted:
         work = _share_of_chunk(reply, budgets[reply.tenant])
@@ -56,14 +55,14 @@ def plan(queue: Sequence[Reply], pool: SlotPool, chunk: int) -> list[Work]:
     return planned
 
 
-def _admit(queue: Sequence[Reply], pool: SlotPool) -> list[Reply]:
+def _admit(queue: Sequence[Reply], pool: SlotPool, most_lanes: int) -> list[Reply]:
     """Those for whose pending tokens there are slots."""
     admitted: list[Reply] = []
     underway: set[Hashable] = set()
     lanes = promised = 0
     for index, reply in enumerate(queue):
         lanes += len(reply.lanes)
-        if lanes > DECODE_ROWS:
+        if lanes > most_lanes:
             break
         for lane in reply.lanes:
             lane.take_up_cached()

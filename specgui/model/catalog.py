@@ -45,5 +45,5 @@ def gpu_default(free_bytes: int, bytes_per_weight: float) -> str:
 def known_draft(config: ModelConfig, specials: dict[str, int]) -> str | None:
     for family in FAMILIES:
         if (config.vocabulary, specials.get(family.token)) == (family.vocabulary, family.token_id):
-            return family.draft if config.width >= family.least_width else None
+            return family.draft if config.hidden_size >= family.least_width else None
     return None

@@ -93,7 +93,12 @@ class HuggingFaceCheckpoint(Checkpoint):
             if file.types[stored] not in FLOATS:
                 raise SpecguiError(f"{name} is stored as {file.types[stored]}. Use the model's unquantized weights.")
         unread = {name for name in self._homes.keys() - wanted if not HARMLESS.search(name)}
-        ours = ("model.embed_tokens.", "model.norm.", "lm_head.", *(f"model.layers.{n}." for n in range(config.layers)))
+        ours = (
+            "model.embed_tokens.",
+            "model.norm.",
+            "lm_head.",
+            *(f"model.layers.{n}." for n in range(config.layer_count)),
+        )
         within = {name for name in unread if name.startswith(ours)}
         self._refuse_unread(paths[0].parent, [name for name in within if not self._is_zero_bias(name)])
         if beside := unread - within:  # such as a classifier's head, which transformers leaves out too

@@ -8,9 +8,9 @@ from specgui.model.rope import ListedScaling, Rope
 @dataclass(frozen=True)
 class ModelConfig:
     vocabulary: int
-    width: int
-    mlp_width: int
-    layers: int
+    hidden_size: int
+    intermediate_size: int
+    layer_count: int
     heads: int
     kv_heads: int
     head_size: int
@@ -25,7 +25,7 @@ class ModelConfig:
     window_rope: Rope | None = None  # if those layers have their own
     biased: frozenset[str] = frozenset()  # kinds of matrix
     head_norms: bool = False  # on each query and key head
-    sandwich_norms: bool = False  # after attention and the MLP, as well as before
+    post_norms: bool = False  # after attention and the MLP, as well as before
     norm_offset: float = 0  # added to norm weights as they are read
     gelu: bool = False
     embedding_scale: float = 1
@@ -68,4 +68,4 @@ class ModelConfig:
         return replace(self, rope=replace(rope, theta=theta))
 
     def cache_values(self, slots: int) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size * slots
+        return 2 * self.layer_count * self.kv_heads * self.head_size * slots

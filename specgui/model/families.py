@@ -96,9 +96,9 @@ def _shape(raw: Raw) -> ModelConfig:
     width, heads = _count(raw, "hidden_size"), _count(raw, "num_attention_heads", most=4096)
     config = ModelConfig(
         vocabulary=_count(raw, "vocab_size"),
-        width=width,
-        mlp_width=_count(raw, "intermediate_size"),
-        layers=_count(raw, "num_hidden_layers", most=1024),
+        hidden_size=width,
+        intermediate_size=_count(raw, "intermediate_size"),
+        layer_count=_count(raw, "num_hidden_layers", most=1024),
         heads=heads,
         kv_heads=_count(raw, "num_key_value_heads", heads),
         head_size=_count(raw, "head_dim", width // heads, most=4096),
@@ -126,10 +126,10 @@ def _with_traits(config: ModelConfig, family: str, raw: Raw) -> ModelConfig:
         windowed=windowed,
         biased=_biased(family, raw),
         head_norms=family in ("qwen3", "gemma3_text"),
-        sandwich_norms=is_later_gemma,
+        post_norms=is_later_gemma,
         norm_offset=int(is_gemma),
         gelu=activation == "gelu_pytorch_tanh",
-        embedding_scale=config.width**0.5 if is_gemma else 1,
+        embedding_scale=config.hidden_size**0.5 if is_gemma else 1,
         score_divisor=_optional(raw, "query_pre_attn_scalar") if is_later_gemma else 0,
         score_cap=_optional(raw, "attn_logit_softcapping") if family == "gemma2" else 0,
         logit_cap=_optional(raw, "final_logit_softcapping") if is_later_gemma else 0,
@@ -163,7 +163,7 @@ def _biased(family: str, raw: Raw) -> frozenset[str]:
 
 
 def _windowed_layers(config: ModelConfig, family: str, raw: Raw) -> frozenset[int]:
-    layers, is_qwen = range(config.layers), family.startswith("qwen")
+    layers, is_qwen = range(config.layer_count), family.startswith("qwen")
     if family in ("llama", "gemma") or not raw.get("sliding_window"):
         return frozenset()
     if is_qwen and not _flag(raw, "use_sliding_window"):

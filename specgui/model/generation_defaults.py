@@ -3,9 +3,9 @@
 from typing import Any
 
 from specgui.errors import InputError
-from specgui.files import read_json_object
 from specgui.model.stored import Stored
 from specgui.settings import Settings
+from specgui.system.files import read_json_object
 
 # Their names for our settings. A length is left out: it would cut replies that nobody asked to have cut.
 HUGGING_FACE_NAMES = {

@@ -226,7 +226,7 @@ class GgufCheckpoint(Checkpoint):
         match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(?:block_sparse_moe\.experts\.(\d+)\.)?(.+)\.(\w+)", name)
         assert match
         layer, expert, kind, suffix = match.groups()
-        after = "post_attention_norm" if self.config.sandwich_norms else "ffn_norm"
+        after = "post_attention_norm" if self.config.post_norms else "ffn_norm"
         stem = f"blk.{layer}." * bool(layer) + (after if kind == "post_attention_layernorm" else NAMES[kind])
         if not expert:
             return self._take(file, stem, suffix)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from specgui.errors import SpecguiError
 from specgui.model import hub_process, stored
 from specgui.model.stored import Stored
-from specgui.progress import Report
+from specgui.system.progress import Report
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model"),  # one of these is needed

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from specgui.errors import SpecguiError
-from specgui.progress import Report
+from specgui.system.progress import Report
 
 REPORT_SECONDS = 0.1
 TIDYING_SECONDS = 2  # that a cancelled process gets to delete its partial files, before it is killed

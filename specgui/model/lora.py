@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specgui.errors import SpecguiError
-from specgui.files import read_json_object
 from specgui.model import hub
 from specgui.model.checkpoint import TensorFile
 from specgui.model.config import ModelConfig
 from specgui.model.families import blaming
 from specgui.model.weights import Weight, WeightSource, head_name, weights_of
-from specgui.progress import Report
+from specgui.system.files import read_json_object
+from specgui.system.progress import Report
 
 if TYPE_CHECKING:
     import torch

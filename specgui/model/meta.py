@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from specgui.errors import SpecguiError
-from specgui.files import read_json_object
 from specgui.model.checkpoint import FLOATS, Checkpoint, TensorFile
 from specgui.model.config import ModelConfig
 from specgui.model.families import Raw, blaming, read_family, unreadable
 from specgui.model.weights import Packed, weights_of
+from specgui.system.files import read_json_object
 
 if TYPE_CHECKING:
     import torch
@@ -61,7 +61,7 @@ def read_config(paths: Sequence[Path]) -> ModelConfig:
     return config
 
 
-def _translated(params: Raw, mlp_width: int, vocabulary: int) -> Raw:
+def _translated(params: Raw, intermediate_size: int, vocabulary: int) -> Raw:
     theta, is_scaled = float(params.get("rope_theta") or 10000), str(params.get("use_scaled_rope")).lower() == "true"
     # Llama 3.1, Llama 3, Code Llama, Llama 2.
     context = 131072 if is_scaled else {5e5: 8192, 1e6: 16384}.get(theta, 4096)
@@ -77,7 +77,7 @@ def _translated(params: Raw, mlp_width: int, vocabulary: int) -> Raw:
         "sliding_window": params.get("sliding_window"),
         "vocab_size": vocabulary,
         "hidden_size": params["dim"],
-        "intermediate_size": mlp_width,
+        "intermediate_size": intermediate_size,
         "num_hidden_layers": params["n_layers"],
         "num_attention_heads": params["n_heads"],
         "num_key_value_heads": params.get("n_kv_heads"),

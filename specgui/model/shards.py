@@ -19,9 +19,9 @@ def shard_config(config: ModelConfig, rank: int, ranks: int) -> ModelConfig:
         raise SpecguiError(
             f"The model's {config.kv_heads} key-value heads do not divide among {ranks} ranks. Use one of: {counts}."
         )
-    columns = config.mlp_width // ranks + (rank < config.mlp_width % ranks)
+    columns = config.intermediate_size // ranks + (rank < config.intermediate_size % ranks)
     heads, kv_heads = config.heads // ranks, config.kv_heads // ranks
-    return replace(config, heads=heads, kv_heads=kv_heads, mlp_width=columns, shards=ranks)
+    return replace(config, heads=heads, kv_heads=kv_heads, intermediate_size=columns, shards=ranks)
 
 
 class Shard(WeightSource):
@@ -31,7 +31,10 @@ class Shard(WeightSource):
         self._whole, self._rank, self._ranks = whole, rank, ranks
         self._weights = {weight.name: weight for weight in weights_of(config)}
         keys = config.kv_heads * config.head_size
-        self._sections = {"qkv": [config.heads * config.head_size, keys, keys], "gate_up": [config.mlp_width] * 2}
+        self._sections = {
+            "qkv": [config.heads * config.head_size, keys, keys],
+            "gate_up": [config.intermediate_size] * 2,
+        }
 
     def read(self, weight: Weight) -> torch.Tensor:
         import torch

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from specgui.errors import SpecguiError
-from specgui.files import read_json_object
 from specgui.model import gguf_model, meta
 from specgui.model.checkpoint import Checkpoint, HuggingFaceCheckpoint, has_own_head
 from specgui.model.config import ModelConfig
 from specgui.model.families import read_family, unreadable
 from specgui.model.gguf_file import GgufFile
+from specgui.system.files import read_json_object
 
 Format = Literal["safetensors", "bin", "GGUF", "Meta", "gpt-fast", "export"]
 

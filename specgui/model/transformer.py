@@ -91,7 +91,7 @@ def forward(
         for name, block in (("attention", attention), ("mlp", feed_forward)):
             y = block(ops.norm(x, f"{name}_norm_{layer}"), layer)
             y = ops.sum_ranks(y) if config.shards > 1 else y
-            x = ops.add(x, ops.norm(y, f"after_{name}_norm_{layer}") if config.sandwich_norms else y)
+            x = ops.add(x, ops.norm(y, f"after_{name}_norm_{layer}") if config.post_norms else y)
     if not part.has_head:
         return x
     logits = project(ops.norm(ops.outputs(x), "norm"), head_name(config), "")

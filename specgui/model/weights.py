@@ -80,7 +80,7 @@ class Part(NamedTuple):
 
     @classmethod
     def whole(cls, config: ModelConfig) -> Part:
-        return cls(range(config.layers), True)
+        return cls(range(config.layer_count), True)
 
 
 def head_name(config: ModelConfig) -> str:
@@ -90,20 +90,20 @@ def head_name(config: ModelConfig) -> str:
 def weights_of(config: ModelConfig, part: Part | None = None) -> list[Weight]:
     """Every weight, in the order of use."""
     layers, has_head = part or Part.whole(config)
-    table, weights, is_read = (config.vocabulary, config.width), [], has_head and config.tied_head
+    table, weights, is_read = (config.vocabulary, config.hidden_size), [], has_head and config.tied_head
     if layers.start == 0 or is_read:
         weights.append(Weight("embedding", {"model.embed_tokens.weight": table}, "embedding", int(is_read)))
     for layer in layers:
         weights += _layer_weights(config, layer)
     if has_head:
-        weights.append(Weight("norm", {"model.norm.weight": (config.width,)}, "norm"))
+        weights.append(Weight("norm", {"model.norm.weight": (config.hidden_size,)}, "norm"))
     if has_head and not config.tied_head:
         weights.append(Weight("head", {"lm_head.weight": table}, "head"))
     return weights
 
 
 def _layer_weights(config: ModelConfig, layer: int) -> Iterator[Weight]:
-    width, mlp, size = config.width, config.mlp_width, config.head_size
+    width, mlp, size = config.hidden_size, config.intermediate_size, config.head_size
     queries, keys = config.heads * size, config.kv_heads * size
 
     def norm(name: str, length: int, *stored: str) -> Weight:
@@ -123,8 +123,8 @@ def _layer_weights(config: ModelConfig, layer: int) -> Iterator[Weight]:
     if config.head_norms:
         yield norm("head_norm", size, "self_attn.q_norm", "self_attn.k_norm")
     yield from matrix("attention_out", queries, {"self_attn.o_proj": width})
-    yield norm("after_attention_norm" if config.sandwich_norms else "mlp_norm", width, "post_attention_layernorm")
-    if config.sandwich_norms:
+    yield norm("after_attention_norm" if config.post_norms else "mlp_norm", width, "post_attention_layernorm")
+    if config.post_norms:
         yield norm("mlp_norm", width, "pre_feedforward_layernorm")
         yield norm("after_mlp_norm", width, "post_feedforward_layernorm")
     if not config.experts:

@@ -20,7 +20,7 @@ COLDEST = 1e-4  # a lower temperature is greedy
 
 
 @dataclass(frozen=True)
-class Rule:
+class SamplingParams:
     """The common samplers at one position: all that a back end needs to draw, or to guess a draw."""
 
     stream: int
@@ -91,10 +91,10 @@ class Sampler:
     def _healing(self) -> bool:
         return self.position == 0 and self._sets.openers is not None
 
-    def rule(self, purpose: Purpose = Purpose.DRAW) -> Rule:
+    def rule(self, purpose: Purpose = Purpose.DRAW) -> SamplingParams:
         s = self.settings
         temperature = s.temperature if s.temperature >= COLDEST else 0
-        return Rule(self._streams[purpose], self.position, temperature, s.top_k, s.top_p, s.min_p)
+        return SamplingParams(self._streams[purpose], self.position, temperature, s.top_k, s.top_p, s.min_p)
 
     def chance(self, purpose: Purpose) -> float:
         return noise.uniform(self._streams[purpose], self.position)

@@ -10,14 +10,14 @@ import psutil
 
 from specgui.backends import choice
 from specgui.errors import CancelledError, InputError, NotReadyError, SpecguiError
-from specgui.generator import Generator
-from specgui.loading import PREPARING, Loader
-from specgui.memory import return_memory
 from specgui.model import hub
-from specgui.progress import Report, report_nothing
+from specgui.runtime.generator import Generator
+from specgui.runtime.loading import PREPARING, Loader
 from specgui.serving.remote import Remote, RemoteGenerator
 from specgui.settings import ModelOptions
 from specgui.store.model_options import OWN_OPTIONS, RememberedOptions
+from specgui.system.memory import return_memory
+from specgui.system.progress import Report, report_nothing
 from specgui.text import formats
 
 log = logging.getLogger(__name__)

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from specgui import sizing
 from specgui.backends import choice
-from specgui.backends.base import Capacity
-from specgui.backends.maker import WORKING_MEMORY, Maker, Model
+from specgui.backends.factory import WORKING_MEMORY, BackendFactory, Model
 from specgui.errors import SpecguiError
-from specgui.loading import Files
 from specgui.model import hub, stored
 from specgui.model.families import UnknownFamilyError
 from specgui.model.stored import Stored
+from specgui.runtime import sizing
+from specgui.runtime.loading import Files
 from specgui.serving.host import ModelHost
 from specgui.text.tokenizer import mismatch
 
@@ -46,7 +45,7 @@ class Library:
 
     def fits(self, entry: Entry) -> bool:
         """In place of the model that is loaded."""
-        return entry.needed + WORKING_MEMORY <= self._maker.available_memory() + self._host.reclaimable
+        return entry.needed + WORKING_MEMORY <= self._factory.available_memory() + self._host.reclaimable
 
     def drafts(self) -> list[tuple[str, str | None]]:
         """Each model with the reason against it as the loaded one's draft. Those with none come first."""
@@ -63,14 +62,16 @@ class Library:
             if mismatch(pieces, entry.pieces, STRIDE):
                 return "another tokenizer"
             return (
-                "no smaller than the model" if entry.weights >= target.config.layers * target.config.width**2 else None
+                "no smaller than the model"
+                if entry.weights >= target.config.layer_count * target.config.hidden_size**2
+                else None
             )
 
         others = sorted((entry for entry in self.entries() if entry.name != target.name), key=lambda e: e.size)
         return sorted(((entry.name, objection(entry)) for entry in others), key=lambda pair: pair[1] is not None)
 
     @cached_property
-    def _maker(self) -> Maker:
+    def _factory(self) -> BackendFactory:
         return choice.choose(self._host.options_for(None))
 
     def _entry(self, name: str) -> Entry | None:
@@ -92,11 +93,16 @@ class Library:
             files = Files.read(name, found, found.read_config())
             if kind != "export":
                 found.open(files.config)
-            options = self._maker.options
+            options = self._factory.options
             context = sizing.least_context(options, files.config)
-            model = Model(name, found, files.config, Capacity(context, context, 1), options.quantize, is_draft=False)
-            weights, pieces = files.config.layers * files.config.width**2, tuple(files.tokenizer.pieces[::STRIDE])
-            return Entry(name, label, size, self._maker.memory_needed(model), weights, pieces)
+            model = Model(
+                name, found, files.config, self._factory.capacity(context, context), options.quantize, is_draft=False
+            )
+            weights, pieces = (
+                files.config.layer_count * files.config.hidden_size**2,
+                tuple(files.tokenizer.pieces[::STRIDE]),
+            )
+            return Entry(name, label, size, self._factory.memory_needed(model), weights, pieces)
         except SpecguiError as error:
             return Entry(name, label, size, fault=str(error), is_foreign=isinstance(error, UnknownFamilyError))
 

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from specgui.errors import SpecguiError
 from specgui.events import Finished
-from specgui.generator import Generator
+from specgui.runtime.generator import Generator
 from specgui.serving.host import ModelHost
 
 COUNTED = {

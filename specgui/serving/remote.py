@@ -14,7 +14,7 @@ from typing import Any
 from specgui.engine.reply import SOLE_TENANT, Tenant
 from specgui.errors import BusyError, ContextError, InputError, NotReadyError, SpecguiError
 from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
-from specgui.pacing import EventQueue, Events, paced
+from specgui.runtime.pacing import EventQueue, Events, paced
 from specgui.settings import SHAPING_A_PROMPT, Settings
 from specgui.text.messages import read_messages
 

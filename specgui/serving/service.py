@@ -10,7 +10,7 @@ from typing import Any
 
 from specgui.errors import NotReadyError, SpecguiError
 from specgui.events import Finished, Text
-from specgui.pacing import Events
+from specgui.runtime.pacing import Events
 from specgui.serving.access import Access, Caller
 from specgui.serving.allowance import Allowance
 from specgui.serving.host import AnyGenerator, ModelHost

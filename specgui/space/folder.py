@@ -9,10 +9,10 @@ from pathlib import Path
 import yaml
 
 from specgui.errors import SpecguiError
-from specgui.files import PACKAGE, shipped_folder
 from specgui.model import catalog, hub
 from specgui.model.lora import split_scale
 from specgui.settings import ModelOptions
+from specgui.system.files import PACKAGE, shipped_folder
 
 ZEROGPU_TORCH, CPU_TORCH = "2.11.0", "2.13.0"  # ZeroGPU admits only certain releases
 APP = '''"""Serves specgui with the flags in specgui.yaml. A SPECGUI_* variable of the Space overrides any of them."""

@@ -17,13 +17,12 @@ import gradio as gr
 import spaces
 
 from specgui.backends.base import Backend
-from specgui.engine.engine import Engine
 from specgui.errors import NotReadyError, SpecguiError
 from specgui.events import Event, Finished, Stats
-from specgui.generator import Generator, Job
-from specgui.loading import Loader
-from specgui.pacing import Events
-from specgui.runner import Runner
+from specgui.runtime.generator import Generator, Job
+from specgui.runtime.loading import Loader
+from specgui.runtime.pacing import Events
+from specgui.runtime.runner import Runner, start_engine
 from specgui.settings import ModelOptions
 
 # A call is refused if it asks for more time than the visitor has left that day, so each asks only for what it needs.
@@ -93,7 +92,7 @@ class ForkingGenerator(Generator):
         cancel, deadline, is_late = threading.Event(), time.monotonic() + seconds - MARGIN_SECONDS, False
         try:
             if not self._has_runner:  # a child may be kept for the next call, with its cache
-                self._runner, self._has_runner = Runner(lambda: Engine(*self._backends)), True
+                self._runner, self._has_runner = Runner(lambda: start_engine(*self._backends)), True
             with closing(super()._run(job, cancel)) as events:
                 for event in events:
                     is_late = is_late or time.monotonic() > deadline

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from specgui.errors import InputError
-from specgui.files import decode_text
 from specgui.store.pdf import pdf_text
 from specgui.store.records import Attachment
+from specgui.system.files import decode_text
 from specgui.text.messages import clean
 
 LARGEST_FILE = 10 << 20

@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from specgui.errors import InputError, SpecguiError
-from specgui.files import is_version, read_text
 from specgui.settings import Settings
-from specgui.store.foreign_chats import fields_of, read_turns
 from specgui.store.records import Conversation, Message, Outline, new_id
+from specgui.store.third_party import fields_of, read_turns
+from specgui.system.files import is_version, read_text
 from specgui.text.messages import clean
 
 FORMAT, FORMAT_VERSION = "specgui-conversation", 1

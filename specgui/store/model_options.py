@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from specgui.errors import SpecguiError
-from specgui.files import is_version, read_json_object, replacing
 from specgui.settings import ModelOptions
+from specgui.system.files import is_version, read_json_object, replacing
 
 log = logging.getLogger(__name__)
 

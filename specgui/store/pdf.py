@@ -4,7 +4,7 @@ import io
 from contextlib import closing
 
 from specgui.errors import InputError
-from specgui.workers import Unfinished, Worker
+from specgui.system.workers import Unfinished, Worker
 
 MOST_PAGES = 500
 # A few kilobytes can unpack to hours of drawing, so the time allowed follows the size of the file.

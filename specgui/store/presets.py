@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from specgui.errors import InputError, SpecguiError
-from specgui.files import is_version, replacing, shipped_folder
 from specgui.settings import Settings
 from specgui.store.yaml_files import read_yaml_mapping
+from specgui.system.files import is_version, replacing, shipped_folder
 
 FORMAT_VERSION = 1
 SUFFIXES = (".yaml", ".yml")

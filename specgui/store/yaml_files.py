@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from specgui.errors import SpecguiError
-from specgui.files import read_text
+from specgui.system.files import read_text
 
 NULLS = ("", "~", "null", "Null", "NULL")
 PLAIN_TAGS = [("!!", name) for name in ("str", "int", "float", "bool", "null", "seq", "map")]

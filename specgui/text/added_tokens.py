@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specgui.errors import SpecguiError
-from specgui.files import read_json_object
+from specgui.system.files import read_json_object
 
 # A turn's delimiters, which some files list as ordinary words. Typed in a message, they would forge a turn.
 MARKER = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specgui.errors import SpecguiError
-from specgui.files import read_json_object, read_text
+from specgui.system.files import read_json_object, read_text
 from specgui.text.messages import Message
 from specgui.text.template import Template
 from specgui.text.tokenizer import Tokenizer

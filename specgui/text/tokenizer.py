@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from specgui.errors import SpecguiError
-from specgui.files import read_bytes, read_text
+from specgui.system.files import read_bytes, read_text
 from specgui.text.added_tokens import MARKER, Added, Additions, read_additions
 
 # The library takes hundreds of bytes for each token, so texts of more characters than this take turns.

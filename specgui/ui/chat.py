@@ -72,7 +72,7 @@ class Chat:
     def regenerate(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
         yield from self._write(session, self._message(session, target).parent, self._recipes(form), form=form)
 
-    def go_on(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
+    def continue_reply(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
         old = self._message(session, target)
         yield from self._write(session, old.parent, self._recipes(form, begun=old.content), form=form)
 

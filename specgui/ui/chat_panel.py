@@ -132,7 +132,7 @@ class ChatPanel:
             case "regenerate":
                 yield from chat.regenerate(session, form(), target)
             case "continue":
-                yield from chat.go_on(session, form(), target)
+                yield from chat.continue_reply(session, form(), target)
             case "replay":
                 yield from chat.replay(session, target)
             case "race":

@@ -7,8 +7,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specgui.api.gate import PASS_COOKIE
 from specgui.api.responses import KeyNeededError, refusal
-from specgui.files import shipped_folder
 from specgui.serving.access import Access
+from specgui.system.files import shipped_folder
 
 # The API checks the key for itself. Gradio calls the last on itself as it starts.
 OPEN_PATHS = ("/health", "/metrics", "/gradio_api/startup-events")

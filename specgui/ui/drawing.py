@@ -21,7 +21,7 @@ from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers import get_all_lexers, get_lexer_by_name
 
-from specgui.workers import Unfinished, within
+from specgui.system.workers import Unfinished, within
 
 LONGEST_FORMULA, LONGEST_HIGHLIGHT = 4000, 40_000
 BRACKETED = re.compile(rf"\\\[(.{{1,{LONGEST_FORMULA}}}?)\\\]", re.DOTALL)

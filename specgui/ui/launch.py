@@ -12,13 +12,13 @@ from starlette.middleware import Middleware
 from specgui.api.gate import Gate
 from specgui.api.routes import routes
 from specgui.errors import SpecguiError
-from specgui.files import data_folder, shipped_folder
-from specgui.runner import MOST_REPLIES
+from specgui.runtime.runner import MOST_REPLIES
 from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import LARGEST_IMPORT
 from specgui.store.presets import Presets
+from specgui.system.files import data_folder, shipped_folder
 from specgui.ui.chat import Chat
 from specgui.ui.doors import Doors
 from specgui.ui.feeds import Feeds

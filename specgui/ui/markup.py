@@ -3,8 +3,8 @@
 from functools import cache
 from html import escape
 
+from specgui.system.workers import Unfinished, Workers
 from specgui.ui.drawing import LONGEST_HIGHLIGHT, Drawer, code_block, seconds_for_message, seconds_for_step
-from specgui.workers import Unfinished, Workers
 
 LONGEST_DRAWN = 200_000  # characters; more than a reply of 32,768 tokens has
 # A drawing takes milliseconds, so the spare workers are only there for when a costly one is in the way.

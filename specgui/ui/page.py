@@ -10,12 +10,12 @@ from gradio.utils import get_upload_folder, is_in_or_equal
 from gradio_client.utils import is_file_obj, is_http_url_like, traverse
 
 from specgui.errors import SpecguiError
-from specgui.files import shipped_folder
 from specgui.serving.access import Caller
 from specgui.serving.remote import NOT_OURS, RemoteGenerator
 from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store.presets import Presets
+from specgui.system.files import shipped_folder
 from specgui.ui import sharing
 from specgui.ui.chat import Chat
 from specgui.ui.chat_panel import ChatPanel

@@ -9,14 +9,14 @@ from html import escape
 
 from specgui.errors import InputError
 from specgui.events import Finished, Text
-from specgui.generator import Generator
-from specgui.loading import Loader
-from specgui.pacing import Events
-from specgui.progress import report_nothing
+from specgui.runtime.generator import Generator
+from specgui.runtime.loading import Loader
+from specgui.runtime.pacing import Events
 from specgui.serving.access import Caller
 from specgui.serving.remote import NOT_OURS, RemoteGenerator
 from specgui.serving.service import Service
 from specgui.settings import Settings
+from specgui.system.progress import report_nothing
 
 LONGEST_REPLY = 256
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from specgui.narrator import ACCEPTANCE_NOTICES
+from specgui.runtime.output import ACCEPTANCE_NOTICES
 from specgui.serving.host import ModelHost
 from specgui.settings import INTERACTIVE, Described, Settings
 from specgui.store.presets import Preset, Presets, read_preset

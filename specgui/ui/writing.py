@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from specgui.events import Event, Finished, Progress, Text, Token
-from specgui.narrator import describe_dropped
+from specgui.runtime.output import describe_dropped
 from specgui.store.records import Figures, Mark, Message
 from specgui.text.stream import token_name
 

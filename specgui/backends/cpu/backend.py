@@ -4,13 +4,12 @@ import math
 import time
 from collections.abc import Sequence
 from ctypes import addressof, byref
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specgui.backends.base import DECODE_ROWS, Backend, Capacity, DraftRequest, Effort, Guess, Proposal, Result, Segment
+from specgui.backends.base import Backend, Capacity, DraftRequest, Effort, Guess, Proposal, Result, Segment
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.native import Kernels, allocate, claim_pages
 from specgui.backends.cpu.precedents import CpuPrecedents
@@ -22,7 +21,7 @@ from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
 from specgui.model.weights import WeightSource, bits_of, weights_of
-from specgui.progress import MEASURING, Report, report_nothing
+from specgui.system.progress import MEASURING, Report, report_nothing
 
 # Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
 # whatever else the conversation has used.
@@ -42,7 +41,7 @@ def _allocated_slots(capacity: Capacity) -> int:
 
 
 def _slot_bytes(config: ModelConfig, precision: Precision) -> int:
-    return config.layers * config.kv_heads * cached_head_bytes(config, precision.cache)
+    return config.layer_count * config.kv_heads * cached_head_bytes(config, precision.cache)
 
 
 class CpuBackend(Backend):
@@ -58,7 +57,7 @@ class CpuBackend(Backend):
         if config.head_size > structs.MAX_HEAD or config.heads // config.kv_heads > structs.MAX_QUERIES:
             raise SpecguiError("This model's attention heads are too large for the CPU kernels. Use --backend torch.")
         self.config = config
-        self.capacity = replace(capacity, chunk=min(capacity.chunk, structs.MAX_ROWS - DECODE_ROWS))
+        self.capacity = capacity
         self.kernels = kernels
         layout = lay_out(weights_of(config), precision, source)
         copied = sorted({bits_of(placed.packing) for placed in places(layout) if placed.is_copied})
@@ -94,7 +93,7 @@ class CpuBackend(Backend):
 
     def time_pass(self, segment: Segment) -> float:
         """Runs the first layers and the head, so that a large model starts soon."""
-        batch, layers = _FlatBatch([segment]), self.config.layers
+        batch, layers = _FlatBatch([segment]), self.config.layer_count
         timed_layers = math.ceil(layers * TIMED_BYTES / self.weight_bytes)
         # Pages that were never written are all one page of zeros, which would be read too quickly.
         read = round_up(len(segment.context), structs.SLOT_BLOCK) * self.slot_bytes // layers
@@ -130,7 +129,7 @@ class CpuBackend(Backend):
             addressof(roots),
             *(array.ctypes.data for array in (spare, self._nodes, self._shortlists, prices)),
             *(len(requests), len(spare), vocabulary, len(prices)),
-            min(DECODE_ROWS, LEAVES_PER_STEP + len(requests) - 1),
+            min(self.capacity.decode_rows, LEAVES_PER_STEP + len(requests) - 1),
             *(effort.step_cost, effort.row_share, SOFTNESS),
         )
         program = self._program(SMALL_TREE)

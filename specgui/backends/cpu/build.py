@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from specgui.errors import SpecguiError
-from specgui.files import cache_folder, replacing
+from specgui.system.files import cache_folder, replacing
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,6 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sg_draft": (c_int, [c_void_p] * 4),
     "sg_note_target": (None, [c_void_p, c_int, c_int, c_int, c_void_p]),
     "sg_most_rows_abreast": (c_int, [c_int]),
-    "sg_read": (None, [c_void_p, c_void_p, c_int, c_int, c_int]),
     "sg_gumbel": (c_float, [c_uint64, c_int, c_int]),
     "sg_self_check": (c_uint64, []),
 }

@@ -4,9 +4,7 @@ import contextlib
 import mmap
 import os
 import sys
-import time
 import weakref
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,6 @@ HUGE_PAGE = 2 << 20
 # Between them, EACH_FORMAT in kernels/types.h: for weights that come quantized, and by bits for those that do not.
 PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 6 | HALVED)
 OWN_PACKINGS = {8: 8 | BOUNDED, 6: 6, 4: 4}
-PREFETCH_WAYS = 6  # as in kernels/bandwidth.h
 
 
 def allocate(size: int) -> Bytes:
@@ -79,20 +76,6 @@ class Kernels:
         self.library.sg_pack(
             self.pool, scales.ctypes.data, levels.ctypes.data, *levels.shape, packing, into.ctypes.data
         )
-
-    def read_bandwidth(self, megabytes: int = 1024) -> float:
-        """Bytes a second: the best of several ways to read far more than the caches hold."""
-        memory = allocate(megabytes << 20)
-        memory.fill(1)
-        medians = []
-        for streams, prefetches in product((1, 2, 4, 8, 16), range(PREFETCH_WAYS)):
-            seconds = []
-            for _ in range(3):
-                started = time.perf_counter()
-                self.library.sg_read(self.pool, memory.ctypes.data, megabytes, streams, prefetches)
-                seconds.append(time.perf_counter() - started)
-            medians.append(float(np.median(seconds)))
-        return len(memory) / min(medians)
 
 
 def _close_pool(library: Any, pool: int, owner: int) -> None:

@@ -93,7 +93,7 @@ class Recording:
         return blocks
 
     def embed(self, weight: str, scale: float) -> Value:
-        out, packing = Value.floats(self._config.width), self._weights[weight][0][0].packing
+        out, packing = Value.floats(self._config.hidden_size), self._weights[weight][0][0].packing
         return self._record(Step(Kind.EMBED, None, out, self._address(weight), format=packing, constant=scale))
 
     def norm(self, x: Value, weight: str) -> Value:
@@ -124,7 +124,7 @@ class Recording:
 
     def attend(self, qkv: Value, layer: int, window: int) -> Value:
         config, bits = self._config, self._cache_bits
-        cache = self._cache.ctypes.data + layer * (len(self._cache) // config.layers)
+        cache = self._cache.ctypes.data + layer * (len(self._cache) // config.layer_count)
         self._record(Step(Kind.STORE, qkv, None, cache, format=bits))
         out, scale, cap = Value.floats(config.heads * config.head_size), config.score_scale, config.score_cap
         return self._record(Step(Kind.ATTEND, qkv, out, cache, format=bits, count=window, constant=scale, cap=cap))

@@ -15,9 +15,9 @@ import numpy as np
 
 from specgui.backends.cpu.native import OWN_PACKINGS, Bytes, Kernels, allocate, claim_pages, packed_size
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
-from specgui.files import cache_folder, replacing
 from specgui.model.weights import Weight, WeightSource
-from specgui.progress import READING_WEIGHTS, Report
+from specgui.system.files import cache_folder, replacing
+from specgui.system.progress import READING_WEIGHTS, Report
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specgui.backends.base import (
-    DECODE_ROWS,
     FIRST_CHOICE,
     SECOND_CHOICE,
     Backend,
@@ -27,15 +26,15 @@ from specgui.backends.base import (
     Segment,
 )
 from specgui.backends.torch import sampling
-from specgui.backends.torch.batch import Buckets, HostBatch, Shape, upload
+from specgui.backends.torch.batch import DECODE_ROWS, Buckets, HostBatch, Shape, upload
 from specgui.backends.torch.network import Pass
 from specgui.errors import CancelledError, SpecguiError
-from specgui.memory import is_out_of_memory
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
 from specgui.model.weights import weights_of
-from specgui.progress import Report
-from specgui.sampling.sampler import Rule
+from specgui.sampling.sampler import SamplingParams
+from specgui.system.memory import is_out_of_memory
+from specgui.system.progress import Report
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +198,7 @@ class TorchBackend(Backend):
         return upload(np.array(rows, np.float32), self._device)
 
 
-def _rules_by_output(segments: Sequence[Segment], batch: HostBatch) -> dict[int, Rule]:
+def _rules_by_output(segments: Sequence[Segment], batch: HostBatch) -> dict[int, SamplingParams]:
     rules = {}
     for segment, end in zip(segments, accumulate(segment.outputs for segment in segments), strict=True):
         outputs = range(end - segment.outputs, end)

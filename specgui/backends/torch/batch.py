@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specgui.backends.base import DECODE_ROWS, Capacity, Segment
+from specgui.backends.base import Capacity, Segment
 
-ROW_BUCKETS = (1, 2, 4, 8, 16, 32, DECODE_ROWS)
+ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64)  # each is a CUDA graph for each number of keys
+DECODE_ROWS = ROW_BUCKETS[-1]
 
 
 class Shape(NamedTuple):

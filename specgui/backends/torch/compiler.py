@@ -13,9 +13,9 @@ import torch
 import torch._dynamo
 from torch import Tensor
 
-from specgui.backends.base import DECODE_ROWS
+from specgui.backends.torch.batch import DECODE_ROWS
 from specgui.backends.torch.network import Inputs, Network, Pass, empty_cache
-from specgui.files import cache_folder
+from specgui.system.files import cache_folder
 
 
 def _keep_cache_between_starts() -> None:
@@ -111,7 +111,7 @@ def export(network: Network, cache_dtype: torch.dtype, path: Path) -> None:
         {0: free, 1: free} if part.dtype == torch.bool else {0: free} for part in example if part is not None
     )
     cache = empty_cache(config, slots, cache_dtype, network.layer_devices)
-    program = torch.export.export(network, (example, cache), dynamic_shapes=(shapes, [{0: free}] * config.layers))
+    program = torch.export.export(network, (example, cache), dynamic_shapes=(shapes, [{0: free}] * config.layer_count))
     torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 
 

@@ -1,17 +1,15 @@
 """Which device and number format to use."""
 
-import statistics
-import time
 import warnings
 from collections.abc import Callable
 
 import torch
 from torch.nn import functional
 
-from specgui import machine
 from specgui.backends.torch.backend import attention_kernel
 from specgui.backends.torch.network import FP8
 from specgui.errors import SpecguiError
+from specgui.system import machine
 
 Reduction = Callable[[torch.Tensor], torch.Tensor]
 AMD_WITH_INT4 = ("gfx90a", "gfx942", "gfx950")  # the only ones that torch builds its int4 kernel for
@@ -60,19 +58,6 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return machine.available_memory()
-
-
-def copy_bandwidth(device: torch.device, megabytes: int) -> float:
-    """Bytes read plus bytes written, each second, by a large copy."""
-    source = torch.ones(megabytes << 18, device=device)
-    copy, seconds, repeats = torch.empty_like(source), [], 1 if device.type == "cpu" else 10
-    for _ in range(8):
-        started = time.perf_counter()
-        for _ in range(repeats):
-            copy.copy_(source)
-        copy[-1].item()  # waits for the device
-        seconds.append(time.perf_counter() - started)
-    return 2 * repeats * source.nbytes / statistics.median(seconds[1:])
 
 
 def has_attention_kernel(name: str, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from specgui.backends import package
-from specgui.backends.maker import Model
+from specgui.backends.factory import Model
 from specgui.backends.torch import devices
 from specgui.backends.torch.backend import TorchBackend, attention_kernel
 from specgui.backends.torch.network import Network, empty_cache
@@ -98,7 +98,7 @@ def open_package(model: Model, device: torch.device) -> TorchBackend:
         network = load_exported(model.stored.folder / EXPORT_LIBRARY, device)
     except RuntimeError as error:
         raise SpecguiError(f"{model.name} does not load ({str(error)[:200]}). Export it again here.") from error
-    cache = empty_cache(config, model.capacity.slots, _cache_dtype(manifest), [device] * config.layers)
+    cache = empty_cache(config, model.capacity.slots, _cache_dtype(manifest), [device] * config.layer_count)
     description = f"{manifest.dtype}, exported, torch on {device}"
     return TorchBackend(config, network, model.capacity, cache, manifest.weight_bytes, description)
 

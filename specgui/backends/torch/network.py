@@ -13,7 +13,7 @@ from specgui.backends.torch import linear
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
 from specgui.model.weights import Part, Weight, WeightSource, weights_of
-from specgui.progress import Report, report_nothing
+from specgui.system.progress import Report, report_nothing
 
 FP8, FP8_LIMIT = torch.float8_e4m3fn, 448
 # From `Inputs` and the cache to logits: a `Network`, or something compiled from one.

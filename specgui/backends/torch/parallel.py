@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specgui.backends.base import DECODE_ROWS
-from specgui.backends.maker import Model
+from specgui.backends.factory import Model
 from specgui.backends.torch import ranks
 from specgui.backends.torch.backend import TorchBackend, attention_kernel
-from specgui.backends.torch.maker import TorchMaker
+from specgui.backends.torch.factory import TorchFactory
 from specgui.backends.torch.network import Network, Pass, empty_cache
 from specgui.errors import SpecguiError
-from specgui.memory import OUT_OF_MEMORY, is_out_of_memory
 from specgui.model.lora import Adapters
 from specgui.model.shards import Shard
 from specgui.model.weights import weights_of
-from specgui.progress import Report, report_nothing
+from specgui.system.memory import OUT_OF_MEMORY, is_out_of_memory
+from specgui.system.progress import Report, report_nothing
 
 INPUT_TYPES = (torch.int64, torch.float32, torch.int64, torch.int64, torch.bool, torch.int64, torch.bool)
 
@@ -27,11 +26,11 @@ INPUT_TYPES = (torch.int64, torch.float32, torch.int64, torch.int64, torch.bool,
 class Share:
     """One rank's weights and cache."""
 
-    def __init__(self, maker: TorchMaker, model: Model, session: ranks.Session, report: Report) -> None:
+    def __init__(self, factory: TorchFactory, model: Model, session: ranks.Session, report: Report) -> None:
         self._whole, self._session = model.config, session
-        self.network: Network = maker.shard(model, session.rank, session.sum_ranks, report)
+        self.network: Network = factory.shard(model, session.rank, session.sum_ranks, report)
         layers = self.network.layer_devices
-        self.cache = empty_cache(self.network.config, model.capacity.slots, maker.cache_dtype, layers)
+        self.cache = empty_cache(self.network.config, model.capacity.slots, factory.cache_dtype, layers)
 
     def adapt(self, adapters: Adapters | None) -> None:
         source = adapters and Shard(adapters, self._whole, self._session.rank, self._session.count)
@@ -51,9 +50,9 @@ def together(session: ranks.Session, step: Callable[[], Any]) -> Any:
 
 
 class ParallelBackend(TorchBackend):
-    def __init__(self, maker: TorchMaker, model: Model, description: str, report: Report) -> None:
+    def __init__(self, factory: TorchFactory, model: Model, description: str, report: Report) -> None:
         report("Starting the ranks", None)
-        count, on_gpus = maker.options.tensor_parallel, maker.device.type == "cuda"
+        count, on_gpus = factory.options.tensor_parallel, factory.device.type == "cuda"
         self._ranks = ranks.Ranks(count, on_gpus)
         assert self._ranks.session
         self._session = self._ranks.session
@@ -61,12 +60,12 @@ class ParallelBackend(TorchBackend):
             on_failure.callback(self._ranks.close)
             with self._ranks.guarded():
                 given = {"model": model.name, "draft": "none", "lora": [], "context": model.capacity.context}
-                given["cache_tokens"] = model.capacity.slots - DECODE_ROWS  # which was sized by this rank's memory
-                ranks.broadcast({"do": "load", "options": maker.options.model_dump(mode="json") | given})
-                self._share = together(self._session, partial(Share, maker, model, self._session, report))
+                given["cache_tokens"] = model.capacity.cache_tokens  # which was sized by this rank's memory
+                ranks.broadcast({"do": "load", "options": factory.options.model_dump(mode="json") | given})
+                self._share = together(self._session, partial(Share, factory, model, self._session, report))
             on_failure.pop_all()
         network, cache = self._share.network, self._share.cache
-        weight_bytes, attention = count * network.weight_bytes, maker.options.attention
+        weight_bytes, attention = count * network.weight_bytes, factory.options.attention
         super().__init__(model.config, network, model.capacity, cache, weight_bytes, description, attention)
 
     def adapt(self, adapters: Adapters | None, report: Report) -> None:
@@ -89,14 +88,14 @@ class ParallelBackend(TorchBackend):
 
 
 @torch.no_grad()
-def follow(session: ranks.Session, prepare: Callable[[dict[str, Any]], tuple[TorchMaker, Model]]) -> None:
+def follow(session: ranks.Session, prepare: Callable[[dict[str, Any]], tuple[TorchFactory, Model]]) -> None:
     """Do as rank 0 says, until it unloads the model. `prepare` makes a model of the options."""
     from specgui.backends.torch import compiler
 
-    def load(options: dict[str, Any]) -> tuple[TorchMaker, Model, Share]:
-        maker, model = prepare(options)
-        maker.claim_thread()
-        return maker, model, Share(maker, model, session, report_nothing)
+    def load(options: dict[str, Any]) -> tuple[TorchFactory, Model, Share]:
+        factory, model = prepare(options)
+        factory.claim_thread()
+        return factory, model, Share(factory, model, session, report_nothing)
 
     def adapt(entries: list[str]) -> None:
         share.adapt(Adapters(entries, model.config, report_nothing) if entries else None)
@@ -105,16 +104,16 @@ def follow(session: ranks.Session, prepare: Callable[[dict[str, Any]], tuple[Tor
     while (order := ranks.broadcast())["do"] != "unload":
         try:
             if order["do"] == "load":
-                maker, model, share = together(session, partial(load, order["options"]))
+                factory, model, share = together(session, partial(load, order["options"]))
             elif order["do"] == "adapt":
                 together(session, partial(adapt, order["lora"]))
         except SpecguiError:
             continue  # rank 0 reports it
         if order["do"] == "pass":
             kinds = zip(order["shapes"], INPUT_TYPES, strict=False)
-            inputs = tuple(torch.empty(shape, dtype=kind, device=maker.device) for shape, kind in kinds)
+            inputs = tuple(torch.empty(shape, dtype=kind, device=factory.device) for shape, kind in kinds)
             session.share(inputs)
-            with attention_kernel(maker.options.attention):
+            with attention_kernel(factory.options.attention):
                 if order["compiled"]:
                     compiled = compiled or compiler.compiled(share.network, share.cache)
                     with compiler.warming_up():

@@ -166,7 +166,7 @@ class Ranks:
             # A session of its own keeps Ctrl-C from it. It ends when its standard input does, so never outlives us.
             children.append(
                 subprocess.Popen(
-                    [sys.executable, "-m", "specgui.follower"],
+                    [sys.executable, "-m", "specgui.runtime.follower"],
                     env=os.environ | given | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,

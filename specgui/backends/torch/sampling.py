@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specgui.backends.torch.batch import upload
 from specgui.sampling import noise
-from specgui.sampling.sampler import Rule
+from specgui.sampling.sampler import SamplingParams
 
 
 def _signed(value: int) -> int:
@@ -20,7 +20,7 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
     return (x >> bits) & (2 ** (64 - bits) - 1)
 
 
-def gumbel(rules: Sequence[Rule], tokens: Tensor) -> Tensor:
+def gumbel(rules: Sequence[SamplingParams], tokens: Tensor) -> Tensor:
     keys = np.array([[noise.scramble(rule.stream, rule.position)] for rule in rules], np.uint64)
     x = upload(keys.view(np.int64), tokens.device) + (tokens + 1) * _signed(noise.STEP)
     x = (x ^ _shifted(x, 30)) * _signed(noise.FIRST_MIX)
@@ -29,7 +29,7 @@ def gumbel(rules: Sequence[Rule], tokens: Tensor) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def narrow(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+def narrow(logits: Tensor, rules: Sequence[SamplingParams]) -> Tensor:
     """Apply temperature, top-k, top-p and min-p to logits that are sorted from the highest."""
     count = logits.shape[1]
     rows = [(r.temperature, r.top_k or count, r.top_p, r.min_p) if r.temperature else (1, 1, 1, 0) for r in rules]
@@ -41,7 +41,7 @@ def narrow(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
     return scaled.masked_fill((past_mass | (scaled.exp() < min_p)) & (rank > 0), -torch.inf)
 
 
-def draw(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+def draw(logits: Tensor, rules: Sequence[SamplingParams]) -> Tensor:
     """A token for each row, or -1 where the logits are not finite."""
     if any(rule.temperature for rule in rules):
         ordered, tokens = logits.sort(dim=1, descending=True, stable=True)
@@ -51,7 +51,7 @@ def draw(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
     return torch.where(logits.isfinite().all(1), chosen, -1)
 
 
-def guess(logits: Tensor, rules: Sequence[Rule], shortlist: int) -> tuple[Tensor, Tensor, Tensor]:
+def guess(logits: Tensor, rules: Sequence[SamplingParams], shortlist: int) -> tuple[Tensor, Tensor, Tensor]:
     """A draft's two best guesses for each row, the first a true draw; its shortlist; and the odds in that."""
     ordered, tokens = logits.nan_to_num().topk(min(shortlist, logits.shape[1]))
     scores = narrow(ordered, rules)

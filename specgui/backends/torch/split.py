@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from specgui import memory
 from specgui.backends.torch.network import Network
 from specgui.errors import SpecguiError
 from specgui.model.weights import Part, Weight, WeightSource
+from specgui.system import memory
 
 
 def rooms_for(option: str, free: Sequence[int], working: int) -> list[int]:

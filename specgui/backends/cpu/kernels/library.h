@@ -1,5 +1,4 @@
 /* Everything that is written once, over the primitives of the path that includes this file. */
-#include "bandwidth.h"
 #include "draft.h"
 #include "pack.h"
 #include "pass.h"

@@ -1,0 +1,41 @@
+"""Makes CPU back ends from the model options."""
+
+from specgui.backends.base import Capacity
+from specgui.backends.cpu.backend import CpuBackend, memory_needed
+from specgui.backends.cpu.native import Kernels
+from specgui.backends.cpu.structs import MAX_ROWS
+from specgui.backends.cpu.weights import Precision
+from specgui.backends.factory import BackendFactory, Model
+from specgui.settings import ModelOptions, Quantization
+from specgui.system import machine
+from specgui.system.progress import Report
+
+# Whole tiles of rows. A shared pass takes about as long as four plain ones, so that other replies keep moving.
+CHUNK, SHARED_CHUNK, DECODE_ROWS = 144, 36, 64
+
+
+class CpuFactory(BackendFactory):
+    def __init__(self, options: ModelOptions) -> None:
+        super().__init__(options)
+        self._kernels = Kernels(options.threads or machine.default_threads(), options.kernels)
+
+    def capacity(self, context: int, cache_tokens: int) -> Capacity:
+        chunk = min(self.options.chunk_size or CHUNK, MAX_ROWS - DECODE_ROWS)
+        return Capacity(context, cache_tokens + DECODE_ROWS, chunk, min(chunk, SHARED_CHUNK), DECODE_ROWS)
+
+    def memory_needed(self, model: Model) -> int:
+        return memory_needed(model.config, model.capacity, self._precision(model), model.known_source)
+
+    def build(self, model: Model, report: Report) -> CpuBackend:
+        return CpuBackend(model.config, model.source, model.capacity, self._kernels, self._precision(model), report)
+
+    def quantization(self, model: Model) -> Quantization:
+        if model.quantize != "auto" or model.is_packed:
+            return model.quantize
+        # At 4 bits a small draft loses more in hits than it gains in speed; at 6 it loses almost none.
+        return "int6" if model.is_draft else "int8"
+
+    def _precision(self, model: Model) -> Precision:
+        quantize, cache = self.quantization(model), 8 if self.options.cache_dtype == "8bit" else 16
+        bits = {"int6": 6, "int4": 4}.get(quantize, 8)
+        return Precision(bits, bits if model.is_draft else 8, cache, as_stored=quantize == "auto")

@@ -1,0 +1,86 @@
+"""What it takes to make a back end for a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from specgui.backends.base import Backend, Capacity
+from specgui.model import catalog
+from specgui.model.checkpoint import Checkpoint
+from specgui.model.config import ModelConfig
+from specgui.model.stored import SINGLE, Stored
+from specgui.model.weights import weights_of
+from specgui.settings import ModelOptions, Quantization
+from specgui.system import machine, memory
+from specgui.system.progress import Report
+
+WORKING_MEMORY = 300_000_000
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    stored: Stored
+    config: ModelConfig
+    capacity: Capacity
+    quantize: Quantization
+    is_draft: bool
+
+    @cached_property
+    def source(self) -> Checkpoint:
+        return self.stored.open(self.config)
+
+    @property
+    def known_source(self) -> Checkpoint | None:
+        """Formats that can hold quantized weights are on disk by now. The others may be yet to be fetched."""
+        return None if self.stored.format in (*SINGLE, "export") else self.source
+
+    @property
+    def is_packed(self) -> bool:
+        source, matrices = self.known_source, (weight for weight in weights_of(self.config) if weight.is_matrix)
+        return source is not None and any(source.packing(part) for weight in matrices for part in weight.parts)
+
+
+class BackendFactory(ABC):
+    """One for each kind of back end. It answers what loading must know before any weights are read."""
+
+    def __init__(self, options: ModelOptions) -> None:
+        self.options = options
+        self.notices: list[str] = []
+
+    def default_model(self) -> str:
+        return catalog.CPU_DEFAULT
+
+    def read_config(self, stored: Stored) -> ModelConfig:
+        return stored.read_config()
+
+    def available_memory(self) -> int:
+        return machine.available_memory()
+
+    def require_memory(self, models: Sequence[Model], reclaimable: int) -> None:
+        needed = sum(map(self.memory_needed, models)) + WORKING_MEMORY
+        memory.require_memory(" with ".join(m.name for m in models), needed, self.available_memory() + reclaimable)
+
+    def spare_memory(self, models: Sequence[Model], reclaimable: int) -> int:
+        """What is left for a larger cache."""
+        return self.available_memory() + reclaimable - WORKING_MEMORY - sum(map(self.memory_needed, models))
+
+    def check_options(self, model: Model) -> None:  # noqa: B027
+        """Refuse what can be refused before the weights are downloaded."""
+
+    def check_weights(self, model: Model) -> None:
+        self.notices += model.source.notices
+
+    def quantization(self, model: Model) -> Quantization:
+        """What `auto` comes to. It stays `auto` for weights that keep the packing of their file."""
+        return "none" if model.quantize == "auto" and not model.is_packed else model.quantize
+
+    @abstractmethod
+    def capacity(self, context: int, cache_tokens: int) -> Capacity: ...
+
+    @abstractmethod
+    def memory_needed(self, model: Model) -> int: ...
+
+    @abstractmethod
+    def build(self, model: Model, report: Report) -> Backend: ...

@@ -1,0 +1,215 @@
+"""Makes torch back ends from the model options: on one device, split over several, or as one of several ranks."""
+
+from collections.abc import Sequence
+
+import torch
+
+from specgui.backends.base import Capacity
+from specgui.backends.factory import WORKING_MEMORY, BackendFactory, Model
+from specgui.backends.torch import devices, exporting, linear, split
+from specgui.backends.torch.backend import TorchBackend
+from specgui.backends.torch.batch import DECODE_ROWS
+from specgui.backends.torch.network import Network, empty_cache
+from specgui.errors import SpecguiError
+from specgui.model import catalog
+from specgui.model.shards import Shard, shard_config
+from specgui.model.weights import Part, weights_of
+from specgui.settings import ModelOptions, Quantization
+from specgui.system import machine
+from specgui.system.progress import Report
+
+
+class TorchFactory(BackendFactory):
+    def __init__(self, options: ModelOptions) -> None:
+        super().__init__(options)
+        self.device = devices.choose_device(options.device)
+        # A model that is spread over GPUs has one type and one format, so the oldest of them decides.
+        is_spread = self.device.type == "cuda" and (options.gpu_split or options.tensor_parallel > 1)
+        used = [torch.device(name) for name in devices.present_devices()[:-1]] if is_spread else [self.device]
+        self._usual_dtype = devices.choose_dtype(options.dtype, min(used, key=devices.has_bfloat16))
+        self._has_int4 = all(map(devices.has_int4_kernel, used))
+        self.cache_dtype = devices.cache_dtype(options.cache_dtype, self._usual_dtype)  # the target's, in the end
+        self._beside_target = 0  # bytes that the draft takes on the first device
+        if options.gpu_split and (options.tensor_parallel > 1 or options.compile or options.compile_prefill):
+            raise SpecguiError("--gpu-split cannot go with --tensor-parallel or compiling. Leave one out.")
+        if options.compile_prefill and options.compile is False:
+            raise SpecguiError("--compile-prefill compiles decoding too. Leave out that, or --no-compile.")
+        if options.cache_dtype == "8bit" and self.device.type == "mps":
+            raise SpecguiError("mps has no FP8, which --cache-dtype 8bit needs. Leave it out, or use --device cpu.")
+        if "int6" in (options.quantize, options.draft_quantize):
+            raise SpecguiError("int6 exists only on the CPU kernels. Use int8 or int4 on the torch back end.")
+        if options.kernels != "auto":
+            raise SpecguiError("--kernels applies only to the CPU back end. Leave it out, or use --backend cpu.")
+
+    def default_model(self) -> str:
+        if self.device.type == "cpu":
+            return super().default_model()
+        sizes = {"int8": 1.2, "int4": 0.8 if self._has_int4 else 1.2}
+        size = sizes.get(self.options.quantize, self._usual_dtype.itemsize)
+        return catalog.gpu_default(self.available_memory(), size)
+
+    def available_memory(self) -> int:
+        return devices.free_memory(self.device)
+
+    def capacity(self, context: int, cache_tokens: int) -> Capacity:
+        on_cpu = self.device.type == "cpu"
+        chunk = self.options.chunk_size or (144 if on_cpu else 512)
+        # A GPU reads a whole chunk in a moment. On a CPU, that would hold other replies up.
+        shared_chunk = min(chunk, 36) if on_cpu else chunk
+        return Capacity(context, cache_tokens + DECODE_ROWS, chunk, shared_chunk, DECODE_ROWS)
+
+    def dtype_of(self, model: Model) -> torch.dtype:
+        if self.options.dtype == "auto" and self._would_overflow(model):
+            return torch.float32
+        return self._usual_dtype
+
+    def quantization(self, model: Model) -> Quantization:
+        if self._lacks_int4_for(model):
+            return "int8"
+        wanted = super().quantization(model)
+        return "int8" if wanted == "auto" and self._is_sharded(model) else wanted  # a cut may fall inside a group
+
+    def memory_needed(self, model: Model) -> int:
+        if model.stored.format == "export":
+            return exporting.memory_needed(model)
+        whole = self._part_memory(model, Part.whole(model.config))
+        if not self._is_sharded(model):
+            return whole
+        shard_config(model.config, 0, self.options.tensor_parallel)
+        ends = self._part_memory(model, Part(range(0), True))
+        # Ranks on a CPU may all share this machine's memory.
+        return whole if self.device.type == "cpu" else ends + (whole - ends) // self.options.tensor_parallel
+
+    def require_memory(self, models: Sequence[Model], reclaimable: int) -> None:
+        if not self.options.gpu_split:
+            return super().require_memory(models, reclaimable)
+        self._beside_target = sum(map(self.memory_needed, models[1:]))
+        self._plan(models[0], reclaimable)
+        return None
+
+    def spare_memory(self, models: Sequence[Model], reclaimable: int) -> int:
+        if not self.options.gpu_split:
+            return super().spare_memory(models, reclaimable)
+        rooms = split.rooms_for(self.options.gpu_split, [free for _, free in devices.gpu_rooms()], WORKING_MEMORY)
+        # A larger cache must not push a layer off the GPUs, and each may leave nearly a layer's room unused.
+        unused = len(rooms) * self._part_memory(models[0], Part(range(1), False))
+        return sum(rooms) - unused - sum(map(self.memory_needed, models))
+
+    def check_options(self, model: Model) -> None:
+        if model.stored.format == "export":
+            exporting.check(model, self.options, self.device)
+            return
+        attention, dtype = self.options.attention, self.dtype_of(model)
+        if not devices.has_attention_kernel(attention, self.device, dtype, model.config.head_size):
+            raise SpecguiError(
+                f"torch has no {attention} attention kernel that takes a mask on {self.device.type} "
+                f"in {devices.name_of(dtype)}, and draft trees need one. Use --attention auto or math."
+            )
+
+    def check_weights(self, model: Model) -> None:
+        if model.stored.format == "export":
+            return
+        super().check_weights(model)
+        self._note_fallbacks(model)
+        if not model.is_draft:
+            self.cache_dtype = self._cache_dtype_of(model)
+
+    def build(self, model: Model, report: Report) -> TorchBackend:
+        self.claim_thread()
+        if model.stored.format == "export":
+            return exporting.open_package(model, self.device)
+        options, quantize = self.options, self.quantization(model)
+        weights = {"none": "", "auto": "weights as stored, "}.get(quantize, f"{quantize} weights, ")
+        description = f"{weights}{devices.name_of(self.dtype_of(model))}, torch on "
+        backend: TorchBackend
+        if self._is_sharded(model):
+            from specgui.backends.torch.parallel import ParallelBackend
+
+            backend = ParallelBackend(self, model, f"{description}{options.tensor_parallel} ranks", report)
+        else:
+            is_split = options.gpu_split and not model.is_draft
+            network = self._split_network(model, report) if is_split else self.network(model, report)
+            cache = empty_cache(model.config, model.capacity.slots, self._cache_dtype_of(model), network.layer_devices)
+            description += " and ".join(dict.fromkeys(map(str, network.layer_devices)))
+            backend = TorchBackend(
+                model.config, network, model.capacity, cache, network.weight_bytes, description, options.attention
+            )
+        if self._compiles(model) and (failure := backend.compile(options.compile_prefill, report)):
+            self.notices.append(failure)
+        return backend
+
+    def claim_thread(self) -> None:
+        """Both settings belong to the calling thread, which is the one that will decode."""
+        shared = max(1, machine.default_threads() // self.options.tensor_parallel)
+        torch.set_num_threads(self.options.threads or shared)
+        if self.device.index:
+            torch.cuda.set_device(self.device)
+
+    def network(self, model: Model, report: Report) -> Network:
+        return Network(model.config, model.source, self.device, self.dtype_of(model), self.quantization(model), report)
+
+    def shard(self, model: Model, rank: int, sum_ranks: devices.Reduction, report: Report) -> Network:
+        """Only rank 0 needs logits, so only it has the head."""
+        ranks, part = self.options.tensor_parallel, Part(range(model.config.layer_count), rank == 0)
+        config, source = shard_config(model.config, rank, ranks), Shard(model.source, model.config, rank, ranks)
+        dtype, quantize = self.dtype_of(model), self.quantization(model)
+        return Network(config, source, self.device, dtype, quantize, report, part, sum_ranks)
+
+    def _cache_dtype_of(self, model: Model) -> torch.dtype:
+        return devices.cache_dtype(self.options.cache_dtype, self.dtype_of(model))
+
+    def _would_overflow(self, model: Model) -> bool:
+        return model.config.overflows_float16 and self._usual_dtype == torch.float16
+
+    def _lacks_int4_for(self, model: Model) -> bool:
+        if self._has_int4:
+            return False
+        wanted, source = super().quantization(model), model.known_source
+        return any(linear.needs_int4_kernel(weight, wanted, source) for weight in weights_of(model.config))
+
+    def _note_fallbacks(self, model: Model) -> None:
+        if self._would_overflow(model) and self.options.dtype == "auto":
+            self.notices.append(
+                f"{model.name} overflows float16, and this GPU has no bfloat16, so it runs in float32. "
+                "That takes twice the memory for the cache, and for weights that are not quantized."
+            )
+        elif self._would_overflow(model):
+            self.notices.append(f"{model.name} overflows float16, and may write nonsense. Leave out --dtype.")
+        if self._lacks_int4_for(model):
+            self.notices.append(
+                f"torch has no 4-bit kernel for this GPU, so {model.name} runs with int8 weights, in more memory."
+            )
+
+    def _is_sharded(self, model: Model) -> bool:
+        return self.options.tensor_parallel > 1 and not model.is_draft
+
+    def _compiles(self, model: Model) -> bool:
+        # A compiled pass would read every expert, and one CUDA graph cannot span devices.
+        usual = self.device.type == "cuda" and not model.config.experts and not self.options.gpu_split
+        return self.options.compile_prefill or (usual if self.options.compile is None else self.options.compile)
+
+    def _part_memory(self, model: Model, part: Part) -> int:
+        dtype, quantize, source = self.dtype_of(model), self.quantization(model), model.known_source
+        weights = sum(linear.bytes_of(w, dtype, quantize, source) for w in weights_of(model.config, part))
+        cache = model.config.cache_values(model.capacity.slots) * self._cache_dtype_of(model).itemsize
+        return weights + cache * len(part.layers) // model.config.layer_count
+
+    def _plan(self, model: Model, reclaimable: int = 0) -> list[tuple[torch.device, Part]]:
+        assert self.options.gpu_split
+        gpus = devices.gpu_rooms()
+        rooms = split.rooms_for(self.options.gpu_split, [free for _, free in gpus], WORKING_MEMORY)
+        rooms[0] -= self._beside_target
+        host_room = machine.available_memory() + reclaimable - WORKING_MEMORY
+        evenly, config = self.options.gpu_split == "auto", model.config
+        counts = split.plan(config.layer_count, lambda part: self._part_memory(model, part), rooms, host_room, evenly)
+        homes = [*(device for device, _ in gpus[: len(rooms)]), torch.device("cpu")]
+        if counts[-1] and not reclaimable:
+            notice = f"{counts[-1]} of {config.layer_count} layers did not fit the GPUs, and run slowly on the CPU."
+            self.notices[:] = [*(other for other in self.notices if "did not fit the GPUs" not in other), notice]
+        return [(home, part) for home, part in zip(homes, split.parts_of(counts), strict=True) if part.layers]
+
+    def _split_network(self, model: Model, report: Report) -> split.Stages:
+        dtype, quantize = self.dtype_of(model), self.quantization(model)
+        return split.Stages(
+            [Network(model.config, model.source, d, dtype, quantize, report, part) for d, part in self._plan(model)]
+        )

@@ -1,0 +1,138 @@
+"""The thread that owns an engine. Loading, compiling and every pass happen on it."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
+
+from specgui.backends.base import Backend
+from specgui.engine.engine import Engine
+from specgui.engine.reply import Reply
+from specgui.errors import BusyError, NotReadyError, SpecguiError
+from specgui.runtime.tracing import chrome_trace
+from specgui.system.memory import OUT_OF_MEMORY, is_out_of_memory, return_memory
+from specgui.system.progress import Report, report_nothing
+
+log = logging.getLogger(__name__)
+
+MOST_REPLIES = 256  # running and waiting
+
+
+def start_engine(target: Backend, draft: Backend | None = None, *, report: Report = report_nothing) -> Engine:
+    return Engine(target, draft, report=report)
+
+
+class Runner:
+    """CUDA graphs belong to the thread that recorded them, and web handlers hop between threads."""
+
+    engine: Engine
+
+    def __init__(self, build: Callable[[], Engine], trace: Path | None = None) -> None:
+        """Returns once `build` has run on the new thread, or raises what it raised."""
+        self._inbox: queue.SimpleQueue[Sequence[Reply] | Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._closed = False
+        self._unadmitted = 0
+        self._trace = trace
+        built: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(build, built), name="specgui-engine", daemon=True)
+        self._thread.start()
+        built.result()
+
+    def submit(self, replies: Sequence[Reply]) -> None:
+        with self._lock:
+            self.require_room(len(replies))
+            self._unadmitted += len(replies)
+            self._inbox.put(replies)
+
+    def require_room(self, replies: int) -> None:
+        if self._closed:
+            raise NotReadyError("The model has been unloaded. Load one, then try again.")
+        if len(self.engine.replies) + self._unadmitted + replies > MOST_REPLIES:
+            raise BusyError("Too many replies are waiting. Try again in a moment.")
+
+    def change(self, action: Callable[[Engine], None]) -> None:
+        """End the replies in progress, forget the cache, and run `action` on the engine's thread."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            self.engine.abort("cancelled")
+            try:
+                action(self.engine)
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error)
+
+        with self._lock:
+            self.require_room(-MOST_REPLIES)
+            self._inbox.put(run)
+        done.result()
+
+    def close(self) -> None:
+        """End the replies in progress, and free the models."""
+        with self._lock:
+            self._closed = True
+            self._inbox.put(None)
+        if threading.current_thread() is not self._thread:  # the garbage collector can call from any
+            self._thread.join()
+
+    def _run(self, build: Callable[[], Engine], built: "Future[None]") -> None:
+        try:
+            self.engine = build()
+        except Exception as error:
+            failure = SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error
+        else:
+            built.set_result(None)
+            self._serve()
+            self.engine.abort("cancelled")
+            for backend in filter(None, (self.engine.target, self.engine.draft)):
+                backend.close()
+            return_memory()
+            return
+        return_memory()  # only here has the traceback let go of what was loaded
+        built.set_exception(failure)
+
+    def _serve(self) -> None:
+        with ExitStack() as tracing:
+            while self._admit():
+                if self._trace:
+                    tracing.enter_context(chrome_trace(self.engine, self._trace))
+                    self._trace = None
+                self._step()
+                if not self.engine.replies:
+                    tracing.close()
+
+    def _admit(self) -> bool:
+        """Take in new replies, waiting if there is nothing to do. False means that it is time to stop."""
+        while not (self.engine.replies and self._inbox.empty()):
+            if (replies := self._inbox.get()) is None:
+                return False
+            if callable(replies):
+                replies()
+                continue
+            for reply in replies:
+                try:
+                    self.engine.add(reply)
+                except ValueError as error:
+                    reply.listener.on_end(error)
+            with self._lock:
+                self._unadmitted -= len(replies)
+        return True
+
+    def _step(self) -> None:
+        try:
+            self.engine.step()
+            return
+        except Exception as error:
+            if is_out_of_memory(error):
+                message = OUT_OF_MEMORY
+            elif isinstance(error, SpecguiError):
+                log.error("%s", message := str(error))
+            else:
+                log.exception("A step failed")
+                message = f"Generation failed ({type(error).__name__}: {error}). The log has the details; try again."
+        return_memory()
+        self.engine.abort(SpecguiError(message))

@@ -1,0 +1,1 @@
+"""What specgui needs of the machine: files, memory, cores, child processes and progress."""

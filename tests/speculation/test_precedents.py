@@ -1,0 +1,138 @@
+"""The draft keeps what it has read, and corrects itself by what the target said."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from support import IDS, ask, assert_all_slots_free, backend_for, engine_of, logits_of
+
+from specgui.backends.base import DraftRequest, Effort, Segment
+from specgui.backends.cpu import backend as cpu
+from specgui.backends.cpu.structs import PRECEDENTS
+from specgui.runtime.loading import Loader
+from specgui.sampling.sampler import SamplingParams
+from specgui.settings import ModelOptions
+from specgui.system.progress import report_nothing
+
+PROMPT = IDS[:12]
+CHAT = {"speculation": "draft", "draft_tokens": 6, "ban_eos_token": True, "max_tokens": 150}
+
+
+@pytest.fixture
+def draft(tiny_draft):
+    return backend_for(tiny_draft, backend="cpu")
+
+
+def first_guess(draft, precedents, unread=(), vocabulary=320):
+    opening = Segment.chain([], PROMPT, range(len(PROMPT)), 1)
+    request = DraftRequest(opening, SamplingParams(0, 0), 1, False, None, PROMPT, precedents, unread)
+    return draft.draft([request], range(100, 164), Effort([0] * 8, 0, 0, 1), vocabulary).guesses[0][0].token
+
+
+def preferring(logits, rank):
+    """Logits that differ in one thing: the token of this rank has risen to well above the rest."""
+    token, changed = int(np.argsort(-logits)[rank]), logits.copy()
+    changed[token] = logits.max() + 8
+    return token, changed
+
+
+@pytest.mark.parametrize("vocabulary", [320, 301])
+@pytest.mark.parametrize("was_read", [True, False])
+def test_in_a_like_place_the_draft_leans_as_the_target_did(draft, was_read, vocabulary):
+    logits, precedents = logits_of(draft, PROMPT)[-1][:vocabulary], draft.new_precedents(vocabulary)
+    wanted, target = preferring(logits, 4)
+    assert first_guess(draft, precedents, vocabulary=vocabulary) == logits.argmax() != wanted
+    precedents.note(target, -1 if was_read else 50, len(PROMPT) - 1, was_read)
+    unread = [] if was_read else [Segment.chain(range(len(PROMPT) - 1), PROMPT[-1:], [50], 1)]
+    assert first_guess(draft, precedents, unread, vocabulary) == wanted
+
+
+def test_a_near_precedent_outweighs_a_distant_or_unlike_one(draft):
+    logits = logits_of(draft, PROMPT)[-1]
+    (wanted, near), (_, other) = preferring(logits, 4), preferring(logits, 1)
+    for token, position in (PROMPT[-1], 200), (PROMPT[0], len(PROMPT) - 1):
+        precedents = draft.new_precedents(320)
+        precedents.note(near, 50, len(PROMPT) - 1, was_read=False)
+        precedents.note(other, 51, position, was_read=False)
+        unread = [Segment.chain(range(len(PROMPT) - 1), [t], [s], 1) for t, s in ((PROMPT[-1], 50), (token, 51))]
+        assert first_guess(draft, precedents, unread) == wanted
+
+
+def test_a_precedent_counts_only_with_both_sides_and_only_for_a_while(draft):
+    logits, precedents = logits_of(draft, PROMPT)[-1], draft.new_precedents(320)
+    wanted, target = preferring(logits, 4)
+    precedents.note(target, 50, len(PROMPT) - 1, was_read=False)
+    assert first_guess(draft, precedents) != wanted
+    precedents.note(target, -1, len(PROMPT) - 1, was_read=True)
+    guesses = [first_guess(draft, precedents) for _ in range(PRECEDENTS + 1)]
+    assert guesses[0] == wanted and guesses[-1] == logits.argmax()
+
+
+def test_a_short_head_notes_each_logit_under_its_own_token(draft, monkeypatch):
+    monkeypatch.setattr(cpu, "COMMON_TOKENS", 0)
+    logits, precedents = logits_of(draft, PROMPT)[-1], draft.new_precedents(320)
+    is_listed = np.isin(np.arange(320) // 32, np.array(PROMPT) // 32)
+    assert not is_listed[: np.flatnonzero(is_listed)[-1]].all()
+    wanted, target = preferring(np.where(is_listed, logits, -99), 4)
+    assert first_guess(draft, precedents) != wanted
+    precedents.note(target, -1, len(PROMPT) - 1, was_read=True)
+    assert first_guess(draft, precedents) == wanted
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf, -np.inf])
+def test_damaged_logits_leave_the_draft_able_to_guess(draft, damage):
+    precedents = draft.new_precedents(320)
+    for damaged in (slice(5, 6), slice(None)):
+        first_guess(draft, precedents)
+        logits = np.zeros(320, np.float32)
+        logits[damaged] = damage
+        precedents.note(logits, -1, len(PROMPT) - 1, was_read=True)
+        assert 0 <= first_guess(draft, precedents) < 320
+
+
+def test_sizes_out_of_range_never_reach_the_precedents(draft):
+    with pytest.raises(ValueError, match="cover the vocabulary"):
+        draft.new_precedents(320).note(np.zeros(319, np.float32), -1, 0, was_read=False)
+    for kept, guessed in (64, 320), (352, 352):
+        with pytest.raises(ValueError, match="out of range"):
+            first_guess(draft, draft.new_precedents(kept), vocabulary=guessed)
+
+
+def watch(generator, monkeypatch, look):
+    draft = engine_of(generator).draft
+    real = draft.draft
+
+    def watched(requests, *rest):
+        proposal = real(requests, *rest)
+        look(requests[0], draft)
+        return proposal
+
+    monkeypatch.setattr(draft, "draft", watched)
+
+
+@pytest.mark.parametrize("acceptance", ["match", "rejection"])
+def test_kept_guesses_hold_what_reading_the_reply_afresh_would_give(generator, tiny_draft, monkeypatch, acceptance):
+    sizes, faults = [], []
+
+    def look(request, backend):
+        slots, tokens = [*request.opening.context, *request.opening.slots], list(request.conversation)
+        actual = backend.forward([Segment.chain(slots[:-1], tokens[-1:], slots[-1:], 1)]).logits(0)
+        faults.append(not np.array_equal(actual, logits_of(afresh, tokens)[-1]))
+        sizes.append((len(tokens), len(request.opening.tokens)))
+
+    afresh = Loader(ModelOptions(model=str(tiny_draft), draft=str(tiny_draft)), report_nothing).build_backends()[1]
+    watch(generator, monkeypatch, look)
+    ask(generator, f"Keep {acceptance}", **CHAT | {"acceptance": acceptance, "temperature": 0.7, "max_tokens": 60})
+    assert not any(faults) and any(after - before > read for (before, _), (after, read) in pairwise(sizes))
+    assert_all_slots_free(generator)
+
+
+@pytest.mark.parametrize(("acceptance", "is_corrected"), [("match", True), ("rejection", False)])
+def test_the_draft_gets_precedents_unless_they_would_shift_the_distribution(
+    generator, monkeypatch, acceptance, is_corrected
+):
+    requests = []
+    watch(generator, monkeypatch, lambda request, _: requests.append(request))
+    ask(generator, acceptance=acceptance, temperature=1, **CHAT)
+    assert {request.precedents is not None for request in requests} == {is_corrected}
+    assert any(request.unread for request in requests) == is_corrected

@@ -1,0 +1,177 @@
+"""Draft sizing, on a simulated clock: passes cost what the test says, so nothing here is timed."""
+
+import random
+import time
+
+import pytest
+from support import ask, engine_of
+from tiny_models import save_llama
+
+import specgui
+from specgui.backends.cpu.backend import CpuBackend
+from specgui.speculation import costs
+from specgui.speculation.draft_model import Account
+from specgui.speculation.lookup import Lookup
+from specgui.system.progress import MEASURING
+
+LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_penalty": 1.5}
+
+
+@pytest.fixture
+def on_machine(monkeypatch, tiny):
+    clock, loaded = [0.0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def charge(backend, name, cost):
+        real = getattr(backend, name)
+
+        def call(*arguments):
+            result = real(*arguments)
+            clock[0] += cost(arguments[0], result)
+            return result
+
+        setattr(backend, name, call)
+
+    def load(draft, free_rows, draft_step, draft_row=0, **options):
+        """A pass costs 1 up to `free_rows`, and in proportion past that."""
+        clock[0] += 1
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(costs, "_time_pass", lambda *_: 1)
+            generator = specgui.load(tiny, draft=draft, backend="cpu", **options)
+        engine = engine_of(generator)
+        charge(engine.target, "forward", lambda segments, _: max(1, sum(len(s.tokens) for s in segments) / free_rows))
+        charge(engine.draft, "forward", lambda segments, _: draft_step + draft_row * len(segments[0].tokens))
+        charge(engine.draft, "draft", lambda _, proposal: proposal.steps * draft_step)
+        engine.__init__(engine.target, engine.draft)
+        loaded.append(generator)
+        return generator
+
+    yield load
+    for generator in loaded:
+        generator.close()
+
+
+def rows_per_pass(reply):
+    return 1 + reply.stats.drafted / sum(reply.stats.accepted_lengths.values())
+
+
+def test_the_tree_grows_to_the_rows_that_are_free(on_machine, tiny_draft):
+    narrow, wide = (ask(on_machine(tiny_draft, free_rows, 0.02), **LONG) for free_rows in (4, 16))
+    assert narrow.ids == wide.ids
+    assert 3 < rows_per_pass(narrow) < 6 and 10 < rows_per_pass(wide) <= 17
+    assert wide.stats.tokens_per_second > narrow.stats.tokens_per_second > 1.8
+
+
+def test_sizes_follow_a_machine_that_changes_after_loading(on_machine, tiny_draft):
+    generator, narrow = on_machine(tiny_draft, 12, 0.02), on_machine(tiny_draft, 3, 0.02)
+    engine_of(generator).speculator._costs = engine_of(narrow).speculator._costs
+    ask(generator, **LONG)
+    assert rows_per_pass(ask(generator, **LONG)) > 9
+
+
+@pytest.mark.parametrize(("free_before", "free_now"), [(12, 4), (8, 4), (5, 2)])
+def test_trees_shrink_when_rows_become_dearer_after_loading(on_machine, tiny_draft, free_before, free_now):
+    """As when another program starts on the core's second thread. At one size that looks like any other slowing."""
+    slowed, informed, before = (on_machine(tiny_draft, rows, 0.02) for rows in (free_now, free_now, free_before))
+    engine_of(slowed).speculator._costs = engine_of(before).speculator._costs
+    actual, best = (ask(generator, **LONG).stats.tokens_per_second for generator in (slowed, informed))
+    assert actual > max(1, 0.8 * best)
+
+
+@pytest.mark.parametrize("wanted", [4, 8, 16, 32])
+def test_trying_a_smaller_pass_does_not_become_a_habit(wanted):
+    truth = {rows: max(1, rows / 4) for rows in costs.SIZES}
+    tracked, taken = costs.PassCosts(truth), []
+    for _ in range(400):
+        taken.append(wanted // 2 if tracked.may_be_much_cheaper(wanted // 2, wanted) else wanted)
+        tracked.observe(taken[-1], 0, truth[taken[-1]])
+    assert taken.count(wanted) > 0.9 * len(taken)
+
+
+def test_plain_replies_in_between_do_not_lead_to_dear_experiments(on_machine, tiny_draft):
+    """Passes of one row say nothing of larger ones, so doubt about those grows."""
+    steady, interrupted = (on_machine(tiny_draft, 8, 0.02) for _ in range(2))
+    sizes = {steady: [], interrupted: []}
+    for number in range(6):
+        ask(interrupted, **LONG | {"speculation": "off"})
+        for generator, found in sizes.items():
+            found.append(rows_per_pass(ask(generator, f"Story {number}", **LONG | {"max_tokens": 40})))
+    assert sum(sizes[interrupted]) < 1.03 * sum(sizes[steady])
+
+
+def test_a_stall_while_the_draft_was_measured_is_not_believed_for_long(on_machine, tiny_draft):
+    calm, stalled, slow = (on_machine(tiny_draft, 8, step) for step in (0.05, 0.05, 0.4))
+    engine_of(stalled).speculator.model._costs = engine_of(slow).speculator.model._costs
+    expected, actual = (ask(generator, **LONG).stats.tokens_per_second for generator in (calm, stalled))
+    assert actual > 0.93 * expected
+
+
+def test_a_spell_of_stalls_leaves_the_sizes_as_they_were():
+    truth, chance = {rows: max(1, rows / 8) for rows in costs.SIZES}, random.Random(0)
+    tracked = costs.PassCosts(truth)
+    for step in range(150):
+        rows, is_stalled = chance.choice([4, 6, 8, 10]), 100 <= step < 130
+        tracked.observe(rows, 0, truth[rows] * (chance.uniform(2, 7) if is_stalled else chance.uniform(0.95, 1.05)))
+    assert [tracked.seconds(rows, 0) for rows in (4, 8, 12)] == pytest.approx([1, 1, 1.5], rel=0.2)
+
+
+def test_nothing_is_drafted_where_no_row_is_free(on_machine, tiny_draft):
+    assert ask(on_machine(tiny_draft, 1, 0.05), **LONG).stats.tokens_per_second > 0.95
+
+
+@pytest.mark.parametrize(("kind", "draft_step"), [("useless", 0.1), ("slow", 1.5)])
+def test_a_draft_that_does_not_pay_backs_off_says_so_and_is_tried_again(
+    on_machine, tiny_draft, tmp_path, kind, draft_step
+):
+    generator = on_machine(save_llama(tmp_path, seed=9) if kind == "useless" else tiny_draft, 8, draft_step)
+    first, second = (ask(generator, **LONG | {"max_tokens": n}) for n in (400, 2 * Account.LONGEST_REST))
+    assert min(first.stats.tokens_per_second, second.stats.tokens_per_second) > 0.95
+    assert "backed off" in first.end.notices[-1] and second.stats.draft_seconds > 0
+
+
+@pytest.mark.parametrize(("draft_row", "least", "most"), [(0.02, 192, 256), (0.001, 832, 896)])
+def test_a_draft_reads_as_much_of_a_long_prompt_as_is_cheap_and_keeps_it_for_the_next_turn(
+    on_machine, tiny_draft, monkeypatch, draft_row, least, most
+):
+    generator, views = on_machine(tiny_draft, 8, 0.05, draft_row, context=2048), []
+    model = engine_of(generator).speculator.model
+    catch_up = model.catch_up
+    monkeypatch.setattr(model, "catch_up", lambda lanes: (views.append(lanes[0].pending), catch_up(lanes)))
+    prompt, read = random.Random(0).choices(range(10, 200), k=1510), []
+    for length in (1480, 1510):
+        views.clear()
+        list(generator.complete(prompt[:length], specgui.Settings(max_tokens=4, speculation="draft")))
+        read.append(views[0])
+    assert least <= read[0] <= most and read[1] <= 32
+
+
+def test_draft_tokens_fixes_the_size(on_machine, tiny_draft):
+    assert rows_per_pass(ask(on_machine(tiny_draft, 1, 1), draft_tokens=5, **LONG)) == pytest.approx(6, abs=0.1)
+
+
+def test_lookup_finds_what_a_search_finds():
+    chance = random.Random(0)
+    for _ in range(300):
+        text, guessed, lookup = (
+            chance.choices(range(3), k=chance.randint(1, 40)),
+            chance.choices(range(4), k=3),
+            Lookup(),
+        )
+        lookup.extend(text)
+        match, whole = lookup.ending(), list(text)
+        for token in guessed:
+            found = {
+                length: {text[end] for end in range(length, len(text)) if text[end - length : end] == whole[-length:]}
+                for length in range(1, len(whole) + 1)
+            }
+            longest = max((length for length, followers in found.items() if followers), default=0)
+            assert (match.length, set(lookup.followers(match, 9))) == (longest, found.get(longest, set()))
+            match, whole = lookup.after(match, token), [*whole, token]
+
+
+def test_both_models_are_tuned_only_once_the_machine_is_being_measured(tiny, tiny_draft, monkeypatch):
+    """Until then a server is busy with starting its page, which would spoil the timings."""
+    steps = []
+    monkeypatch.setattr(CpuBackend, "tune", lambda self, report: steps.append("tune"))
+    specgui.load(tiny, draft=tiny_draft, backend="cpu", on_progress=lambda activity, _: steps.append(activity)).close()
+    assert steps.count("tune") == steps[steps.index(MEASURING) :].count("tune") == 2
