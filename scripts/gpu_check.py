@@ -35,8 +35,8 @@ from specgui.engine.reply import Decision, Reply, Tally  # noqa: E402
 from specgui.model.config import ModelConfig  # noqa: E402
 from specgui.model.rope import Llama3Scaling, Rope  # noqa: E402
 from specgui.model.weights import Weight, WeightSource  # noqa: E402
-from specgui.runtime.runner import start_engine  # noqa: E402
 from specgui.sampling.sampler import Sampler, TokenSets  # noqa: E402
+from specgui.speculation.choice import speculator_for  # noqa: E402
 from specgui.system.progress import report_nothing  # noqa: E402
 
 ROPE = Rope(500000, scaling=Llama3Scaling(8, 1, 4, 8192))
@@ -151,7 +151,7 @@ def check_results(device: torch.device) -> dict[str, bool]:
         eager = logits_of(backend)
         compile_whole(backend)
         compare(f"compiled against eager, {name}", logits_of(backend), eager, 0, most)
-    engine = start_engine(target, draft)
+    engine = Engine(target, speculator_for(target, draft))
     with torch.compiler.set_stance("fail_on_recompile"):
         for temperature in (0, 0.8):
             shared = {"temperature": temperature, "top_p": 0.9, "max_tokens": 48}
@@ -178,7 +178,8 @@ def copy_bandwidth(device: torch.device, megabytes: int) -> float:
 
 def decoding(backend: TorchBackend, bandwidth: float) -> dict[str, float]:
     """Through the whole loop, sampling included."""
-    recorder, tally = reply(start_engine(backend), speculation="off", temperature=0.8, top_p=0.95, max_tokens=128)
+    engine = Engine(backend, speculator_for(backend))
+    recorder, tally = reply(engine, speculation="off", temperature=0.8, top_p=0.95, max_tokens=128)
     seconds = recorder.moments[-1] - recorder.moments[0]
     rate = tally.bytes_read / seconds
     return {

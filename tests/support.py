@@ -12,9 +12,12 @@ from scipy.special import log_softmax
 
 from specgui import Finished, Settings, Text
 from specgui.backends.base import Segment
+from specgui.cache.slots import Lane
 from specgui.model.stored import recognise
 from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
+from specgui.speculation.costs import PassCosts
+from specgui.speculation.draft_model import Draft
 from specgui.system.progress import report_nothing
 
 ROOT = Path(__file__).parent.parent
@@ -66,6 +69,26 @@ def engine_of(generator):
     return generator._runner.engine
 
 
+def draft_model_of(generator):
+    return engine_of(generator).speculator.drafters["draft"]
+
+
+def drafter_on(kind, backend, vocabulary=320):
+    return kind(backend, PassCosts([1 + 0.06 * rows for rows in range(65)]), vocabulary)
+
+
+def draft_of(prompt, params, depth, first_slot=0, **others):
+    """For a draft model's `grow`, with nothing in its cache."""
+    opening = Segment.chain([], prompt, range(first_slot, first_slot + len(prompt)), 1)
+    return Draft(Lane(None, prompt), opening, params, depth, **others)
+
+
+def measure_afresh(patch):
+    """Made-up timings must not be kept for other tests, nor real ones taken in their place."""
+    for module in ("backends.cpu.backend", "speculation.costs"):
+        patch.setattr(f"specgui.{module}.remembered", lambda subject, measure: measure())
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -76,8 +99,9 @@ def eventually(condition, seconds=30):
 
 def assert_all_slots_free(generator):
     engine = engine_of(generator)
-    pools = [engine.pool, *([engine.speculator.model.pool] if engine.draft else [])]
+    pools = [engine.pool, *([draft_model_of(generator).pool] if generator.draft else [])]
     eventually(lambda: not engine.replies and all(pool.available == pool.size for pool in pools))
+    eventually(lambda: not engine.speculator.drafters["lookup"]._automata)
 
 
 def config_of(folder):

@@ -16,24 +16,17 @@ from specgui.events import FinishReason
 from specgui.sampling import acceptance
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import guide
-from specgui.speculation.costs import PassCosts
-from specgui.speculation.draft_model import DraftModel
 from specgui.speculation.speculator import Round, Speculator
 from specgui.speculation.tree import ROOT
-from specgui.system.progress import Report, report_nothing
 
 
 class Engine:
     """Not thread-safe: one thread adds replies and calls `step` while `replies` is not empty."""
 
-    def __init__(self, target: Backend, draft: Backend | None = None, *, report: Report = report_nothing) -> None:
-        self.target, self.draft = target, draft
+    def __init__(self, target: Backend, speculator: Speculator) -> None:
+        self.target, self.speculator = target, speculator
         self.pool = SlotPool(target.capacity.slots)
         self.replies: list[Reply] = []
-        costs, model = PassCosts.measure(target, report), None
-        if draft:
-            model = DraftModel(draft, PassCosts.measure(draft, report), costs, target.config.vocabulary)
-        self.speculator = Speculator(target, costs, model)
 
     def add(self, reply: Reply) -> None:
         reply.open(self.pool, self.target.capacity.context)
@@ -45,25 +38,31 @@ class Engine:
         queue = scheduler.in_turn(self.replies, self.pool.size)
         works = scheduler.plan(queue, self.pool, self.target.capacity)
         self._tell_places(queue, works)
+        for reply in queue:
+            if not reply.lanes[0].slots:  # it may just have been preempted
+                self.speculator.release(reply)
         if not works:
             return
-        round_ = self.speculator.guess(works, self.pool.available)
+        # A pass that reads a prompt has no cheap rows, and gets no guesses.
+        started, is_decoding = time.perf_counter(), all(work.is_decoding for work in works)
+        round_ = self.speculator.guess([work.reply for work in works], self.pool.available) if is_decoding else Round()
+        for work in works:
+            work.tree = round_.trees.get(work.reply, work.tree)
         result = self.target.forward([segment for work in works for segment in self._segments(work)], round_.held)
-        pass_seconds = time.perf_counter() - round_.started - round_.draft_seconds
-        first_output = tokens = 0
+        pass_seconds, first_output = time.perf_counter() - started - round_.draft_seconds, 0
         for work in works:
             self._count(work, round_, pass_seconds)
-            tokens += self._settle(work, result, first_output, round_)
-            first_output += work.decides * (1 + len(work.tree.nodes)) * len(work.counts)
-        self.speculator.learn_step(works, round_, tokens, pass_seconds)
+            self._settle(work, result, first_output, round_)
+            first_output += work.outputs * len(work.counts)
+        if is_decoding:
+            self.speculator.settle(round_, pass_seconds)
 
     def abort(self, reason: FinishReason | Exception) -> None:
         """End every reply. A step that failed may have left slots half written, so all are forgotten."""
         replies, self.replies = self.replies, []
         self.pool = SlotPool(self.pool.size)
-        if model := self.speculator.model:
-            model.pool = SlotPool(model.pool.size)
         for reply in replies:
+            self.speculator.release(reply)
             reply.listener.on_end(reason)
 
     def _tell_places(self, queue: Sequence[Reply], works: Sequence[Work]) -> None:
@@ -78,28 +77,25 @@ class Engine:
     def _segments(self, work: Work) -> list[Segment]:
         """Each lane's pending tokens, then the tree, hung from the last of them."""
         sampler, nodes, segments = work.reply.sampler, work.tree.nodes, []
-        by_rule = (
-            work.decides and sampler.is_common and sampler.settings.acceptance == "match" and len(work.counts) == 1
-        )
+        may_draw = sampler.is_common and sampler.settings.acceptance == "match" and len(work.counts) == 1
+        params = sampler.params() if work.decides and may_draw else None
         for lane, count in zip(work.reply.lanes, work.counts, strict=True):
             work.slots.append(self.pool.take(count + len(nodes)))
             tokens = [*lane.tokens[len(lane.slots) : len(lane.slots) + count], *(node.token for node in nodes)]
             parents = [*range(-1, count - 1), *(count + node.parent for node in nodes)]
-            outputs = work.decides * (1 + len(nodes))
             if count:
-                rule = sampler.rule() if by_rule else None
-                segments.append(Segment(lane.slots, tokens, work.slots[-1], parents, outputs, rule))
+                segments.append(Segment(lane.slots, tokens, work.slots[-1], parents, work.outputs, params))
         return segments
 
-    def _settle(self, work: Work, result: Result, first_output: int, round_: Round) -> int:
-        """Verify, keep the slots of what was accepted, and return the number of new tokens."""
+    def _settle(self, work: Work, result: Result, first_output: int, round_: Round) -> None:
+        """Verify, and keep the slots of what was accepted."""
         reply, tree = work.reply, work.tree
         tree.reveal(result.held)
         path, tokens, ending = self._walk(work, result, first_output) if work.decides else ([], [], None)
         for lane, count, slots in zip(reply.lanes, work.counts, work.slots, strict=True):
             lane.commit(slots[:count] + [slots[count + index] for index in path])
             self.pool.release([slot for index, slot in enumerate(slots[count:]) if index not in path])
-        self.speculator.learn_tree(work, path, tokens, round_, lambda row: result.logits(first_output + row))
+        self.speculator.observe(round_, reply, path, tokens, lambda row: result.logits(first_output + row))
         if work.is_decoding:
             reply.tally.drafted += len(tree.nodes)
             reply.tally.accepted += len(path)
@@ -110,7 +106,6 @@ class Engine:
             reply.listener.on_prompt(len(reply.lanes[0].slots), len(reply.prompt))
         else:
             reply.roll_if_full()
-        return len(tokens)
 
     def _walk(
         self, work: Work, result: Result, first_output: int
@@ -147,9 +142,7 @@ class Engine:
             here = right
 
     def _logits(self, work: Work, result: Result, output: int) -> Floats:
-        rows: Sequence[Floats] = [
-            result.logits(output + lane * (1 + len(work.tree.nodes))) for lane in range(len(work.counts))
-        ]
+        rows: Sequence[Floats] = [result.logits(output + lane * work.outputs) for lane in range(len(work.counts))]
         if not all(np.isfinite(row).all() for row in rows):
             raise SpecguiError(
                 "The model gave a value that is not a number. Its weights may be damaged; "
@@ -160,6 +153,8 @@ class Engine:
     def _count(self, work: Work, round_: Round, pass_seconds: float) -> None:
         reply, tally = work.reply, work.reply.tally
         tally.passes += 1
+        if reply in round_.unaided:
+            tally.draft_rests += 1
         tally.peak_slots = max(tally.peak_slots, self.pool.size - self.pool.available)
         if reply.written:
             tally.draft_seconds += round_.draft_seconds
@@ -172,4 +167,5 @@ class Engine:
     def _finish(self, reply: Reply, reason: FinishReason | Exception) -> None:
         self.replies.remove(reply)
         reply.release()
+        self.speculator.release(reply)
         reply.listener.on_end(reason)

@@ -10,8 +10,6 @@ from specgui.cache.slots import Lane, SlotPool
 from specgui.events import FinishReason, Origin
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import Sampler
-from specgui.speculation.draft_lane import DraftLane
-from specgui.speculation.lookup import Lookup
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Tally:
     prompt_seconds: float = 0
     draft_seconds: float = 0
     target_seconds: float = 0
-    draft_rests: int = 0  # steps in which the draft model was left out because it did not pay
+    draft_rests: int = 0  # steps in which a drafter was left out because it did not pay
     rolls: int = 0
     peak_slots: int = 0
 
@@ -78,8 +76,7 @@ class Reply:
     cancel_signals: list[threading.Event] = field(default_factory=list)
     place: int = 0  # in the queue, as last told to the listener
     lanes: list[Lane] = field(default_factory=list)
-    draft_lane: DraftLane | None = None
-    lookup: Lookup = field(default_factory=Lookup)
+    max_tokens: int = 0
 
     def open(self, pool: SlotPool, context: int) -> None:
         prompts = [self.prompt, *([self.negative_prompt] if self.negative_prompt else [])]
@@ -128,9 +125,3 @@ class Reply:
         """Give up every slot. The tokens stay, so the reply can go on by computing them again."""
         for lane in self.lanes:
             lane.release()
-        self.release_draft()
-
-    def release_draft(self) -> None:
-        if self.draft_lane:
-            self.draft_lane.release()
-            self.draft_lane = None

@@ -25,6 +25,11 @@ class Work:
     def __post_init__(self) -> None:
         self.is_decoding = self.decides and self.reply.written > 0 and max(self.counts) == 1
 
+    @property
+    def outputs(self) -> int:
+        """Rows of each lane that need logits."""
+        return 1 + len(self.tree.nodes) if self.decides else 0
+
 
 def in_turn(replies: Sequence[Reply], slots: int) -> list[Reply]:
     """Each tenant's oldest reply, then each one's second, and so on. `replies` are in order of arrival.

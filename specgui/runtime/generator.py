@@ -164,7 +164,7 @@ class Generator:
         trace = Path(loader.options.profile) if loader.options.profile else None
         if trace and (trace.is_dir() or not trace.parent.is_dir()):
             raise SpecguiError(f"Cannot write a trace to {trace}. Name a file in a folder that exists.")
-        self._runner = Runner(loader.build_engine, trace)
+        self._runner = Runner(loader.build_backends, loader.report, trace)
         # Also at exit: a thread that is killed inside torch aborts the process.
         weakref.finalize(self, self._runner.close)
         return self._runner.engine.target

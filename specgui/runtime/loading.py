@@ -1,4 +1,4 @@
-"""From options to an engine. Whatever can be refused is refused before weights are fetched or loaded."""
+"""From options to back ends. Whatever can be refused is refused before weights are fetched or loaded."""
 
 import logging
 import time
@@ -10,7 +10,6 @@ from pathlib import Path
 from specgui.backends import choice
 from specgui.backends.base import Backend
 from specgui.backends.factory import Model
-from specgui.engine.engine import Engine
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
 from specgui.model.config import ModelConfig
@@ -18,7 +17,6 @@ from specgui.model.generation_defaults import read_defaults
 from specgui.model.lora import Adapters
 from specgui.model.stored import Stored
 from specgui.runtime import sizing
-from specgui.runtime.runner import start_engine
 from specgui.settings import ModelOptions
 from specgui.system.progress import Report
 from specgui.text import formats, gguf_tokenizer
@@ -73,11 +71,11 @@ def open_adapters(entries: Sequence[str], model: Model, options: ModelOptions, r
 
 
 class Loader:
-    """Constructing it checks the options and fetches the files; `build_engine` takes the memory."""
+    """Constructing it checks the options and fetches the files; `build_backends` takes the memory."""
 
     def __init__(self, options: ModelOptions, report: Report, reclaimable: int = 0, chats: int = sizing.CHATS) -> None:
-        """`reclaimable` is memory that will be freed before `build_engine`. `chats` may run at once."""
-        self.options, self._report = options, report
+        """`reclaimable` is memory that will be freed before `build_backends`. `chats` may run at once."""
+        self.options, self.report = options, report
         if not choice.is_quick(options):
             report(PREPARING, None)
         self.factory = choice.choose(options)
@@ -116,19 +114,10 @@ class Loader:
                 backends.append(self.factory.build(model, self._report_on(model)))
                 on_failure.callback(backends[-1].close)
             if self.adapters:
-                backends[0].adapt(self.adapters, self._report)
+                backends[0].adapt(self.adapters, self.report)
             on_failure.pop_all()
         log.info("Loaded %s (%s) in %.1f s", self.target.name, backends[0].description, time.perf_counter() - started)
         return backends
-
-    def build_engine(self) -> Engine:
-        backends = self.build_backends()
-        with ExitStack() as on_failure:
-            for backend in backends:
-                on_failure.callback(backend.close)
-            engine = start_engine(*backends, report=self._report)
-            on_failure.pop_all()
-        return engine
 
     def draft_alone(self) -> ModelOptions:
         """The options that load the draft as a model in its own right, for comparison."""
@@ -144,11 +133,11 @@ class Loader:
         return ModelOptions.parse(shared | own | stretch | {"compile": options.compile})
 
     def _find(self, name: str, tokenizer: Path | None) -> Files:
-        stored = hub.find_model(name, self._report)
+        stored = hub.find_model(name, self.report)
         return Files.read(name, stored, self.factory.read_config(stored), tokenizer)
 
     def _report_on(self, model: Model) -> Report:
-        return lambda activity, fraction: self._report(f"{activity}: {model.name}", fraction)
+        return lambda activity, fraction: self.report(f"{activity}: {model.name}", fraction)
 
     def _target_model(self, cache_tokens: int) -> Model:
         options, config = self.options, self.target.config
@@ -219,6 +208,6 @@ class Loader:
         self.factory.check_options(self.models[-1])
         if files.stored.is_whole:
             return files
-        hub.fetch_weights(files.name, files.stored, self._report)
+        hub.fetch_weights(files.name, files.stored, self.report)
         # Only the weights show whether a head that is said to be tied is one of its own.
         return replace(files, config=self.factory.read_config(files.stored))

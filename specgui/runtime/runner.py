@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from specgui.backends.base import Backend
@@ -13,16 +13,13 @@ from specgui.engine.engine import Engine
 from specgui.engine.reply import Reply
 from specgui.errors import BusyError, NotReadyError, SpecguiError
 from specgui.runtime.tracing import chrome_trace
+from specgui.speculation.choice import speculator_for
 from specgui.system.memory import OUT_OF_MEMORY, is_out_of_memory, return_memory
-from specgui.system.progress import Report, report_nothing
+from specgui.system.progress import Report
 
 log = logging.getLogger(__name__)
 
 MOST_REPLIES = 256  # running and waiting
-
-
-def start_engine(target: Backend, draft: Backend | None = None, *, report: Report = report_nothing) -> Engine:
-    return Engine(target, draft, report=report)
 
 
 class Runner:
@@ -30,15 +27,17 @@ class Runner:
 
     engine: Engine
 
-    def __init__(self, build: Callable[[], Engine], trace: Path | None = None) -> None:
-        """Returns once `build` has run on the new thread, or raises what it raised."""
+    def __init__(self, build: Callable[[], Sequence[Backend]], report: Report, trace: Path | None = None) -> None:
+        """Returns once `build` has made the target and any draft on the new thread, or raises what it raised."""
         self._inbox: queue.SimpleQueue[Sequence[Reply] | Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._closed = False
         self._unadmitted = 0
         self._trace = trace
         built: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(build, built), name="specgui-engine", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(build, report, built), name="specgui-engine", daemon=True
+        )
         self._thread.start()
         built.result()
 
@@ -79,21 +78,21 @@ class Runner:
         if threading.current_thread() is not self._thread:  # the garbage collector can call from any
             self._thread.join()
 
-    def _run(self, build: Callable[[], Engine], built: "Future[None]") -> None:
-        try:
-            self.engine = build()
-        except Exception as error:
-            failure = SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error
-        else:
-            built.set_result(None)
-            self._serve()
-            self.engine.abort("cancelled")
-            for backend in filter(None, (self.engine.target, self.engine.draft)):
-                backend.close()
-            return_memory()
-            return
-        return_memory()  # only here has the traceback let go of what was loaded
-        built.set_exception(failure)
+    def _run(self, build: Callable[[], Sequence[Backend]], report: Report, built: "Future[None]") -> None:
+        failure = None
+        with ExitStack() as loaded:
+            try:
+                self.backends = [loaded.enter_context(closing(backend)) for backend in build()]
+                self.engine = Engine(self.backends[0], speculator_for(*self.backends, report=report))
+            except Exception as error:
+                failure = SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error
+            else:
+                built.set_result(None)
+                self._serve()
+                self.engine.abort("cancelled")
+        return_memory()  # only here has a traceback let go of what was loaded
+        if failure:
+            built.set_exception(failure)
 
     def _serve(self) -> None:
         with ExitStack() as tracing:

@@ -82,7 +82,7 @@ class Sampler:
 
     @property
     def is_common(self) -> bool:
-        """Whether `rule` says all there is to say about the next draws."""
+        """Whether `params` says all there is to say about the next draws."""
         s = self.settings
         rare = s.top_a or s.tfs < 1 or s.typical < 1 or s.xtc_probability or s.mirostat or s.temperature_last
         return not (rare or self._adjusts or self._healing)
@@ -91,7 +91,7 @@ class Sampler:
     def _healing(self) -> bool:
         return self.position == 0 and self._sets.openers is not None
 
-    def rule(self, purpose: Purpose = Purpose.DRAW) -> SamplingParams:
+    def params(self, purpose: Purpose = Purpose.DRAW) -> SamplingParams:
         s = self.settings
         temperature = s.temperature if s.temperature >= COLDEST else 0
         return SamplingParams(self._streams[purpose], self.position, temperature, s.top_k, s.top_p, s.min_p)

@@ -22,8 +22,9 @@ from specgui.events import Event, Finished, Stats
 from specgui.runtime.generator import Generator, Job
 from specgui.runtime.loading import Loader
 from specgui.runtime.pacing import Events
-from specgui.runtime.runner import Runner, start_engine
+from specgui.runtime.runner import Runner
 from specgui.settings import ModelOptions
+from specgui.system.progress import report_nothing
 
 # A call is refused if it asks for more time than the visitor has left that day, so each asks only for what it needs.
 MOST_SECONDS, STARTING_SECONDS, MARGIN_SECONDS = 60, 10, 5
@@ -92,7 +93,7 @@ class ForkingGenerator(Generator):
         cancel, deadline, is_late = threading.Event(), time.monotonic() + seconds - MARGIN_SECONDS, False
         try:
             if not self._has_runner:  # a child may be kept for the next call, with its cache
-                self._runner, self._has_runner = Runner(lambda: start_engine(*self._backends)), True
+                self._runner, self._has_runner = Runner(lambda: self._backends, report_nothing), True
             with closing(super()._run(job, cancel)) as events:
                 for event in events:
                     is_late = is_late or time.monotonic() > deadline

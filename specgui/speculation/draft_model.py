@@ -1,135 +1,179 @@
-"""Runs the draft model for replies, and keeps track of whether it pays."""
+"""A small model as a drafter: its view of each reply, and its own cache. Each kind of back end grows its own trees."""
 
 import time
-from collections.abc import Collection, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from specgui.backends.base import Backend, DraftRequest, Effort, Proposal, Segment
-from specgui.backends.cpu.factory import DECODE_ROWS
+from specgui.backends.base import Backend, Segment
 from specgui.cache.slots import Lane, SlotPool
-from specgui.engine.reply import Reply
+from specgui.events import Origin
+from specgui.sampling.filters import Floats
 from specgui.sampling.noise import Purpose
+from specgui.sampling.sampler import SamplingParams
+from specgui.speculation.budget import Budget
 from specgui.speculation.costs import PassCosts
-from specgui.speculation.draft_lane import DraftLane
+from specgui.speculation.drafter import Guess, Guesses, Outcome, Path, Proposal, Request, is_optional
 
-SPARE_SLOTS = 64
-OPENING_ROWS = 16
-# Of a long prompt the draft reads the end, and enough of the opening to get past a system prompt to what is asked.
-# More would help it a little, but the reply stands still meanwhile, and may be short. So it reads for the time of two
-# of the target's passes, within these limits.
-OPENING, CUT_STEP, LEAST_READ, WIDEST_VIEW, READING_PASSES = 128, 64, 256, 896, 2
-
-
-class Account:
-    """Tokens that the draft has won, less those that its time would have given.
-
-    In debt, it rests. Each rest that follows a failed retry is twice as long.
-    """
-
-    SAVINGS, DEBT, SHORTEST_REST, LONGEST_REST = 12, 1.5, 16, 512
-    OPENING_CREDIT = 2.0  # or a good draft is rested for a few early misses
-
-    def __init__(self) -> None:
-        self.rest = 0  # steps still to sit out
-        self._balance = self.OPENING_CREDIT
-        self._next_rest = self.SHORTEST_REST
-
-    def book(self, tokens: float) -> None:
-        self._balance = min(self.SAVINGS, self._balance + tokens)
-        if self._balance == self.SAVINGS:
-            self._next_rest = self.SHORTEST_REST
-        elif self._balance < -self.DEBT:
-            # A deep debt, as from a slow draft, earns a rest that is long in proportion.
-            self.rest = min(self.LONGEST_REST, round(self._next_rest * -self._balance / self.DEBT))
-            self._balance, self._next_rest = 0, min(self.LONGEST_REST, 2 * self._next_rest)
+# Of a long prompt the draft reads this many tokens at each end: the opening says what is asked. More would help it a
+# little, but the reply stands still meanwhile.
+VIEW = 128
+FIRST_CHOICE = 0.7  # about how often a fair draft's best guess is right
+LIKELY_REPLY = 200  # tokens over which the reading of a prompt has to pay off
+OPENING_ROWS = 16  # a longer backlog is read in passes of its own
 
 
-class DraftModel:
-    def __init__(self, backend: Backend, costs: PassCosts, target_costs: PassCosts, vocabulary: int) -> None:
-        self.backend, self._costs, self._target_costs = backend, costs, target_costs
-        self._usual_pass = target_costs.seconds(8, 0)
-        self.row_share = (costs.seconds(8, 0) / costs.seconds(2, 0) - 1) / 6  # of a step, for one more row
-        self.pool = SlotPool(backend.capacity.slots)
-        self.account = Account()
-        # Models may pad one vocabulary to different sizes.
-        self._vocabulary = min(vocabulary, backend.config.vocabulary)
+class DraftLane(Lane):
+    """The draft's view of one reply."""
 
-    def seconds(self, rows: int, keys: float) -> float:
-        """It is kept in proportion to the target's, so that it follows the machine's pace while the draft rests."""
-        return self._costs.seconds(rows, keys) * self._target_costs.seconds(8, 0) / self._usual_pass
+    def __init__(self, pool: SlotPool, request: Request, vocabulary: int, view: int) -> None:
+        self._history, self._seen, self._vocabulary = request.sampler.history, len(request.sampler.history), vocabulary
+        tokens = request.lanes[0].tokens
+        super().__init__(pool, map(self.known, tokens[:view] + tokens[view:][-view:]), request.namespace)
+        self.guess_slots: dict[Path, int] = {}  # of the guesses in its last tree that it has read
 
-    def step_seconds(self, lanes: Collection[Lane]) -> float:
-        return self.seconds(*_step_shape(lanes))
+    def known(self, token: int) -> int:
+        """Models may pad one vocabulary to different sizes."""
+        return token if token < self._vocabulary else 0
 
-    def follow(self, reply: Reply) -> DraftLane:
-        """The draft's view of the reply, with whatever is cached taken up."""
-        if reply.draft_lane and len(reply.draft_lane.tokens) >= self.backend.capacity.context:
-            reply.release_draft()
-        reply.draft_lane = reply.draft_lane or self._widest_cheap_view(reply)
-        reply.draft_lane.take_up_cached()
-        return reply.draft_lane
+    def follow(self) -> None:
+        self.tokens.extend(map(self.known, self._history[self._seen :]))
+        self._seen = len(self._history)
 
-    def catch_up(self, lanes: Sequence[Lane]) -> None:
-        """Read long backlogs, such as prompts, leaving what one small pass can take."""
-        chunk = self.backend.capacity.chunk
-        for lane in lanes:
-            lane.take_up_cached()  # another sample may just have computed the same prompt
-            while lane.pending > max(1, min(chunk, OPENING_ROWS) // len(lanes)):
-                count, start = min(chunk, lane.pending - 1), len(lane.slots)
-                slots, started = self.pool.take(count), time.perf_counter()
-                self.backend.forward([Segment.chain(lane.slots, lane.tokens[start : start + count], slots, 0)])
-                self._observe(count, start + count / 2, time.perf_counter() - started)
-                lane.commit(slots)
+    def hold(self, guess_slots: dict[Path, int]) -> None:
+        self.pool.release(list(self.guess_slots.values()))
+        self.guess_slots = guess_slots
 
-    def propose(self, lanes: dict[Reply, DraftLane], depths: Sequence[int], effort: Effort) -> Proposal:
-        """The lanes have been caught up, and the pool has room for what they still have pending."""
-        requests = []
-        for (reply, lane), depth in zip(lanes.items(), depths, strict=True):
-            opening = Segment.chain(lane.slots, lane.tokens[len(lane.slots) :], self.pool.take(lane.pending), 1)
-            sampler = reply.sampler
-            chain = sampler.settings.acceptance == "rejection"
-            # Rejection sampling needs the draft's draw to be independent of the target's.
-            rule = sampler.rule(Purpose.PROPOSE if chain else Purpose.DRAW)
-            depth = min(depth, self.backend.capacity.context - len(lane.tokens))
-            # So it gets no precedents: they bear traces of the noise that drew rejected guesses, which is used again.
-            if not (chain or lane.precedents):
-                lane.precedents = self.backend.new_precedents(self._vocabulary)
-            unread = lane.unread[: DECODE_ROWS // len(lanes) - 1]
-            request = DraftRequest(
-                opening, rule, depth, chain, sampler.adjustment, lane.tokens, lane.precedents, unread
-            )
-            requests.append(request)
-        spare = self.pool.take(min(SPARE_SLOTS, self.pool.available))
-        started = time.perf_counter()
-        proposal = self.backend.draft(requests, spare, effort, self._vocabulary)
-        if not self.backend.asynchronous:
-            self._observe(*_step_shape(lanes.values()), (time.perf_counter() - started) / proposal.steps)
-        read = [{guess.slot for guess in guesses if guess.slot is not None} for guesses in proposal.guesses]
-        self.pool.release(list(set(spare).difference(*read)))
-        for lane, request, slots in zip(lanes.values(), requests, read, strict=True):
-            lane.commit(request.opening.slots)
-            lane.hold_guesses(slots)
-        return proposal
 
-    def _widest_cheap_view(self, reply: Reply) -> DraftLane:
-        """The cut moves in steps, so that the next turn finds this one's view cached."""
-        tokens, context = reply.lanes[0].tokens, self.backend.capacity.context
-        opening, step, widest = min(OPENING, context // 8), min(CUT_STEP, context // 8), min(WIDEST_VIEW, context // 2)
-        token_seconds = self.seconds(self.backend.capacity.chunk, 0) / self.backend.capacity.chunk
-        affordable = max(LEAST_READ, READING_PASSES * self._target_costs.seconds(1, 0) / token_seconds)
-        cut = max(0, len(tokens) - widest + step - 1) // step * step
-        while True:
-            lane = DraftLane(self.pool, tokens[:opening] + tokens[opening + cut :], reply.namespace, self._vocabulary)
-            lane.take_up_cached()
-            # Every view shares the opening, so having that cached is no reason to prefer a wider one.
-            if min(len(lane.tokens), lane.pending + opening) <= affordable:
-                return lane
+@dataclass
+class Draft:
+    """One request's part in a proposal. `grow` fills in the last two."""
+
+    lane: DraftLane
+    opening: Segment  # brings the lane up to date; it has one output
+    params: SamplingParams
+    depth: int
+    is_chain: bool = False  # draw exactly `depth` tokens in a line, and say from what
+    bias: Floats | None = None
+    hints: Guesses | None = None
+    guesses: dict[Path, list[Guess]] = field(default_factory=dict)
+    slots: dict[Path, int] = field(default_factory=dict)  # spare ones, in which guesses have been read
+
+    def after(self, path: Path) -> Sequence[Guess]:
+        return self.guesses.get(path, ())
+
+
+class DraftModel(ABC):
+    origin: Origin = "draft"
+
+    def __init__(self, backend: Backend, costs: PassCosts, target_vocabulary: int) -> None:
+        self.backend, self.costs, self.pool = backend, costs, SlotPool(backend.capacity.slots)
+        self.vocabulary = min(target_vocabulary, backend.config.vocabulary)
+        self._lanes: dict[Request, DraftLane] = {}
+
+    @abstractmethod
+    def grow(self, drafts: Sequence[Draft], spare_slots: Sequence[int], budget: Budget) -> tuple[int, object]:
+        """Returns the steps that it took, and any tokens that have stayed on the device."""
+
+    def propose(self, requests: Sequence[Request], budget: Budget, hints: Mapping[Request, Guesses]) -> Proposal:
+        try:
+            lanes = self._lanes_for(requests, budget)
+            return self._propose(lanes, budget, hints) if lanes else Proposal({})
+        except BaseException:  # slots may be half written
+            self.pool, self._lanes = SlotPool(self.pool.size), {}
+            raise
+
+    def observe(self, request: Request, outcome: Outcome) -> None:
+        """Accepted guesses that the draft has read need not be read again."""
+        lane = self._lanes[request]
+        lane.follow()
+        for depth in range(len(outcome.accepted)):
+            if lane.pending == 1 or (path := outcome.accepted[: depth + 1]) not in lane.guess_slots:
+                break
+            lane.commit([lane.guess_slots.pop(path)])
+
+    def release(self, request: Request) -> None:
+        if lane := self._lanes.pop(request, None):
+            lane.hold({})
             lane.release()
-            cut += step
 
-    def _observe(self, rows: int, keys: float, seconds: float) -> None:
-        self._costs.observe(rows, keys, seconds * self._usual_pass / self._target_costs.seconds(8, 0))
+    def step_cost(self, lanes: Sequence[Lane], budget: Budget) -> float:
+        """In tokens."""
+        return budget.tokens_per_second * self.costs.seconds(*_step_shape(lanes))
+
+    def chain_depth(self, lanes: Sequence[Lane], budget: Budget) -> int:
+        """How deep to go without looking at the guesses: for as long as a usual one pays for its step and its row."""
+        chance, step_cost, depth = budget.chance_of(FIRST_CHOICE), self.step_cost(lanes, budget) / len(lanes), 1
+        for hurdle in budget.hurdles[2 * len(lanes) - 1 :: len(lanes)]:
+            if chance ** (depth + 1) <= hurdle + step_cost:
+                break
+            depth += 1
+        return depth
+
+    def _lanes_for(self, requests: Sequence[Request], budget: Budget) -> dict[Request, DraftLane]:
+        lanes: dict[Request, DraftLane] = {}
+        for request in requests:
+            lane = self._lane_of(request)
+            if is_optional(request) and not self._is_worth_reading(request, lane, budget):
+                continue
+            if lane.pending + sum(other.pending for other in lanes.values()) < self.pool.available:
+                lanes[request] = lane
+            else:
+                self.release(request)
+        return lanes
+
+    def _lane_of(self, request: Request) -> DraftLane:
+        context = self.backend.capacity.context
+        if lane := self._lanes.get(request):
+            lane.follow()
+        if not lane or len(lane.tokens) >= context or lane.pending > 2 * VIEW:
+            self.release(request)
+            lane = self._lanes[request] = DraftLane(self.pool, request, self.vocabulary, min(VIEW, context // 4))
+        lane.take_up_cached()
+        return lane
+
+    def _is_worth_reading(self, request: Request, lane: Lane, budget: Budget) -> bool:
+        reading = self.costs.seconds(lane.pending, len(lane.tokens) / 2) - self.costs.seconds(1, 0)
+        # A cautious guess at what the draft saves on each token. Never 0, so that it gets a try.
+        saving = max(0.02, (FIRST_CHOICE - self.step_cost([lane], budget)) / 2)
+        remaining = min(LIKELY_REPLY, request.max_tokens - request.sampler.position)
+        return budget.tokens_per_second * reading <= saving * remaining
+
+    def _catch_up(self, lane: Lane, most_pending: int) -> None:
+        lane.take_up_cached()  # another sample may just have computed the same prompt
+        while lane.pending > most_pending:
+            count, start = min(self.backend.capacity.chunk, lane.pending - 1), len(lane.slots)
+            slots = self.pool.take(count)
+            self.backend.forward([Segment.chain(lane.slots, lane.tokens[start : start + count], slots, 0)])
+            lane.commit(slots)
+
+    def _propose(self, lanes: dict[Request, DraftLane], budget: Budget, hints: Mapping[Request, Guesses]) -> Proposal:
+        capacity, shape, drafts = self.backend.capacity, _step_shape(list(lanes.values())), {}
+        for lane in lanes.values():
+            self._catch_up(lane, max(1, min(capacity.chunk, OPENING_ROWS) // len(lanes)))
+        for request, lane in lanes.items():
+            sampler, is_chain = request.sampler, request.sampler.settings.acceptance == "rejection"
+            planned = self.chain_depth(list(lanes.values()), budget) if is_chain else len(budget.hurdles)
+            depth = min(
+                request.guess_depth, sampler.settings.draft_tokens or planned, capacity.context - len(lane.tokens)
+            )
+            opening = Segment.chain(lane.slots, lane.tokens[len(lane.slots) :], self.pool.take(lane.pending), 1)
+            # Rejection sampling needs the draft's draw to be independent of the target's.
+            params = sampler.params(Purpose.PROPOSE if is_chain else Purpose.DRAW)
+            drafts[request] = Draft(lane, opening, params, depth, is_chain, sampler.adjustment, hints.get(request))
+        spare, started = self.pool.take(min(capacity.decode_rows, self.pool.available)), time.perf_counter()
+        steps, held = self.grow(list(drafts.values()), spare, budget)
+        elapsed, is_done = time.perf_counter() - started, self.backend.device_type == "cpu"
+        if is_done:
+            self.costs.observe(*shape, elapsed / steps)
+        self.pool.release(list(set(spare).difference(*(draft.slots.values() for draft in drafts.values()))))
+        for draft in drafts.values():
+            draft.lane.commit(draft.opening.slots)
+            draft.lane.hold(draft.slots)
+        usual, guesses = steps * self.costs.seconds(*shape), {request: draft.after for request, draft in drafts.items()}
+        return Proposal(guesses, usual, 0 if is_done else max(0, usual - elapsed), held)
 
 
-def _step_shape(lanes: Collection[Lane]) -> tuple[int, int]:
+def _step_shape(lanes: Sequence[Lane]) -> tuple[int, int]:
     """The rows and keys that a usual step is booked under."""
     return len(lanes) + 1, max(len(lane.tokens) for lane in lanes)

@@ -1,7 +1,18 @@
 """Guesses from the conversation itself: what followed the last time that the text ended this way."""
 
-from collections.abc import Iterable
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
+
+from specgui.events import Origin
+from specgui.speculation.budget import Budget
+from specgui.speculation.drafter import Guess, Guesses, Outcome, Path, Proposal, Request
+
+BRANCHES = 2
+# About how often a repeat goes on, once it is at least this long.
+LENGTHS, CHANCES = (1, 2, 3, 4, 6, 10, 20), (0, 0.15, 0.3, 0.45, 0.55, 0.68, 0.8, 0.92)
 
 
 class Match(NamedTuple):
@@ -11,8 +22,8 @@ class Match(NamedTuple):
     length: int
 
 
-class Lookup:
-    """A suffix automaton. Adding a token, and following a guess, take constant time on average."""
+class SuffixAutomaton:
+    """Adding a token, and following a guess, take constant time on average."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -73,3 +84,31 @@ class Lookup:
             self._next[state][token] = part
             state = self._link[state]
         return part
+
+
+class LookupDrafter:
+    origin: Origin = "lookup"
+
+    def __init__(self) -> None:
+        self._automata: defaultdict[Request, SuffixAutomaton] = defaultdict(SuffixAutomaton)
+
+    def propose(self, requests: Sequence[Request], budget: Budget, hints: Mapping[Request, Guesses]) -> Proposal:
+        return Proposal({request: self._guesses(request) for request in requests})
+
+    def observe(self, request: Request, outcome: Outcome) -> None:
+        """The history has all that it needs."""
+
+    def release(self, request: Request) -> None:
+        self._automata.pop(request, None)
+
+    def _guesses(self, request: Request) -> Guesses:
+        automaton = self._automata[request]
+        automaton.extend(request.sampler.history[automaton.size :])
+        return partial(_guesses_after, automaton, {(): automaton.ending()})
+
+
+def _guesses_after(automaton: SuffixAutomaton, matches: dict[Path, Match], path: Path) -> list[Guess]:
+    known = next(depth for depth in range(len(path), -1, -1) if path[:depth] in matches)
+    match = matches[path] = reduce(automaton.after, path[known:], matches[path[:known]])
+    tokens, chance = automaton.followers(match, BRANCHES), CHANCES[bisect(LENGTHS, match.length)]
+    return [Guess(token, chance / len(tokens) / rank) for rank, token in enumerate(tokens, 1)]

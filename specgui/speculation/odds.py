@@ -3,48 +3,46 @@
 from bisect import bisect
 from typing import NamedTuple
 
-CONFIDENCE_STEPS = (0.03, 0.08, 0.16, 0.3, 0.5, 0.65, 0.8, 0.92, 0.98)
-LENGTH_STEPS = (1, 2, 3, 4, 6, 10, 20)
-LOOKUP_PRIORS = (0, 0.15, 0.3, 0.45, 0.55, 0.68, 0.8, 0.92)
-UNASKED, PASSED_OVER = -2, -1
-PRIOR_WEIGHT = 2
+from specgui.events import Origin
+
+CONFIDENCE_STEPS = (0.03, 0.08, 0.16, 0.3, 0.5, 0.65, 0.8, 0.92, 0.98)  # between one kind and the next
+SUPPORT_STEPS = (-0.65, -0.4, 0.01, 0.4, 0.65)
+PRIOR_WEIGHT = 2  # in accepted guesses: how much record it takes to outweigh the prior
 MEMORY = 0.99
+
+Kind = tuple[Origin, int, int | None]
 
 
 class Evidence(NamedTuple):
-    kind: tuple[int, int, int]
+    kind: Kind
     prior: float
 
 
-def weigh(confidence: float | None, match_length: int, rank: int | None, rivals: int) -> Evidence:
+def weigh(origin: Origin, confidence: float, support: float | None = 0) -> Evidence:
     """Sum up what speaks for a guess.
 
-    `confidence` is the draft model's: 0 if it chose others, None if it was not asked. `rank` is the
-    guess's place among lookup's `rivals` followers of a match, or None if it is not one of them.
+    `support` is a weaker drafter's confidence in the same token, or minus that in another. It is None if a stronger
+    drafter passed this token over. The weaker voice is squared, since the stronger has seen the same text.
     """
-    length = bisect(LENGTH_STEPS, match_length)
-    from_lookup = 0 if rank is None else LOOKUP_PRIORS[length] / rivals / (1 + rank)
-    agreement = -1 if rank is None else rank + (rivals > 1)
-    if confidence is None:
-        return Evidence((UNASKED, length, agreement), from_lookup)
-    if not confidence:
-        return Evidence((PASSED_OVER, length, agreement), from_lookup**2 / 2)
-    if rank is None:
-        prior = 0.9 * confidence * (1 - LOOKUP_PRIORS[length] ** 2 / 2)
-    else:
-        prior = 1 - (1 - 0.9 * confidence) * (1 - from_lookup**2)
-    return Evidence((bisect(CONFIDENCE_STEPS, confidence), length // 3, min(agreement, 0)), prior)
+    level = bisect(CONFIDENCE_STEPS, confidence)
+    if support is None:
+        return Evidence((origin, level, None), confidence**2 / 2)
+    prior = 1 - (1 - confidence) * (1 - support**2) if support > 0 else confidence * (1 - support**2 / 2)
+    return Evidence((origin, level, bisect(SUPPORT_STEPS, support)), prior)
 
 
 class Odds:
     """Scales each kind's prior by its recent record. It remembers kinds, never tokens."""
 
     def __init__(self) -> None:
-        self._records: dict[tuple[int, int, int], tuple[float, float]] = {}
+        self._records: dict[Kind, tuple[float, float]] = {}
 
     def of(self, evidence: Evidence) -> float:
         accepted, expected = self._records.get(evidence.kind, (0, 0))
         return min(0.99, evidence.prior * (accepted + PRIOR_WEIGHT) / (expected + PRIOR_WEIGHT))
+
+    def chance_of(self, origin: Origin, confidence: float) -> float:
+        return self.of(weigh(origin, confidence))
 
     def learn(self, evidence: Evidence, was_right: bool) -> None:
         accepted, expected = self._records.get(evidence.kind, (0, 0))

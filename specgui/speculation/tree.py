@@ -1,30 +1,25 @@
-"""Draft trees: the draft model's guesses and lookup's, merged and taken in order of promise."""
+"""Draft trees: every drafter's guesses, merged and taken in order of promise."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from specgui.backends.base import Guess
 from specgui.events import Origin
-from specgui.speculation.lookup import Lookup, Match
+from specgui.speculation.drafter import Guesses, Path
 from specgui.speculation.odds import Evidence, Odds, weigh
 
 ROOT = -1
-LOOKUP_BRANCHES = 2
 
 
 @dataclass
 class Node:
     parent: int
     token: int  # negative while it is a placeholder for a token on the device
+    path: Path  # as it was guessed, with this token at its end
     origin: Origin
     evidence: Evidence
-    value: float  # the chance that the whole path to here is accepted
-    depth: int
-    guess: int | None  # its place among the draft model's guesses
-    drawn_with: Mapping[int, float] | None = None
-    draft_slot: int | None = None
+    drawn_with: Mapping[int, float] | None
+    value: float = 0  # the chance that the whole path is accepted
 
 
 @dataclass
@@ -50,15 +45,12 @@ class Tree:
 class Grower:
     """Grows one tree best first, so that every prefix of its nodes is the best tree of that size."""
 
-    def __init__(self, guesses: Sequence[Guess], lookup: Lookup | None, odds: Odds, depth: int) -> None:
+    def __init__(self, sources: Mapping[Origin, Guesses], odds: Odds, depth: int) -> None:
+        """`sources` go from the weakest drafter to the strongest."""
         self.tree = Tree()
-        self._lookup, self._odds, self._depth = lookup, odds, depth
-        self._guesses: defaultdict[int | None, list[tuple[int, Guess]]] = defaultdict(list)
-        for index, guess in enumerate(guesses):
-            self._guesses[guess.parent].append((index, guess))
-        self._matches = {ROOT: lookup.ending() if lookup else Match(0, 0)}
+        self._sources, self._odds, self._depth = sources, odds, depth
         self._waiting: list[tuple[float, int, int]] = []
-        self._weigh_children(ROOT, ROOT, 1, 0)
+        self._weigh_children(ROOT, (), 1)
 
     @property
     def next_value(self) -> float:
@@ -66,29 +58,28 @@ class Grower:
 
     def grow(self) -> None:
         _, parent, place = heapq.heappop(self._waiting)
-        node, index = self.tree.weighed[parent][place], len(self.tree.nodes)
-        self.tree.nodes.append(node)
-        self._matches[index] = self._lookup.after(self._matches[parent], node.token) if self._lookup else Match(0, 0)
-        self._weigh_children(index, node.guess, node.value, node.depth)
+        self.tree.nodes.append(node := self.tree.weighed[parent][place])
+        self._weigh_children(len(self.tree.nodes) - 1, node.path, node.value)
 
-    def _weigh_children(self, parent: int, parent_guess: int | None, value: float, depth: int) -> None:
-        if depth >= self._depth:
+    def _weigh_children(self, parent: int, path: Path, value: float) -> None:
+        if len(path) >= self._depth:
             return
-        match, guesses = self._matches[parent], self._guesses[parent_guess]
-        followers = self._lookup.followers(match, LOOKUP_BRANCHES) if self._lookup else []
-        ranks = {token: rank for rank, token in enumerate(followers)}
-        children = []
-        for index, guess in guesses:
-            evidence = weigh(guess.confidence, match.length, ranks.pop(guess.token, None), len(followers))
-            node = Node(parent, guess.token, "draft", evidence, 0, depth + 1, index, guess.drawn_with, guess.slot)
-            children.append(node)
-        asked = bool(guesses) and guesses[0][1].token >= 0
-        for token, rank in ranks.items():
-            evidence = weigh(0 if asked else None, match.length, rank, len(followers))
-            children.append(Node(parent, token, "lookup", evidence, 0, depth + 1, None))
-        chances = [self._odds.of(child.evidence) for child in children]
+        children: dict[int, Node] = {}
+        weaker: dict[int, float] = {}  # the confidence of the drafters so far, by token
+        for origin, guesses_after in self._sources.items():
+            guesses, rival = guesses_after(path), max(weaker.values(), default=0)
+            if guesses and guesses[0].token < 0:  # a placeholder cannot be compared
+                rival = 0
+            elif guesses:
+                for token, child in children.items():
+                    child.evidence = weigh(child.origin, weaker[token], None)
+            for token, confidence, drawn_with in guesses:
+                evidence = weigh(origin, confidence, weaker.get(token, -rival))
+                children[token] = Node(parent, token, (*path, token), origin, evidence, drawn_with)
+                weaker[token] = confidence
+        siblings = self.tree.weighed[parent] = list(children.values())
+        chances = [self._odds.of(child.evidence) for child in siblings]
         share = value / max(1, sum(chances))
-        for place, (child, chance) in enumerate(zip(children, chances, strict=True)):
+        for place, (child, chance) in enumerate(zip(siblings, chances, strict=True)):
             child.value = chance * share
             heapq.heappush(self._waiting, (-child.value, parent, place))
-        self.tree.weighed[parent] = children

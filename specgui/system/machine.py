@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 import sys
 from pathlib import Path
 
@@ -48,6 +50,14 @@ def default_threads(root: Path = CGROUP) -> int:
     # A Space sees its host's cores, and is told its own share in CPU_CORES.
     granted = os.environ.get("CPU_CORES", "")
     return max(1, int(min(physical_cores(), cpu_quota(root), int(granted) if granted.isdecimal() else math.inf)))
+
+
+def processor() -> str:
+    """Enough to tell one kind from another, where machines share a cache folder."""
+    if sys.platform != "linux":
+        return platform.processor()
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    return " ".join(re.findall(r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", first, re.MULTILINE))
 
 
 def available_memory(root: Path = CGROUP) -> int:

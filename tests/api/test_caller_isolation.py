@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 from servers import OWNER, PUBLIC, api_server, basic, call, hosting, mock_server, serving
-from support import answers, ask, assert_all_slots_free, engine_of, eventually, user
+from support import answers, ask, assert_all_slots_free, draft_model_of, engine_of, eventually, user
 
 import specgui
 from specgui import Settings
@@ -44,7 +44,7 @@ def test_cached_tokens_are_reused_only_within_one_caller(tiny, tiny_draft):
         for name, caller in CALLERS.items():
             assert cached(url, *caller) == 0 < cached(url, *caller), name
         assert cached(url, {}, {}) == cached(url, {}, {}) == 0
-        draft_roots = {key[0] for key in engine_of(generator).speculator.model.pool._published if type(key[0]) is tuple}
+        draft_roots = {key[0] for key in draft_model_of(generator).pool._published if type(key[0]) is tuple}
         assert len(draft_roots) == len(CALLERS) + 2
 
 

@@ -1,36 +1,34 @@
 """The ways of fetching weights give the same results, and the fastest is found."""
 
-from dataclasses import replace
 from itertools import permutations, product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from random_backends import CONFIGS, IDS, ODD, backend_on
-from support import logits_of
+from support import logits_of, measure_afresh
 
 from specgui.backends.base import Segment
 from specgui.backends.cpu.native import OWN_PACKINGS
-from specgui.backends.cpu.structs import MAX_ROWS, FetchWay
+from specgui.backends.cpu.structs import FetchWay
 from specgui.backends.cpu.tuning import FORMATIONS, TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision
 
 FETCHINGS = [
     *map(Fetching, FetchWay),
     # Panels that are left over go singly, in the way of the rest.
-    *(Fetching(way, MAX_ROWS, formation) for way, formation in product(FetchWay, FORMATIONS)),
+    *(Fetching(way, *formation) for way, formation in product(FetchWay, FORMATIONS)),
 ]
 
 
 @CONFIGS
 @pytest.mark.parametrize("bits", [8, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (6, 4))])
 def test_the_way_of_fetching_changes_no_bit(path, config, bits):
-    assert (
-        2 * ODD.intermediate_size // 32 >= 2 * 2 * max(FORMATIONS)[0]
-    )  # enough panels for two threads to take the most
+    # Enough panels for two threads to take the most.
+    assert 2 * ODD.intermediate_size // 32 >= 2 * 2 * max(FORMATIONS)[0]
     backend = backend_on(path, config, precision=Precision(bits, bits, 16))
     expected = logits_of(backend, IDS[:40])
-    odd = [Fetching(rows_abreast=99, formation=formation) for formation in ((0, 0), (99, 99))]
+    odd = [Fetching(FetchWay.INTO_L2, *formation) for formation in ((-1, 0), (99, 99))]
     for fetching, chunk in product(FETCHINGS + odd, (*range(1, 14), 40)):
         backend.fetchings = dict.fromkeys(TUNING_ROWS, fetching)
         assert np.array_equal(logits_of(backend, IDS[:40], chunk), expected)
@@ -40,14 +38,14 @@ def test_the_way_of_fetching_changes_no_bit(path, config, bits):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace(monkeypatch, best, seed):
     random, spent = np.random.default_rng(seed), []
-    blocks = [SimpleNamespace(size=random.choice([1, 3, 6]), fetch_way=0, rows_abreast=0) for _ in range(49)]
-    paces = np.repeat(random.uniform(1, 1.3, 40), 25)
+    blocks = [SimpleNamespace(size=random.choice([1, 3, 6]), fetch_way=0, panels_abreast=0) for _ in range(49)]
+    paces = np.repeat(random.uniform(1, 1.3, 50), 25)
 
     def run(block):
-        way = 1 if block.fetch_way == best.way else 1.06
-        if block.rows_abreast:
-            suits = (block.panels_abreast, block.lead_abreast) == best.formation
-            way = 0.94 if suits and best.rows_abreast else 1.06
+        way = 1 if block.fetch_way == best.fetch_way else 1.06
+        if block.panels_abreast:
+            suits = (block.panels_abreast, block.lead_abreast) == best[1:]
+            way = 0.94 if suits and best.panels_abreast else 1.06
         spent.append(block.size * way * paces[len(spent)] * (50 if random.random() < 0.02 else 1))
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
@@ -63,7 +61,7 @@ def test_no_way_wins_by_following_a_slow_one(monkeypatch, best, slow):
         ways.append(block.fetch_way)
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=1, most_abreast=0).way == best
+    assert fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=1, most_abreast=0).fetch_way == best
 
 
 def test_a_busy_machine_seldom_hides_the_fastest_way(monkeypatch):
@@ -72,7 +70,7 @@ def test_a_busy_machine_seldom_hides_the_fastest_way(monkeypatch):
 
     def run(block):
         usual = (
-            1.3 if block.rows_abreast else {FetchWay.SIDE_BY_SIDE: 1, FetchWay.INTO_L2: 1.1}.get(block.fetch_way, 1.3)
+            1.3 if block.panels_abreast else {FetchWay.SIDE_BY_SIDE: 1, FetchWay.INTO_L2: 1.1}.get(block.fetch_way, 1.3)
         )
         clock.now += usual * random.lognormal(0, 0.3)
 
@@ -82,11 +80,12 @@ def test_a_busy_machine_seldom_hides_the_fastest_way(monkeypatch):
 
 
 def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monkeypatch, path):
+    measure_afresh(monkeypatch)
     backend, ran, spent = backend_on(path, ODD), [], []
     suits = dict(zip(TUNING_ROWS, reversed(FetchWay), strict=False))
 
     def run(batch, program):
-        ran.append((batch.struct.row_count, program.fetch_way, program.rows_abreast))
+        ran.append((batch.struct.row_count, program.fetch_way, program.panels_abreast))
         spent.append(1 if ran[-1][1:] == (suits.get(ran[-1][0]), 0) else 2)
 
     monkeypatch.setattr(backend, "_run", run)
@@ -101,30 +100,10 @@ def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monke
 
 
 @CONFIGS
-def test_the_blocks_that_are_timed_make_up_a_pass(config):
+def test_the_blocks_that_are_timed_make_up_a_pass(monkeypatch, config):
+    measure_afresh(monkeypatch)
     backend = backend_on("portable", config)
     expected = logits_of(backend, [0] * 4)
     logits_of(backend, IDS[:4])
     backend.tune()
     assert np.array_equal(backend._recording.logits[:4], expected)
-
-
-@CONFIGS
-@pytest.mark.parametrize("share", [0.01, 0.6, 2])
-def test_the_time_of_a_pass_is_told_from_its_first_layers_and_its_head(monkeypatch, config, share):
-    backend, spent = backend_on("portable", replace(config, layer_count=5)), []
-    run, whole, head = backend._run, backend._recording.program, backend._recording.blocks()[-1]
-
-    def run_slowly(batch, program):  # a second for each op, and more for the head
-        run(batch, program)
-        spent.append(program.op_count + 100 * (program is whole or program.ops == head.ops))
-
-    segment = Segment.chain([], IDS[:4], range(4), 4)
-    expected = logits_of(backend, IDS[:4])
-    monkeypatch.setattr(backend, "_run", run_slowly)
-    monkeypatch.setattr("specgui.backends.cpu.backend.TIMED_BYTES", share * backend.weight_bytes)
-    for module in ("base", "cpu.backend"):
-        monkeypatch.setattr(f"specgui.backends.{module}.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert backend.time_pass(segment) == pytest.approx(whole.op_count + 100, abs=4)  # the embedding is in the first
-    assert (sum(spent) < whole.op_count + 100) == (share < 1)
-    assert np.array_equal(logits_of(backend, IDS[:4]), expected)

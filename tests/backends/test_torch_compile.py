@@ -9,16 +9,30 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import ROOT, answers, ask, backend_for, engine_of, logits_of, specgui_command, user
+from support import (
+    ROOT,
+    answers,
+    ask,
+    backend_for,
+    draft_model_of,
+    draft_of,
+    drafter_on,
+    engine_of,
+    logits_of,
+    specgui_command,
+    user,
+)
 from torch._dynamo.utils import counters
 
 import specgui
 from specgui import Settings, SpecguiError
-from specgui.backends.base import Capacity, DraftRequest, Effort, Segment
+from specgui.backends.base import Capacity, Segment
 from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.network import Network, empty_cache
 from specgui.model.stored import recognise
 from specgui.sampling.sampler import SamplingParams
+from specgui.speculation.budget import Budget
+from specgui.speculation.torch_drafter import TorchDrafter
 
 FLOAT32 = {"backend": "torch", "dtype": "float32"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -48,16 +62,14 @@ def decode_step(folder, device):
         )
         for _ in range(2)
     )
-    rule = SamplingParams(1, 0, temperature=0.8, top_k=20, top_p=0.9, min_p=0.01)
+    params = SamplingParams(1, 0, temperature=0.8, top_k=20, top_p=0.9, min_p=0.01)
 
     def step():
-        requests = [
-            DraftRequest(Segment.chain([], [5, 6], [at, at + 1], 1), rule, 3, False, np.zeros(320), []) for at in (0, 2)
-        ]
-        proposal = draft.draft(requests, range(10, 30), Effort([0] * 8, 0, 0, 3), 320)
-        guesses = proposal.guesses[0]
-        tree = Segment([], [6, *(g.token for g in guesses)], range(7), [-1, *(g.parent + 1 for g in guesses)], 7, rule)
-        return target.launch([tree], proposal.held)
+        drafts = [draft_of([5, 6], params, 3, slot, bias=np.zeros(320)) for slot in (0, 2)]
+        _, held = drafter_on(TorchDrafter, draft).grow(drafts, range(10, 30), Budget([0] * 8, 0))
+        paths = [(), *((*path, guess.token) for path, guesses in drafts[0].guesses.items() for guess in guesses)]
+        tokens, parents = [6, *(path[-1] for path in paths[1:])], [-1, *(paths.index(path[:-1]) for path in paths[1:])]
+        return target.launch([Segment([], tokens, range(7), parents, 7, params)], held)
 
     return step
 
@@ -129,7 +141,7 @@ def test_compiled_chats_match_eager_and_never_recompile(tiny, tiny_draft, device
 
     with specgui.load(tiny, compile=False, **options) as eager:
         expected = [replies(eager, request) for request in requests]
-    for backend in (engine_of(compiled).target, engine_of(compiled).draft):
+    for backend in (engine_of(compiled).target, draft_model_of(compiled).backend):
         backend._network = None  # so that no pass can fall back to eager
     with compiled, ThreadPoolExecutor(3) as threads:
         assert [threads.submit(replies, compiled, request).result() for request in requests] == expected

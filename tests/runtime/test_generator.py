@@ -11,7 +11,7 @@ import pytest
 import torch
 from mixes import random_settings
 from scipy import stats
-from support import answers, ask, assert_all_slots_free, engine_of, user
+from support import answers, ask, assert_all_slots_free, draft_model_of, engine_of, user
 from tiny_models import END, SMOLLM, oracle, save_perturbed
 
 import specgui
@@ -110,8 +110,8 @@ def test_a_new_turn_computes_only_what_the_cache_lacks(either):
 
 
 def test_a_long_prompt_reports_progress_and_the_draft_waits_for_the_first_token(generator, monkeypatch):
-    monkeypatch.setattr(engine_of(generator).draft, "forward", None)
-    monkeypatch.setattr(engine_of(generator).draft, "draft", None)
+    monkeypatch.setattr(draft_model_of(generator).backend, "forward", None)
+    monkeypatch.setattr(draft_model_of(generator), "grow", None)
     events = list(generator.chat(user("x" * 100), Settings(max_tokens=1, cache_prompt=False, **GUESSING)))
     assert [event.computed for event in events if isinstance(event, Progress)] == [24, 48, 72, 96]
     assert [type(event) for event in events[-2:]] == [Text, Finished]
@@ -319,7 +319,7 @@ def test_a_rolled_window_keeps_the_system_prompt_and_recomputes_the_rest(tiny):
 @pytest.mark.parametrize("kind", ["shorter context", "larger vocabulary", "smaller vocabulary"])
 def test_a_draft_that_differs_at_the_edges(tiny, tmp_path, kind, backend):
     def padded(name, weight):
-        return torch.cat([weight, 2 * weight[:40]]) if len(weight) == 320 else weight
+        return torch.cat([weight, 1.1 * weight[:40]]) if len(weight) == 320 else weight
 
     other = (
         save_perturbed(tiny, tmp_path, max_position_embeddings=32)
@@ -330,9 +330,8 @@ def test_a_draft_that_differs_at_the_edges(tiny, tmp_path, kind, backend):
     with specgui.load(target, draft=draft, context=128, **backend) as generator:
         shared = {"max_tokens": 150, "ban_eos_token": True, "truncation": "auto"}
         fast = ask(generator, speculation="draft", draft_tokens=5, **shared)
-        assert (
-            fast.ids == ask(generator, speculation="off", **shared).ids and len(fast.ids) == 150 and fast.stats.accepted
-        )
+        assert fast.ids == ask(generator, speculation="off", **shared).ids and len(fast.ids) == 150
+        assert fast.stats.accepted > 10 and (max(fast.ids) >= 320) == (kind == "smaller vocabulary")
 
 
 @pytest.mark.parametrize(
@@ -360,7 +359,9 @@ def test_out_of_memory_in_a_reply_frees_everything_and_keeps_serving(either, mon
         raise failure
 
     with monkeypatch.context() as patch:
-        patch.setattr(getattr(engine_of(either), where), "forward" if where == "target" else "draft", fail)
+        patch.setattr(
+            *(engine_of(either).target, "forward") if where == "target" else (draft_model_of(either), "grow"), fail
+        )
         with pytest.raises(SpecguiError, match="Out of memory. Lower --context"):
             ask(either, **GUESSING)
     assert_all_slots_free(either)

@@ -184,7 +184,7 @@ def test_the_device_draws_what_the_host_draws():
     choices = {"temperature": [0, 0.5, 1.3], "top_k": [0, 1, 20], "top_p": [0, 0.7, 1], "min_p": [0, 0.1, 1]}
     samplers = [sampler_for(200, seed=seed, **{k: chance.choice(v) for k, v in choices.items()}) for seed in range(300)]
     expected = [acceptance.decide(sampler, row.numpy(), {})[0] for sampler, row in zip(samplers, logits, strict=True)]
-    assert on_device.draw(logits, [sampler.rule() for sampler in samplers]).tolist() == expected
+    assert on_device.draw(logits, [sampler.params() for sampler in samplers]).tolist() == expected
 
 
 def test_the_noise_is_splitmix64():

@@ -4,14 +4,25 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support import IDS, ask, assert_all_slots_free, backend_for, engine_of, logits_of
+from support import (
+    IDS,
+    ask,
+    assert_all_slots_free,
+    backend_for,
+    draft_model_of,
+    draft_of,
+    drafter_on,
+    logits_of,
+)
 
-from specgui.backends.base import DraftRequest, Effort, Segment
-from specgui.backends.cpu import backend as cpu
+from specgui.backends.base import Segment
 from specgui.backends.cpu.structs import PRECEDENTS
 from specgui.runtime.loading import Loader
 from specgui.sampling.sampler import SamplingParams
 from specgui.settings import ModelOptions
+from specgui.speculation import cpu_drafter
+from specgui.speculation.budget import Budget
+from specgui.speculation.cpu_drafter import CpuDrafter, Precedents
 from specgui.system.progress import report_nothing
 
 PROMPT = IDS[:12]
@@ -24,9 +35,10 @@ def draft(tiny_draft):
 
 
 def first_guess(draft, precedents, unread=(), vocabulary=320):
-    opening = Segment.chain([], PROMPT, range(len(PROMPT)), 1)
-    request = DraftRequest(opening, SamplingParams(0, 0), 1, False, None, PROMPT, precedents, unread)
-    return draft.draft([request], range(100, 164), Effort([0] * 8, 0, 0, 1), vocabulary).guesses[0][0].token
+    drafter, request = drafter_on(CpuDrafter, draft), draft_of(PROMPT, SamplingParams(0, 0), 1)
+    drafter.vocabulary, drafter.precedents[request.lane], precedents.unread = vocabulary, precedents, list(unread)
+    drafter.grow([request], range(100, 164), Budget([0] * 8, 0))
+    return request.after(())[0].token
 
 
 def preferring(logits, rank):
@@ -39,7 +51,7 @@ def preferring(logits, rank):
 @pytest.mark.parametrize("vocabulary", [320, 301])
 @pytest.mark.parametrize("was_read", [True, False])
 def test_in_a_like_place_the_draft_leans_as_the_target_did(draft, was_read, vocabulary):
-    logits, precedents = logits_of(draft, PROMPT)[-1][:vocabulary], draft.new_precedents(vocabulary)
+    logits, precedents = logits_of(draft, PROMPT)[-1][:vocabulary], Precedents(draft.kernels.library, vocabulary)
     wanted, target = preferring(logits, 4)
     assert first_guess(draft, precedents, vocabulary=vocabulary) == logits.argmax() != wanted
     precedents.note(target, -1 if was_read else 50, len(PROMPT) - 1, was_read)
@@ -51,7 +63,7 @@ def test_a_near_precedent_outweighs_a_distant_or_unlike_one(draft):
     logits = logits_of(draft, PROMPT)[-1]
     (wanted, near), (_, other) = preferring(logits, 4), preferring(logits, 1)
     for token, position in (PROMPT[-1], 200), (PROMPT[0], len(PROMPT) - 1):
-        precedents = draft.new_precedents(320)
+        precedents = Precedents(draft.kernels.library, 320)
         precedents.note(near, 50, len(PROMPT) - 1, was_read=False)
         precedents.note(other, 51, position, was_read=False)
         unread = [Segment.chain(range(len(PROMPT) - 1), [t], [s], 1) for t, s in ((PROMPT[-1], 50), (token, 51))]
@@ -59,7 +71,7 @@ def test_a_near_precedent_outweighs_a_distant_or_unlike_one(draft):
 
 
 def test_a_precedent_counts_only_with_both_sides_and_only_for_a_while(draft):
-    logits, precedents = logits_of(draft, PROMPT)[-1], draft.new_precedents(320)
+    logits, precedents = logits_of(draft, PROMPT)[-1], Precedents(draft.kernels.library, 320)
     wanted, target = preferring(logits, 4)
     precedents.note(target, 50, len(PROMPT) - 1, was_read=False)
     assert first_guess(draft, precedents) != wanted
@@ -69,8 +81,8 @@ def test_a_precedent_counts_only_with_both_sides_and_only_for_a_while(draft):
 
 
 def test_a_short_head_notes_each_logit_under_its_own_token(draft, monkeypatch):
-    monkeypatch.setattr(cpu, "COMMON_TOKENS", 0)
-    logits, precedents = logits_of(draft, PROMPT)[-1], draft.new_precedents(320)
+    monkeypatch.setattr(cpu_drafter, "COMMON_TOKENS", 0)
+    logits, precedents = logits_of(draft, PROMPT)[-1], Precedents(draft.kernels.library, 320)
     is_listed = np.isin(np.arange(320) // 32, np.array(PROMPT) // 32)
     assert not is_listed[: np.flatnonzero(is_listed)[-1]].all()
     wanted, target = preferring(np.where(is_listed, logits, -99), 4)
@@ -81,7 +93,7 @@ def test_a_short_head_notes_each_logit_under_its_own_token(draft, monkeypatch):
 
 @pytest.mark.parametrize("damage", [np.nan, np.inf, -np.inf])
 def test_damaged_logits_leave_the_draft_able_to_guess(draft, damage):
-    precedents = draft.new_precedents(320)
+    precedents = Precedents(draft.kernels.library, 320)
     for damaged in (slice(5, 6), slice(None)):
         first_guess(draft, precedents)
         logits = np.zeros(320, np.float32)
@@ -92,31 +104,31 @@ def test_damaged_logits_leave_the_draft_able_to_guess(draft, damage):
 
 def test_sizes_out_of_range_never_reach_the_precedents(draft):
     with pytest.raises(ValueError, match="cover the vocabulary"):
-        draft.new_precedents(320).note(np.zeros(319, np.float32), -1, 0, was_read=False)
+        Precedents(draft.kernels.library, 320).note(np.zeros(319, np.float32), -1, 0, was_read=False)
     for kept, guessed in (64, 320), (352, 352):
         with pytest.raises(ValueError, match="out of range"):
-            first_guess(draft, draft.new_precedents(kept), vocabulary=guessed)
+            first_guess(draft, Precedents(draft.kernels.library, kept), vocabulary=guessed)
 
 
 def watch(generator, monkeypatch, look):
-    draft = engine_of(generator).draft
-    real = draft.draft
+    drafter = draft_model_of(generator)
+    real = drafter.grow
 
-    def watched(requests, *rest):
-        proposal = real(requests, *rest)
-        look(requests[0], draft)
-        return proposal
+    def watched(drafts, *rest):
+        grown = real(drafts, *rest)
+        look(drafts[0], drafter)
+        return grown
 
-    monkeypatch.setattr(draft, "draft", watched)
+    monkeypatch.setattr(drafter, "grow", watched)
 
 
 @pytest.mark.parametrize("acceptance", ["match", "rejection"])
 def test_kept_guesses_hold_what_reading_the_reply_afresh_would_give(generator, tiny_draft, monkeypatch, acceptance):
     sizes, faults = [], []
 
-    def look(request, backend):
-        slots, tokens = [*request.opening.context, *request.opening.slots], list(request.conversation)
-        actual = backend.forward([Segment.chain(slots[:-1], tokens[-1:], slots[-1:], 1)]).logits(0)
+    def look(request, drafter):
+        slots, tokens = [*request.opening.context, *request.opening.slots], list(request.lane.tokens)
+        actual = drafter.backend.forward([Segment.chain(slots[:-1], tokens[-1:], slots[-1:], 1)]).logits(0)
         faults.append(not np.array_equal(actual, logits_of(afresh, tokens)[-1]))
         sizes.append((len(tokens), len(request.opening.tokens)))
 
@@ -131,8 +143,12 @@ def test_kept_guesses_hold_what_reading_the_reply_afresh_would_give(generator, t
 def test_the_draft_gets_precedents_unless_they_would_shift_the_distribution(
     generator, monkeypatch, acceptance, is_corrected
 ):
-    requests = []
-    watch(generator, monkeypatch, lambda request, _: requests.append(request))
+    seen = []
+
+    def look(request, drafter):
+        precedents = drafter.precedents.get(request.lane)
+        seen.append(precedents and len(precedents.unread))
+
+    watch(generator, monkeypatch, look)
     ask(generator, acceptance=acceptance, temperature=1, **CHAT)
-    assert {request.precedents is not None for request in requests} == {is_corrected}
-    assert any(request.unread for request in requests) == is_corrected
+    assert {unread is not None for unread in seen} == {any(seen)} == {is_corrected}

@@ -1,17 +1,20 @@
 """Draft sizing, on a simulated clock: passes cost what the test says, so nothing here is timed."""
 
+import os
 import random
 import time
 
 import pytest
-from support import ask, engine_of
+from support import ask, draft_model_of, engine_of, measure_afresh
 from tiny_models import save_llama
 
 import specgui
 from specgui.backends.cpu.backend import CpuBackend
-from specgui.speculation import costs
-from specgui.speculation.draft_model import Account
-from specgui.speculation.lookup import Lookup
+from specgui.speculation import costs, draft_model
+from specgui.speculation.budget import Account
+from specgui.speculation.choice import speculator_for
+from specgui.speculation.lookup import SuffixAutomaton
+from specgui.system import machine, measurements
 from specgui.system.progress import MEASURING
 
 LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_penalty": 1.5}
@@ -20,6 +23,8 @@ LONG = {"max_tokens": 400, "ban_eos_token": True, "temperature": 0, "repetition_
 @pytest.fixture
 def on_machine(monkeypatch, tiny):
     clock, loaded = [0.0], []
+    measure_afresh(monkeypatch)
+    monkeypatch.setattr(costs, "MEASURING_SECONDS", 1)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
     def charge(backend, name, cost):
@@ -34,15 +39,15 @@ def on_machine(monkeypatch, tiny):
 
     def load(draft, free_rows, draft_step, draft_row=0, **options):
         """A pass costs 1 up to `free_rows`, and in proportion past that."""
-        clock[0] += 1
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(costs, "_time_pass", lambda *_: 1)
+            patch.setattr(costs, "_measure", lambda *_: ([1] * 65, 0, 0))
             generator = specgui.load(tiny, draft=draft, backend="cpu", **options)
-        engine = engine_of(generator)
+        engine, backend = engine_of(generator), draft_model_of(generator).backend
+        engine.target.slot_bytes = backend.slot_bytes = 0  # keys are free here
         charge(engine.target, "forward", lambda segments, _: max(1, sum(len(s.tokens) for s in segments) / free_rows))
-        charge(engine.draft, "forward", lambda segments, _: draft_step + draft_row * len(segments[0].tokens))
-        charge(engine.draft, "draft", lambda _, proposal: proposal.steps * draft_step)
-        engine.__init__(engine.target, engine.draft)
+        charge(backend, "forward", lambda segments, _: draft_step + draft_row * len(segments[0].tokens))
+        engine.speculator = speculator_for(engine.target, backend)
+        charge(draft_model_of(generator), "grow", lambda _, grown: grown[0] * draft_step)
         loaded.append(generator)
         return generator
 
@@ -78,18 +83,7 @@ def test_trees_shrink_when_rows_become_dearer_after_loading(on_machine, tiny_dra
     assert actual > max(1, 0.8 * best)
 
 
-@pytest.mark.parametrize("wanted", [4, 8, 16, 32])
-def test_trying_a_smaller_pass_does_not_become_a_habit(wanted):
-    truth = {rows: max(1, rows / 4) for rows in costs.SIZES}
-    tracked, taken = costs.PassCosts(truth), []
-    for _ in range(400):
-        taken.append(wanted // 2 if tracked.may_be_much_cheaper(wanted // 2, wanted) else wanted)
-        tracked.observe(taken[-1], 0, truth[taken[-1]])
-    assert taken.count(wanted) > 0.9 * len(taken)
-
-
 def test_plain_replies_in_between_do_not_lead_to_dear_experiments(on_machine, tiny_draft):
-    """Passes of one row say nothing of larger ones, so doubt about those grows."""
     steady, interrupted = (on_machine(tiny_draft, 8, 0.02) for _ in range(2))
     sizes = {steady: [], interrupted: []}
     for number in range(6):
@@ -101,13 +95,13 @@ def test_plain_replies_in_between_do_not_lead_to_dear_experiments(on_machine, ti
 
 def test_a_stall_while_the_draft_was_measured_is_not_believed_for_long(on_machine, tiny_draft):
     calm, stalled, slow = (on_machine(tiny_draft, 8, step) for step in (0.05, 0.05, 0.4))
-    engine_of(stalled).speculator.model._costs = engine_of(slow).speculator.model._costs
+    draft_model_of(stalled).costs = draft_model_of(slow).costs
     expected, actual = (ask(generator, **LONG).stats.tokens_per_second for generator in (calm, stalled))
     assert actual > 0.93 * expected
 
 
 def test_a_spell_of_stalls_leaves_the_sizes_as_they_were():
-    truth, chance = {rows: max(1, rows / 8) for rows in costs.SIZES}, random.Random(0)
+    truth, chance = [max(1, rows / 8) for rows in range(65)], random.Random(0)
     tracked = costs.PassCosts(truth)
     for step in range(150):
         rows, is_stalled = chance.choice([4, 6, 8, 10]), 100 <= step < 130
@@ -129,20 +123,20 @@ def test_a_draft_that_does_not_pay_backs_off_says_so_and_is_tried_again(
     assert "backed off" in first.end.notices[-1] and second.stats.draft_seconds > 0
 
 
-@pytest.mark.parametrize(("draft_row", "least", "most"), [(0.02, 192, 256), (0.001, 832, 896)])
-def test_a_draft_reads_as_much_of_a_long_prompt_as_is_cheap_and_keeps_it_for_the_next_turn(
-    on_machine, tiny_draft, monkeypatch, draft_row, least, most
+@pytest.mark.parametrize(("draft_row", "max_tokens", "is_read"), [(0.02, 100, True), (0.02, 4, False), (1, 100, False)])
+def test_a_draft_reads_both_ends_of_a_long_prompt_if_the_reply_can_pay_for_that(
+    on_machine, tiny_draft, monkeypatch, draft_row, max_tokens, is_read
 ):
-    generator, views = on_machine(tiny_draft, 8, 0.05, draft_row, context=2048), []
-    model = engine_of(generator).speculator.model
-    catch_up = model.catch_up
-    monkeypatch.setattr(model, "catch_up", lambda lanes: (views.append(lanes[0].pending), catch_up(lanes)))
-    prompt, read = random.Random(0).choices(range(10, 200), k=1510), []
-    for length in (1480, 1510):
-        views.clear()
-        list(generator.complete(prompt[:length], specgui.Settings(max_tokens=4, speculation="draft")))
-        read.append(views[0])
-    assert least <= read[0] <= most and read[1] <= 32
+    generator, read = on_machine(tiny_draft, 8, 0.05, draft_row, context=2048), []
+    drafter = draft_model_of(generator)
+    grow = drafter.grow
+    monkeypatch.setattr(
+        drafter, "grow", lambda drafts, *rest: read.append(list(drafts[0].lane.tokens)) or grow(drafts, *rest)
+    )
+    prompt, view = random.Random(0).sample(range(10, 320), 300), draft_model.VIEW
+    list(generator.complete(prompt, specgui.Settings(max_tokens=max_tokens, ban_eos_token=True, seed=1)))
+    assert bool(read) == is_read
+    assert not read or read[0][:-1] == prompt[:view] + prompt[1 - view :]
 
 
 def test_draft_tokens_fixes_the_size(on_machine, tiny_draft):
@@ -155,7 +149,7 @@ def test_lookup_finds_what_a_search_finds():
         text, guessed, lookup = (
             chance.choices(range(3), k=chance.randint(1, 40)),
             chance.choices(range(4), k=3),
-            Lookup(),
+            SuffixAutomaton(),
         )
         lookup.extend(text)
         match, whole = lookup.ending(), list(text)
@@ -175,3 +169,23 @@ def test_both_models_are_tuned_only_once_the_machine_is_being_measured(tiny, tin
     monkeypatch.setattr(CpuBackend, "tune", lambda self, report: steps.append("tune"))
     specgui.load(tiny, draft=tiny_draft, backend="cpu", on_progress=lambda activity, _: steps.append(activity)).close()
     assert steps.count("tune") == steps[steps.index(MEASURING) :].count("tune") == 2
+
+
+def test_what_was_measured_is_kept_for_the_same_machine_and_model_for_a_while(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(measurements, "cache_folder", lambda: tmp_path)
+
+    def passes_at_load(**options):
+        with pytest.MonkeyPatch.context() as patch:
+            passes, run = [], CpuBackend._run
+            patch.setattr(CpuBackend, "_run", lambda *given: passes.append(run(*given)))
+            with specgui.load(tiny, backend="cpu", **options) as generator:
+                return len(passes), engine_of(generator).target.fetchings
+
+    count, fetchings = passes_at_load()
+    assert count and passes_at_load() == (0, fetchings)
+    assert passes_at_load(threads=3)[0] and passes_at_load(quantize="int4")[0]
+    for damage in (lambda file: file.write_text("[["), lambda file: os.utime(file, (0, 0))):
+        list(map(damage, tmp_path.glob("measured/*.json")))
+        assert passes_at_load()[0] and not passes_at_load()[0]
+    monkeypatch.setattr(machine, "processor", lambda: "another")
+    assert passes_at_load()[0]

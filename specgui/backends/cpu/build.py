@@ -37,7 +37,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sg_pool_close": (None, [c_void_p]),
     "sg_pack": (None, [c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p]),
     "sg_forward": (c_int, [c_void_p] * 3),
-    "sg_draft": (c_int, [c_void_p] * 4),
+    "sg_draft_step": (c_int, [c_void_p] * 5 + [c_int]),
     "sg_note_target": (None, [c_void_p, c_int, c_int, c_int, c_void_p]),
     "sg_most_rows_abreast": (c_int, [c_int]),
     "sg_gumbel": (c_float, [c_uint64, c_int, c_int]),
@@ -83,7 +83,7 @@ def _library_flags() -> list[str]:
     return ["-shared", "-fPIC", *shlex.split(os.environ.get("SPECGUI_CFLAGS", ""))]
 
 
-def _cached_file(path: str) -> Path:
+def library_file(path: str) -> Path:
     made_by = FLAGS, PATHS.get(path), _library_flags(), platform.system(), platform.machine()
     digest = hashlib.sha256(repr(made_by).encode())
     for source in sorted(SOURCES.iterdir()):
@@ -93,7 +93,7 @@ def _cached_file(path: str) -> Path:
 
 
 def _built(path: str) -> ctypes.CDLL:
-    file, extra = _cached_file(path), _library_flags()
+    file, extra = library_file(path), _library_flags()
     try:
         if not file.is_file():
             with replacing(file) as partial:
@@ -120,9 +120,9 @@ def runnable_paths() -> list[str]:
 def is_built(wanted: str) -> bool:
     """Whether `choose_library` should need no compiler."""
     try:
-        if not all(_cached_file(path).is_file() for path in (PROBE, "portable")):
+        if not all(library_file(path).is_file() for path in (PROBE, "portable")):
             return False
-        return _cached_file(runnable_paths()[0] if wanted == "auto" else wanted).is_file()
+        return library_file(runnable_paths()[0] if wanted == "auto" else wanted).is_file()
     except (OSError, KernelsUnavailableError):
         return False
 

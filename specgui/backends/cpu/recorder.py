@@ -27,12 +27,12 @@ def cached_head_bytes(config: ModelConfig, bits: int) -> int:
 class Value:
     """Rows that will exist when the program runs."""
 
-    width: int
+    size: int
     row_bytes: int
 
     @classmethod
-    def floats(cls, width: int) -> "Value":
-        return cls(width, 4 * round_up(width, GROUP))
+    def floats(cls, size: int) -> "Value":
+        return cls(size, 4 * round_up(size, GROUP))
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Recording:
         return self._record(Step(Kind.EMBED, None, out, self._address(weight), format=packing, constant=scale))
 
     def norm(self, x: Value, weight: str) -> Value:
-        out = Value.floats(x.width)
+        out = Value.floats(x.size)
         return self._record(Step(Kind.NORM, x, out, self._address(weight), constant=self._config.norm_epsilon))
 
     def norm_heads(self, qkv: Value, weight: str) -> Value:
@@ -107,7 +107,7 @@ class Recording:
         runs, kind = self._weights[weight][0], Kind.HEAD if weight == head_name(self._config) else Kind.LINEAR
         out = Value.floats(sum(run.weight.shape[0] for run in runs))
         for run in runs:
-            packets = Value(x.width, round_up(x.width, GROUP * structs.STRIP) // GROUP * structs.PACKET_BYTES)
+            packets = Value(x.size, round_up(x.size, GROUP * structs.STRIP) // GROUP * structs.PACKET_BYTES)
             self._record(Step(Kind.QUANTIZE, x, packets, format=run.packing))
             table, rows = self._address(weight, run), run.weight.shape[0]
             self._record(Step(kind, packets, out, table, format=run.packing, first=run.first_row, count=rows))
@@ -117,7 +117,7 @@ class Recording:
         return self._record(Step(Kind.ADD, x, x, self._address(weight)))
 
     def add(self, x: Value, y: Value) -> Value:
-        return self._record(Step(Kind.ADD, x, Value.floats(x.width), other=y))
+        return self._record(Step(Kind.ADD, x, Value.floats(x.size), other=y))
 
     def rotate(self, qkv: Value, rope: int) -> Value:
         return self._record(Step(Kind.ROTATE, qkv, None, self._angles[rope].ctypes.data, count=self._config.rotated))
@@ -130,12 +130,12 @@ class Recording:
         return self._record(Step(Kind.ATTEND, qkv, out, cache, format=bits, count=window, constant=scale, cap=cap))
 
     def gate(self, gate_up: Value) -> Value:
-        return self._record(Step(Kind.GATE, gate_up, Value.floats(gate_up.width // 2), count=self._config.gelu))
+        return self._record(Step(Kind.GATE, gate_up, Value.floats(gate_up.size // 2), count=self._config.gelu))
 
     def mix(self, x: Value, scores: Value, experts: Sequence[Callable[[Value], Value]]) -> Value:
-        total = self._record(Step(Kind.ROUTE, scores, Value.floats(x.width), count=self._config.experts_per_token))
+        total = self._record(Step(Kind.ROUTE, scores, Value.floats(x.size), count=self._config.experts_per_token))
         for index, expert in enumerate(experts):
-            rows = Value.floats(x.width)
+            rows = Value.floats(x.size)
             self._record(Step(Kind.GATHER, x, rows, other=scores, first=index, count=len(experts)))
             self._record(Step(Kind.SCATTER, expert(rows), total, other=scores, first=index, count=len(experts)))
         return total
@@ -144,7 +144,7 @@ class Recording:
         raise NotImplementedError("tensor parallelism runs on the torch back end")
 
     def outputs(self, x: Value) -> Value:
-        return self._record(Step(Kind.SELECT, x, Value.floats(x.width)))
+        return self._record(Step(Kind.SELECT, x, Value.floats(x.size)))
 
     def cap(self, x: Value, limit: float) -> Value:
         return self._record(Step(Kind.CAP, x, cap=limit))
@@ -162,8 +162,8 @@ class Recording:
     def _encode(self, step: Step) -> structs.Op:
         values = (step.source, step.out, step.other)
         source, out, other = (self._buffers[value].ctypes.data if value else None for value in values)
-        inputs, width, _ = (value.width if value else 0 for value in values)
-        numbers = step.kind, step.format, inputs, width, step.first, step.count, step.constant, step.cap
+        inputs, outputs, _ = (value.size if value else 0 for value in values)
+        numbers = step.kind, step.format, inputs, outputs, step.first, step.count, step.constant, step.cap
         return structs.Op(*numbers, source, out, step.table, other)
 
 
@@ -177,10 +177,10 @@ def _assign_buffers(steps: list[Step], rows: int) -> dict[Value, Bytes]:
     free: defaultdict[tuple[int, int], list[Bytes]] = defaultdict(list)
     for index, step in enumerate(steps):
         if step.out and step.out not in buffers:
-            spare = free[step.out.width, step.out.row_bytes]
-            # One more group, because the gate reads whole vectors past an odd width.
+            spare = free[step.out.size, step.out.row_bytes]
+            # One more group, because the gate reads whole vectors past an odd size.
             buffers[step.out] = spare.pop() if spare else allocate(rows * step.out.row_bytes + 4 * GROUP)
         for value in (step.source, step.other):
             if value and last_read[value] == index:
-                free[value.width, value.row_bytes].append(buffers[value])
+                free[value.size, value.row_bytes].append(buffers[value])
     return buffers

@@ -1,10 +1,8 @@
-"""ctypes mirrors of the structs in kernels/, where the fields are explained."""
+"""ctypes mirrors of the structs in kernels/, where the fields are explained. A test holds them to the headers."""
 
 from ctypes import Structure, c_float, c_int32, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
-
-import numpy as np
 
 GROUP = PANEL = 32
 STRIP = 16
@@ -35,7 +33,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class Op(Structure):
     _fields_ = (
-        *_fields(c_int32, "kind format inputs width first count"),
+        *_fields(c_int32, "kind format inputs outputs first count"),
         *_fields(c_float, "constant cap"),
         *_fields(c_void_p, "source out table other"),
     )
@@ -46,7 +44,7 @@ class Program(Structure):
         ("ops", c_void_p),
         *_fields(c_int32, "op_count vocabulary heads kv_heads head_size slot_count context max_rows"),
         *_fields(c_void_p, "seen scores logits"),
-        *_fields(c_int32, "fetch_way rows_abreast panels_abreast lead_abreast"),
+        *_fields(c_int32, "fetch_way panels_abreast lead_abreast"),
     )
 
 
@@ -70,19 +68,24 @@ class Root(Structure):
         ("stream", c_uint64),
         *_fields(c_int32, "position depth top_k chain"),
         *_fields(c_float, "temperature top_p min_p"),
-        *_fields(c_int32, "table_start length token_count unread"),
-        *_fields(c_void_p, "tokens bias precedents"),
+        *_fields(c_int32, "table_start length unread"),
+        *_fields(c_void_p, "bias precedents"),
     )
+
+
+class Node(Structure):
+    _fields_ = (*_fields(c_int32, "root parent token depth slot"), *_fields(c_float, "confidence value"))
+
+
+class Shortlist(Structure):
+    _fields_ = (("tokens", c_int32 * CANDIDATES), ("probabilities", c_float * CANDIDATES))
 
 
 class Growth(Structure):
     _fields_ = (
-        *_fields(c_void_p, "roots spare_slots nodes shortlists prices"),
-        *_fields(c_int32, "root_count spare_count vocabulary budget width"),
-        *_fields(c_float, "step_cost least_hunch softness"),
-        *_fields(c_int32, "node_count steps spares_used"),
+        *_fields(c_void_p, "roots spare_slots nodes shortlists hurdles"),
+        *_fields(c_int32, "root_count spare_count vocabulary hurdle_count most_leaves"),
+        ("step_cost", c_float),
+        *_fields(c_int32, "node_count spares_used leaf_count"),
+        ("leaves", c_int32 * MAX_ROWS),
     )
-
-
-NODE = np.dtype(_fields(np.int32, "root parent token depth slot") + _fields(np.float32, "confidence value"))
-SHORTLIST = np.dtype([("tokens", np.int32, CANDIDATES), ("probabilities", np.float32, CANDIDATES)])

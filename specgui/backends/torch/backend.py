@@ -2,7 +2,6 @@
 
 import logging
 import time
-from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -13,18 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from specgui.backends.base import (
-    FIRST_CHOICE,
-    SECOND_CHOICE,
-    Backend,
-    Capacity,
-    DraftRequest,
-    Effort,
-    Guess,
-    Proposal,
-    Result,
-    Segment,
-)
+from specgui.backends.base import Backend, Capacity, Result, Segment
 from specgui.backends.torch import sampling
 from specgui.backends.torch.batch import DECODE_ROWS, Buckets, HostBatch, Shape, upload
 from specgui.backends.torch.network import Pass
@@ -39,7 +27,6 @@ from specgui.system.progress import Report
 log = logging.getLogger(__name__)
 
 KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION, "math": SDPBackend.MATH}
-SHORTLIST = 32
 
 
 def attention_kernel(name: str) -> AbstractContextManager[object]:
@@ -61,9 +48,9 @@ class TorchBackend(Backend):
         self.config, self.capacity, self.weight_bytes, self.description = config, capacity, weight_bytes, description
         self.slot_bytes, device = sum(layer[0].nbytes for layer in cache), cache[0].device
         # On a CPU the host's samplers are quicker, since they skip the rows that were rejected.
-        self.asynchronous = self.draws_on_device = device.type != "cpu"
+        self.draws_on_device = device.type != "cpu"
         self.device_type = device.type
-        self._network, self._cache, self._device, self._attention = network, cache, device, attention
+        self._network, self._cache, self.device, self._attention = network, cache, device, attention
         self._angles = np.hstack([rope.table(capacity.context, config.rotated) for rope in config.ropes])
         self._buckets: Buckets | None = None
         self._compiled: Pass = network
@@ -80,7 +67,7 @@ class TorchBackend(Backend):
                 for index, shape in enumerate(shapes):
                     report("Compiling", index / len(shapes))
                     # A CUDA graph is recorded on its second run, and replayed from the third.
-                    for _ in range(3 if self._device.type == "cuda" else 1):
+                    for _ in range(3 if self.device.type == "cuda" else 1):
                         self._call(self._compiled, batch, shape, None)
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, CancelledError):
@@ -111,49 +98,30 @@ class TorchBackend(Backend):
     def launch(self, segments: Sequence[Segment], held: Tensor | None) -> tuple[Tensor, list[int], Tensor]:
         """Queue a pass and its draws. Returns logits, the outputs drawn for, and what to read back."""
         batch = HostBatch(segments)
-        logits = self._run(batch, held)
-        rules = _rules_by_output(segments, batch) if self.draws_on_device else {}
+        logits = self.run(batch, held)
+        params = _params_by_output(segments, batch) if self.draws_on_device else {}
         parts = [] if held is None else [held]
-        if rules:
-            rows = logits if len(rules) == len(logits) else logits[upload(np.array(list(rules)), self._device)]
-            parts.insert(0, sampling.draw(rows, list(rules.values())))
+        if params:
+            rows = logits if len(params) == len(logits) else logits[upload(np.array(list(params)), self.device)]
+            parts.insert(0, sampling.draw(rows, list(params.values())))
         # Never empty, so that reading it always waits for the pass, and the engine can time it.
-        return logits, list(rules), torch.cat([*parts, logits.new_zeros(1, dtype=torch.int64)])
+        return logits, list(params), torch.cat([*parts, logits.new_zeros(1, dtype=torch.int64)])
 
-    @torch.no_grad()
-    def draft(
-        self, requests: Sequence[DraftRequest], spare_slots: Sequence[int], effort: Effort, vocabulary: int
-    ) -> Proposal:
-        """A chain for each request, with the runner-up at each depth. Its shape cannot wait on any value."""
-        count, spare = len(requests), iter(spare_slots)
-        depths = [
-            min(r.depth, r.depth if r.chain else effort.likely_depth, 1 + len(spare_slots) // count) for r in requests
+    def run(self, batch: HostBatch, held: Tensor | None) -> Tensor:
+        """Queue a pass. Its logits stay on the device."""
+        shape = self._buckets and self._buckets.around(batch.shape)
+        # An exported model cannot take an empty dimension.
+        plain = batch.shape._replace(outputs=max(1, batch.shape.outputs))
+        return self._call(self._compiled if shape else self._network, batch, shape or plain, held)[
+            : batch.shape.outputs
         ]
-        held = torch.zeros((max(depths), count, 2), dtype=torch.int64, device=self._device)
-        biases = self._biases(requests, vocabulary)
-        segments, shortlists = [request.opening for request in requests], []
-        for step in range(max(depths)):
-            if step:
-                segments = [_following(s, _placeholder(step - 1, i, count), next(spare)) if step < depths[i] else s
-                            for i, s in enumerate(segments)]  # fmt: skip
-            logits = self._run(HostBatch(segments), held.view(-1))[:, :vocabulary]
-            rules = [replace(request.rule, position=request.rule.position + step) for request in requests]
-            held[step], *shortlist = sampling.guess(logits if biases is None else logits + biases, rules, SHORTLIST)
-            shortlists.append(shortlist)
-        guesses = [
-            _drawn_chain(held[:depth, i, 0], [(tokens[i], odds[i]) for tokens, odds in shortlists])
-            if request.chain
-            else _unseen_tree(depth, i, count)
-            for i, (request, depth) in enumerate(zip(requests, depths, strict=True))
-        ]
-        return Proposal(guesses, max(depths), held.view(-1))
 
     def padded_rows(self, rows: int) -> int:
         shape = self._buckets and self._buckets.around(Shape(rows, 1, 1))
         return shape.rows if shape else rows
 
     def peak_memory(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else super().peak_memory()
+        return torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else super().peak_memory()
 
     def close(self) -> None:
         del self._network, self._compiled, self._cache
@@ -163,18 +131,10 @@ class TorchBackend(Backend):
         if buckets and (failure := self.compile(buckets.rows[-1] > DECODE_ROWS, report)):
             log.warning("%s", failure)
 
-    def _run(self, batch: HostBatch, held: Tensor | None) -> Tensor:
-        shape = self._buckets and self._buckets.around(batch.shape)
-        # An exported model cannot take an empty dimension.
-        plain = batch.shape._replace(outputs=max(1, batch.shape.outputs))
-        return self._call(self._compiled if shape else self._network, batch, shape or plain, held)[
-            : batch.shape.outputs
-        ]
-
     @torch.no_grad()
     def _call(self, network: Pass, batch: HostBatch, shape: Shape, held: Tensor | None) -> Tensor:
         arrays = batch.padded(shape, self._angles, self.capacity.slots, self.config.window)
-        tokens, *rest = (upload(array, self._device) for array in arrays)
+        tokens, *rest = (upload(array, self.device) for array in arrays)
         if held is not None and batch.tokens.min() < 0:
             tokens = torch.where(tokens < 0, held[(-1 - tokens).clamp_min(0)], tokens)
         return self._invoke(network, (tokens, *rest))
@@ -183,7 +143,7 @@ class TorchBackend(Backend):
         attention = self._attention
         if (
             attention == "auto"
-            and self._device.type == "cuda"
+            and self.device.type == "cuda"
             and network is not self._network
             and len(inputs[0]) <= DECODE_ROWS
         ):
@@ -191,43 +151,13 @@ class TorchBackend(Backend):
         with attention_kernel(attention):
             return network(inputs, self._cache)
 
-    def _biases(self, requests: Sequence[DraftRequest], vocabulary: int) -> Tensor | None:
-        if all(request.bias is None for request in requests):
-            return None
-        rows = [np.zeros(vocabulary) if r.bias is None else r.bias[:vocabulary] for r in requests]
-        return upload(np.array(rows, np.float32), self._device)
 
-
-def _rules_by_output(segments: Sequence[Segment], batch: HostBatch) -> dict[int, SamplingParams]:
-    rules = {}
+def _params_by_output(segments: Sequence[Segment], batch: HostBatch) -> dict[int, SamplingParams]:
+    params = {}
     for segment, end in zip(segments, accumulate(segment.outputs for segment in segments), strict=True):
         outputs = range(end - segment.outputs, end)
-        for output in outputs if segment.rule else ():
+        for output in outputs if segment.params else ():
             depth = batch.positions[batch.outputs[output]] - batch.positions[batch.outputs[outputs[0]]]
-            assert segment.rule
-            rules[output] = replace(segment.rule, position=segment.rule.position + depth)
-    return rules
-
-
-def _placeholder(step: int, request: int, requests: int, rank: int = 0) -> int:
-    return -1 - (2 * (step * requests + request) + rank)
-
-
-def _following(segment: Segment, token: int, slot: int) -> Segment:
-    return Segment.chain(array("i", segment.context) + array("i", segment.slots), [token], [slot], 1)
-
-
-def _unseen_tree(depth: int, request: int, requests: int) -> list[Guess]:
-    return [
-        Guess(2 * step - 2 if step else -1, _placeholder(step, request, requests, rank), confidence)
-        for step in range(depth)
-        for rank, confidence in enumerate((FIRST_CHOICE, SECOND_CHOICE))
-    ]
-
-
-def _drawn_chain(tokens: Tensor, shortlists: Sequence[tuple[Tensor, Tensor]]) -> list[Guess]:
-    """Rejection sampling is decided on the host, so this does wait for the device."""
-    return [
-        Guess(step - 1, token, FIRST_CHOICE, dict(zip(listed.tolist(), odds.tolist(), strict=True)))
-        for step, (token, (listed, odds)) in enumerate(zip(tokens.tolist(), shortlists, strict=False))
-    ]
+            assert segment.params
+            params[output] = replace(segment.params, position=segment.params.position + depth)
+    return params

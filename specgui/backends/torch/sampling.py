@@ -20,8 +20,8 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
     return (x >> bits) & (2 ** (64 - bits) - 1)
 
 
-def gumbel(rules: Sequence[SamplingParams], tokens: Tensor) -> Tensor:
-    keys = np.array([[noise.scramble(rule.stream, rule.position)] for rule in rules], np.uint64)
+def gumbel(params: Sequence[SamplingParams], tokens: Tensor) -> Tensor:
+    keys = np.array([[noise.scramble(each.stream, each.position)] for each in params], np.uint64)
     x = upload(keys.view(np.int64), tokens.device) + (tokens + 1) * _signed(noise.STEP)
     x = (x ^ _shifted(x, 30)) * _signed(noise.FIRST_MIX)
     x = (x ^ _shifted(x, 27)) * _signed(noise.SECOND_MIX)
@@ -29,10 +29,10 @@ def gumbel(rules: Sequence[SamplingParams], tokens: Tensor) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def narrow(logits: Tensor, rules: Sequence[SamplingParams]) -> Tensor:
+def narrow(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """Apply temperature, top-k, top-p and min-p to logits that are sorted from the highest."""
     count = logits.shape[1]
-    rows = [(r.temperature, r.top_k or count, r.top_p, r.min_p) if r.temperature else (1, 1, 1, 0) for r in rules]
+    rows = [(r.temperature, r.top_k or count, r.top_p, r.min_p) if r.temperature else (1, 1, 1, 0) for r in params]
     temperature, top_k, top_p, min_p = upload(np.array(rows, np.float32), logits.device).split(1, 1)
     rank = torch.arange(count, device=logits.device)
     scaled = ((logits - logits[:, :1]) / temperature).masked_fill(rank >= top_k, -torch.inf)
@@ -41,21 +41,21 @@ def narrow(logits: Tensor, rules: Sequence[SamplingParams]) -> Tensor:
     return scaled.masked_fill((past_mass | (scaled.exp() < min_p)) & (rank > 0), -torch.inf)
 
 
-def draw(logits: Tensor, rules: Sequence[SamplingParams]) -> Tensor:
+def draw(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """A token for each row, or -1 where the logits are not finite."""
-    if any(rule.temperature for rule in rules):
+    if any(each.temperature for each in params):
         ordered, tokens = logits.sort(dim=1, descending=True, stable=True)
-        chosen = tokens.gather(1, (narrow(ordered, rules) + gumbel(rules, tokens)).argmax(1, keepdim=True))[:, 0]
+        chosen = tokens.gather(1, (narrow(ordered, params) + gumbel(params, tokens)).argmax(1, keepdim=True))[:, 0]
     else:
         chosen = logits.argmax(1)
     return torch.where(logits.isfinite().all(1), chosen, -1)
 
 
-def guess(logits: Tensor, rules: Sequence[SamplingParams], shortlist: int) -> tuple[Tensor, Tensor, Tensor]:
+def guess(logits: Tensor, params: Sequence[SamplingParams], shortlist: int) -> tuple[Tensor, Tensor, Tensor]:
     """A draft's two best guesses for each row, the first a true draw; its shortlist; and the odds in that."""
     ordered, tokens = logits.nan_to_num().topk(min(shortlist, logits.shape[1]))
-    scores = narrow(ordered, rules)
-    noisy = scores + gumbel(rules, tokens) if any(rule.temperature for rule in rules) else scores
+    scores = narrow(ordered, params)
+    noisy = scores + gumbel(params, tokens) if any(each.temperature for each in params) else scores
     # Tokens that were cut come after all others, in their own order.
     ranked = torch.where(scores.isfinite(), noisy, -1e4 - torch.arange(tokens.shape[1], device=logits.device))
     return tokens.gather(1, ranked.topk(2).indices), tokens, scores.softmax(1)

@@ -89,7 +89,7 @@ static void abreast_task(const void *job, int task, int thread) {
         memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
         for (int row = 0; row < rows; row++) prefetch_to_write(output_of(op, row, task + i * gap), sizeof(Totals));
     }
-    multipliers_abreast[rows - 1](op->format, &work, op->in);
+    multipliers_abreast[rows - 1](op->format, &work, op->source);
     for (int i = 0; i < count; i++)
         for (int row = 0; row < rows; row++)
             memcpy(output_of(op, row, task + i * gap), work.totals[i][row], sizeof(Totals));

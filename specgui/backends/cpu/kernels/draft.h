@@ -1,15 +1,16 @@
-/* Grows draft trees with a small model, all steps in one native call.
+/* Grows draft trees with a small model, a step in each native call.
  *
  * A node's value is the estimated chance that the target will accept the path to it. Each step
  * runs the most valuable leaves through the model, until another step would cost more than it finds.
  *
- * More rows cost less than more steps, so the draft speculates too: under a leaf go "hunches", the tokens
- * that followed the same words in the conversation. Where it agrees, it has gone deeper without a step. */
+ * More rows cost less than more steps, so the draft speculates too: under a leaf go "hunches", tokens
+ * that a cheaper drafter expects there. Where it agrees, it has gone deeper without a step. */
 #pragma once
 #include "pass.h"
 #include "precedents.h"
 
-enum { MAX_CHILDREN = 8, MAX_NODES = 1024, LONGEST_MATCH = 16 };
+enum { MAX_CHILDREN = 8, MAX_NODES = 1024 };
+#define SOFTNESS 1.0f /* how far the target's logits tend to lie from the draft's */
 
 /* One reply to draft for. Its own entry in `nodes` has the same index. */
 typedef struct {
@@ -18,10 +19,8 @@ typedef struct {
     int32_t chain; /* draw one token a step to the full depth, as rejection sampling needs */
     float temperature, top_p, min_p;
     int32_t table_start, length; /* its slots, with those that the opening batch fills */
-    int32_t token_count;
-    int32_t unread;        /* how many of the opening batch's later outputs are only for its precedents */
-    const int32_t *tokens; /* the conversation */
-    const float *bias;     /* added to the logits; may be NULL */
+    int32_t unread;         /* how many of the opening batch's later outputs are only for its precedents */
+    const float *bias;      /* added to the logits; may be NULL */
     Precedents *precedents; /* may be NULL */
 } Root;
 
@@ -41,14 +40,17 @@ typedef struct {
     const int32_t *spare_slots;
     Node *nodes;           /* [MAX_NODES] */
     Shortlist *shortlists; /* [MAX_NODES]: what each node of a chain was drawn from */
-    const float *prices;   /* [budget]: in tokens, of the target's checking one guess, two, and so on */
-    int32_t root_count, spare_count, vocabulary, budget, width;
-    float step_cost;           /* in tokens */
-    float least_hunch;         /* chance of being reached: what a row costs, as a share of a step */
-    float softness;            /* how far the target's logits tend to lie from the draft's */
-    int32_t node_count, steps; /* results */
-    int32_t spares_used;
+    const float *hurdles;  /* what the best node must be worth to get a row in the target's pass, then the second... */
+    int32_t root_count, spare_count, vocabulary, hurdle_count, most_leaves;
+    float step_cost; /* in tokens */
+    int32_t node_count, spares_used, leaf_count; /* these start at 0 */
+    int32_t leaves[MAX_ROWS];                    /* the nodes that the next step will read */
 } Growth;
+
+/* Those for one leaf are neighbours, and follow each other in a line. */
+typedef struct {
+    int32_t leaf, token;
+} Hunch;
 
 /* One pass of the draft. */
 typedef struct {
@@ -138,16 +140,16 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
         if (root->temperature > 0) {
             scores[i] += root->temperature * sg_gumbel(root->stream, root->position + from.depth, list.tokens[i]);
             /* The target's own cut may fall elsewhere, so in a tree a token past ours keeps a small chance. */
-            if (i >= left) scores[i] -= root->chain ? INFINITY : 1.5f * growth->softness;
+            if (i >= left) scores[i] -= root->chain ? INFINITY : 1.5f * SOFTNESS;
         }
         peak = MAX(peak, scores[i]);
     }
-    for (int i = 0; i < count; i++) total += scores[i] = expf((scores[i] - peak) / growth->softness);
+    for (int i = 0; i < count; i++) total += scores[i] = expf((scores[i] - peak) / SOFTNESS);
     for (int child = 0; child < MIN(count, root->chain ? 1 : MAX_CHILDREN) && growth->node_count < MAX_NODES; child++) {
         int best = 0;
         for (int i = 1; i < count; i++) best = scores[i] > scores[best] ? i : best;
         float confidence = scores[best] / total, value = root->chain ? 1 : from.value * confidence;
-        if (!(confidence > 0) || (child && value < growth->prices[0] / 4)) break;
+        if (!(confidence > 0) || (child && value < growth->hurdles[0] / 4)) break;
         if (root->chain) growth->shortlists[growth->node_count] = list;
         growth->nodes[growth->node_count++] = (Node){from.root, parent, list.tokens[best], from.depth + 1, -1, confidence, value};
         scores[best] = -1;
@@ -162,20 +164,17 @@ static float entry_value(const Growth *growth) {
     int count = growth->node_count - growth->root_count;
     for (int i = 0; i < count; i++) values[i] = growth->nodes[growth->root_count + i].value;
     qsort(values, count, sizeof(float), descending);
-    float worth = 0, profit = 0, profit_with_a_spare_row = -growth->prices[0];
-    for (int i = 0; i < MIN(count, growth->budget); i++) {
-        worth += values[i];
-        profit = MAX(profit, worth - growth->prices[i]);
-        if (i + 1 < growth->budget) profit_with_a_spare_row = MAX(profit_with_a_spare_row, worth - growth->prices[i + 1]);
-    }
-    return profit - profit_with_a_spare_row;
+    int kept = 0;
+    while (kept < MIN(count, growth->hurdle_count) && values[kept] > growth->hurdles[kept]) kept++;
+    return MIN(kept ? values[kept - 1] : INFINITY, kept < growth->hurdle_count ? growth->hurdles[kept] : INFINITY);
 }
 
 /* Gives a slot to each leaf that the next step will read, and returns how many there are. */
-static int choose_leaves(Growth *growth, int32_t *leaves) {
+static int choose_leaves(Growth *growth) {
+    int32_t *leaves = growth->leaves;
     float entry = entry_value(growth), gain = 0;
     int count = 0, forced = 0;
-    for (; count < growth->width && growth->spares_used < growth->spare_count; count++) {
+    for (; count < growth->most_leaves && growth->spares_used < growth->spare_count; count++) {
         Node *best = NULL;
         for (Node *node = growth->nodes + growth->root_count; node < growth->nodes + growth->node_count; node++)
             if (node->slot < 0 && node->depth < growth->roots[node->root].depth && (!best || node->value > best->value)) best = node;
@@ -203,29 +202,11 @@ static Row row_for(const Growth *growth, const Batch *opening, int leaf, int32_t
     return (Row){node.token, node.slot, -1, table_start, root->length + node.depth - 1};
 }
 
-/* Where the conversation goes on after the latest of the longest repeats of the text up to `node`. */
-static int find_repeat(const Growth *growth, Node node, int *longest) {
-    const Root *root = &growth->roots[node.root];
-    int32_t ending[LONGEST_MATCH], known = 0, after = 0;
-    for (; node.depth && known < LONGEST_MATCH; node = growth->nodes[node.parent]) ending[known++] = node.token;
-    for (int i = root->token_count; i && known < LONGEST_MATCH;) ending[known++] = root->tokens[--i];
-    for (int end = root->token_count - 1; end > 0; end--) {
-        int length = 0;
-        while (length < MIN(known, end) && root->tokens[end - 1 - length] == ending[length]) length++;
-        if (length > *longest) *longest = length, after = end;
-    }
-    return after;
-}
-
-static void add_hunches(Growth *growth, Step *step, int row, int most_rows) {
-    Node node = growth->nodes[step->node_of[row]];
-    const Root *root = &growth->roots[node.root];
-    int length = 0, at = root->chain ? 0 : find_repeat(growth, node, &length);
-    for (float chance = node.value; at < root->token_count && ++node.depth < root->depth; at++, length++) {
-        chance *= length / (length + 3.0f); /* about how often a repeat of this length goes on */
-        if (chance <= growth->least_hunch || step->batch.row_count >= most_rows || growth->spares_used == growth->spare_count) return;
-        step->rows[step->batch.row_count] = (Row){root->tokens[at], growth->spare_slots[growth->spares_used++], row, 0, 0};
-        step->outputs[step->batch.output_count++] = row = step->batch.row_count++;
+static void add_hunches(Growth *growth, Step *step, const Hunch *hunches, int count, int most_rows) {
+    for (int i = 0; i < count && step->batch.row_count < most_rows && growth->spares_used < growth->spare_count; i++) {
+        int row = step->batch.row_count++, parent = i && hunches[i - 1].leaf == hunches[i].leaf ? row - 1 : step->outputs[hunches[i].leaf];
+        step->rows[row] = (Row){hunches[i].token, growth->spare_slots[growth->spares_used++], parent, 0, 0};
+        step->outputs[step->batch.output_count++] = row;
         step->node_of[row] = -1;
     }
 }
@@ -242,9 +223,11 @@ static int confirm(Growth *growth, const Step *step, Row hunch) {
 }
 
 /* The outputs are those of `leaves` leaves, then any of unread guesses, then the hunches'. */
-static int take_step(Pool *pool, const Program *program, Growth *growth, Step *step, int leaves) {
-    int first_hunch = step->batch.output_count;
-    for (int i = 0; i < leaves; i++) add_hunches(growth, step, step->outputs[i], MIN(program->max_rows, MAX_ROWS));
+static int take_step(Pool *pool, const Program *program, Growth *growth, Step *step, const Hunch *hunches, int hunch_count) {
+    int leaves = growth->leaf_count, first_hunch = step->batch.output_count;
+    for (int i = 0; i < hunch_count; i++)
+        if (!within(hunches[i].leaf, leaves)) return 0;
+    add_hunches(growth, step, hunches, hunch_count, MIN(program->max_rows, MAX_ROWS));
     if (!sg_forward(pool, program, &step->batch)) return 0;
     for (int i = leaves, root = 0; i < first_hunch; root++)
         for (int left = growth->roots[root].unread; left; left--, i++)
@@ -255,7 +238,7 @@ static int take_step(Pool *pool, const Program *program, Growth *growth, Step *s
         if (*node < 0) *node = confirm(growth, step, step->rows[step->outputs[i]]);
         if (*node >= 0) add_children(growth, program, &step->batch, i, *node);
     }
-    growth->steps++;
+    growth->leaf_count = choose_leaves(growth);
     return 1;
 }
 
@@ -266,26 +249,29 @@ static int roots_fit(const Program *program, const Batch *opening, const Growth 
             !within(root->table_start, opening->table_size - root->length + 1) || !within(root->unread, MAX_ROWS) ||
             (root->precedents && (root->precedents->vocabulary != growth->vocabulary || growth->vocabulary > program->vocabulary)))
             return 0;
-    return outputs == opening->output_count && growth->budget > 0 && within(growth->width - 1, MIN(program->max_rows, MAX_ROWS));
+    return outputs == opening->output_count && growth->hurdle_count > 0 && within(growth->most_leaves - 1, MIN(program->max_rows, MAX_ROWS));
 }
 
-/* `opening` brings the model up to date, and has one output for each root, then their unread guesses. Returns 0 on bad input. */
-EXPORT int sg_draft(Pool *pool, const Program *program, const Batch *opening, Growth *growth) {
+/* Call it until no leaf is left. The first step runs `opening`, which brings the model up to date, and has one output
+ * for each root, then their unread guesses. Returns 0 on bad input. */
+EXPORT int sg_draft_step(Pool *pool, const Program *program, const Batch *opening, Growth *growth, const Hunch *hunches, int hunch_count) {
     if (!counts_fit(program, opening) || !roots_fit(program, opening, growth)) return 0;
     Step step = {*opening};
-    step.batch.rows = memcpy(step.rows, opening->rows, opening->row_count * sizeof(Row));
-    step.batch.outputs = memcpy(step.outputs, opening->outputs, opening->output_count * sizeof(int32_t));
-    int count = growth->node_count = growth->root_count;
-    for (int i = 0; i < count; i++) growth->nodes[step.node_of[step.outputs[i]] = i] = (Node){i, -1, -1, 0, -1, 1, 1};
-    int32_t *table = malloc((size_t)growth->width * program->context * sizeof(int32_t)), fits;
-    while ((fits = take_step(pool, program, growth, &step, count)) && table && (count = choose_leaves(growth, step.node_of))) {
-        step.batch = (Batch){step.rows, table, step.outputs, opening->panels, count, 0, count, opening->panel_count};
-        for (int i = 0; i < count; i++) {
-            step.rows[i] = row_for(growth, opening, step.node_of[i], table, step.batch.table_size);
-            step.batch.table_size += step.rows[i].length;
-            step.outputs[i] = i;
-        }
+    if (!growth->node_count) {
+        step.batch.rows = memcpy(step.rows, opening->rows, opening->row_count * sizeof(Row));
+        step.batch.outputs = memcpy(step.outputs, opening->outputs, opening->output_count * sizeof(int32_t));
+        growth->node_count = growth->leaf_count = growth->root_count;
+        for (int i = 0; i < growth->root_count; i++) growth->nodes[step.node_of[step.outputs[i]] = i] = (Node){i, -1, -1, 0, -1, 1, 1};
+        return take_step(pool, program, growth, &step, hunches, hunch_count);
     }
+    int32_t count = growth->leaf_count, *table = malloc((size_t)count * program->context * sizeof(int32_t));
+    step.batch = (Batch){step.rows, table, step.outputs, opening->panels, count, 0, count, opening->panel_count};
+    for (int i = 0; table && i < count; i++) {
+        step.rows[i] = row_for(growth, opening, step.node_of[i] = growth->leaves[i], table, step.batch.table_size);
+        step.batch.table_size += step.rows[i].length;
+        step.outputs[i] = i;
+    }
+    int fits = table && take_step(pool, program, growth, &step, hunches, hunch_count);
     free(table);
     return fits;
 }

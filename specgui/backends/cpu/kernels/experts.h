@@ -14,7 +14,7 @@ static void route_task(const Pass *pass, const Op *op, int row) {
         total += shares[best] = exponential(splat(scores[best] - peak))[0];
     }
     for (int i = 0; i < op->inputs; i++) scores[i] = shares[i] / total;
-    memset(output_row(op, row), 0, STRIDE(op->width) * sizeof(float));
+    memset(output_row(op, row), 0, STRIDE(op->outputs) * sizeof(float));
 }
 
 /* `first` is the expert, out of `count`. */
@@ -28,12 +28,12 @@ static int list_routed(Pass *pass) {
 }
 
 static void gather_task(const Pass *pass, const Op *op, int row) {
-    memcpy(output_row(op, row), input_row(op, pass->routed[row]), STRIDE(op->width) * sizeof(float));
+    memcpy(output_row(op, row), input_row(op, pass->routed[row]), STRIDE(op->outputs) * sizeof(float));
 }
 
 static void scatter_task(const Pass *pass, const Op *op, int row) {
     const float *in = input_row(op, row);
     float *out = output_row(op, pass->routed[row]);
     vf share = splat(share_of(op, pass->routed[row]));
-    for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(out + i, fused(share, load(in + i), load(out + i)));
+    for (size_t i = 0; i < STRIDE(op->outputs); i += LANES) store(out + i, fused(share, load(in + i), load(out + i)));
 }

@@ -108,7 +108,7 @@ INLINE int panel_count(const Pass *pass) { return listed_panels(pass) ? pass->ba
 INLINE int panel_at(const Pass *pass, int place) { return listed_panels(pass) ? listed_panels(pass)[place] : place; }
 
 /* An op writes `count` outputs from column `first`: matrices of different formats may share one row. */
-INLINE float *output_of(const Op *op, int row, int place) { return (float *)op->out + row * STRIDE(op->width) + op->first + place * PANEL; }
+INLINE float *output_of(const Op *op, int row, int place) { return (float *)op->out + row * STRIDE(op->outputs) + op->first + place * PANEL; }
 
 static void linear_task(const void *job, int task, int thread) {
     const Pass *pass = job;
@@ -129,7 +129,7 @@ static void linear_task(const void *job, int task, int thread) {
             int count = least + (tile < taller);
             for (int r = row; group + STRIP >= groups && r < row + count; r++) prefetch_to_write(output_of(op, r, task), sizeof(Totals));
             for (int column = 0; column < PANEL; column += vectors_for(count) * LANES)
-                multiply(op->format, count, &strip, column, packet_at(op->in, rows, row, group), totals + row);
+                multiply(op->format, count, &strip, column, packet_at(op->source, rows, row, group), totals + row);
             row += count;
         }
     }

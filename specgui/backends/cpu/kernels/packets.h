@@ -83,7 +83,7 @@ INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
 static void quantize_task(const Pass *pass, const Op *op, int row) {
     enum { WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
     for (int start = 0; start < op->inputs; start += LANES * GROUP) {
-        const float *in = (const float *)op->in + row * STRIDE(op->inputs) + start;
+        const float *in = (const float *)op->source + row * STRIDE(op->inputs) + start;
         int left = op->inputs - start;
         Packet *packets = packet_at(op->out, pass->rows, row, start / GROUP);
         prefetch_to_write(packets, LANES * sizeof(Packet));

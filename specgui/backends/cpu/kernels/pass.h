@@ -55,7 +55,7 @@ static void row_task(const void *job, int row, int thread) {
 }
 
 INLINE int is_product(const Op *op) { return op->kind == OP_HEAD || op->kind == OP_LINEAR; }
-INLINE int goes_abreast(const Pass *pass) { return pass->rows <= MIN(pass->program->rows_abreast, most_rows_abreast(pass->op->format)); }
+INLINE int goes_abreast(const Pass *pass) { return pass->program->panels_abreast && pass->rows <= most_rows_abreast(pass->op->format); }
 
 static void want_next_weights(Pool *pool, Pass *pass, const Op *end) {
     const Op *now = pass->op, *op = pass->next;
@@ -74,7 +74,7 @@ static void run_ops(Pool *pool, Pass *pass, const Op *end) {
     if (op->kind == OP_SELECT) pass->rows = pass->batch->output_count;
     if (op->kind == OP_GATHER) pass->rows = list_routed(pass);
     if (!pass->rows) return;
-    int values = MAX(op->inputs, op->width);
+    int values = MAX(op->inputs, op->outputs);
     /* The gate reads past the end of an odd row, so it can only start a run. */
     for (; (OWN_ROW | 1 << OP_GATE) >> op->kind & 1 && pass->next < end && OWN_ROW >> pass->next->kind & 1; pass->next++) values += pass->next->inputs;
     if (is_product(op)) want_next_weights(pool, pass, end);

@@ -2,13 +2,13 @@
 #pragma once
 #include "vector.h"
 
-INLINE float *input_row(const Op *op, int row) { return (float *)op->in + row * STRIDE(op->inputs); }
-INLINE float *output_row(const Op *op, int row) { return (float *)op->out + row * STRIDE(op->width); }
+INLINE float *input_row(const Op *op, int row) { return (float *)op->source + row * STRIDE(op->inputs); }
+INLINE float *output_row(const Op *op, int row) { return (float *)op->out + row * STRIDE(op->outputs); }
 
 /* Embeddings are stored as panels too, so that a tied output head costs no memory. `constant` scales them. */
 static void embed_task(const Pass *pass, const Op *op, int row) {
     int token = pass->batch->rows[row].token, lane = token % LANES, column = token % PANEL - lane, format = op->format;
-    int groups = CEIL_DIV(op->width, GROUP);
+    int groups = CEIL_DIV(op->outputs, GROUP);
     const uint8_t *block = (const uint8_t *)op->table + (size_t)(token / PANEL) * groups * BLOCK_BYTES(format);
     float *out = output_row(op, row);
     for (int group = 0; group < groups; group++, block += BLOCK_BYTES(format))
@@ -34,8 +34,8 @@ INLINE float inverse_rms(const float *in, int width, float epsilon) {
 /* `constant` is the epsilon. */
 static void norm_task(const Pass *pass, const Op *op, int row) {
     const float *in = input_row(op, row), *weights = op->table;
-    float *out = output_row(op, row), scale = inverse_rms(in, op->width, op->constant);
-    for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(out + i, load(in + i) * scale * load(weights + i));
+    float *out = output_row(op, row), scale = inverse_rms(in, op->outputs, op->constant);
+    for (size_t i = 0; i < STRIDE(op->outputs); i += LANES) store(out + i, load(in + i) * scale * load(weights + i));
 }
 
 /* The same, in place, on each query and key head. The table has the queries' weights, then the keys'. */
@@ -68,9 +68,9 @@ static void rotate_task(const Pass *pass, const Op *op, int row) {
 
 /* The input has the gates, then the values. SiLU, or if `count` is 1, GELU in its tanh form. */
 static void gate_task(const Pass *pass, const Op *op, int row) {
-    const float *gates = input_row(op, row), *values = gates + op->width;
+    const float *gates = input_row(op, row), *values = gates + op->outputs;
     float *out = output_row(op, row);
-    for (int i = 0; i < op->width; i += LANES) {
+    for (int i = 0; i < op->outputs; i += LANES) {
         prefetch_into_l1((uintptr_t)(gates + i) + 1024), prefetch_into_l1((uintptr_t)(values + i) + 1024);
         vf gate = load(gates + i), odds = op->count ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate;
         store(out + i, gate / (1 + exponential(-odds)) * load(values + i));
@@ -79,8 +79,8 @@ static void gate_task(const Pass *pass, const Op *op, int row) {
 
 /* Adds the table, as a bias, or else the same row of `other`. */
 static void add_task(const Pass *pass, const Op *op, int row) {
-    const float *in = input_row(op, row), *added = op->table ? op->table : op->other + row * STRIDE(op->width);
-    for (size_t i = 0; i < STRIDE(op->width); i += LANES) store(output_row(op, row) + i, load(in + i) + load(added + i));
+    const float *in = input_row(op, row), *added = op->table ? op->table : op->other + row * STRIDE(op->outputs);
+    for (size_t i = 0; i < STRIDE(op->outputs); i += LANES) store(output_row(op, row) + i, load(in + i) + load(added + i));
 }
 
 static void cap_task(const Pass *pass, const Op *op, int row) {
@@ -89,5 +89,5 @@ static void cap_task(const Pass *pass, const Op *op, int row) {
 }
 
 static void select_task(const Pass *pass, const Op *op, int row) {
-    memcpy(output_row(op, row), input_row(op, pass->batch->outputs[row]), STRIDE(op->width) * sizeof(float));
+    memcpy(output_row(op, row), input_row(op, pass->batch->outputs[row]), STRIDE(op->outputs) * sizeof(float));
 }

@@ -69,10 +69,10 @@ enum {
 typedef struct {
     int32_t kind;
     int32_t format;        /* of the weights that this op reads or prepares for, or the cache's bits */
-    int32_t inputs, width; /* values in a row of `in` and of `out` */
+    int32_t inputs, outputs; /* values in a row of `source` and of `out` */
     int32_t first, count;
     float constant, cap;
-    void *in, *out;
+    void *source, *out;
     void *table;        /* weights, rotation angles, or one layer's cache */
     const float *other; /* rows to add, or each row's share for each expert */
 } Op;
@@ -90,8 +90,7 @@ typedef struct {
     float *scores;  /* [threads][MAX_QUERIES][SCORE_STRIDE] */
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
     int32_t fetch_way;
-    int32_t rows_abreast; /* a pass of up to this many rows reads panels abreast instead: see abreast.h */
-    int32_t panels_abreast, lead_abreast; /* how many, and how many blocks ahead each is fetched */
+    int32_t panels_abreast, lead_abreast; /* see abreast.h: how many, or 0; and how many blocks ahead each is fetched */
 } Program;
 #define SCORE_STRIDE(context) ((size_t)ROUND_UP(context, 64) + 80)
 
