@@ -14,7 +14,6 @@ import tempfile
 import time
 import zlib
 from array import array
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +31,19 @@ from specgui.backends.torch.backend import TorchBackend  # noqa: E402
 from specgui.backends.torch.network import FP8, Network, empty_cache  # noqa: E402
 from specgui.engine.engine import Engine  # noqa: E402
 from specgui.engine.reply import Decision, Reply, Tally  # noqa: E402
-from specgui.model.config import ModelConfig  # noqa: E402
+from specgui.model.config import Attention, Layer, Mlp, ModelConfig  # noqa: E402
 from specgui.model.rope import Llama3Scaling, Rope  # noqa: E402
 from specgui.model.weights import Weight, WeightSource  # noqa: E402
 from specgui.sampling.sampler import Sampler, TokenSets  # noqa: E402
 from specgui.speculation.choice import speculator_for  # noqa: E402
 from specgui.system.progress import report_nothing  # noqa: E402
 
-ROPE = Rope(500000, scaling=Llama3Scaling(8, 1, 4, 8192))
-SMALL = ModelConfig(512, 128, 256, layer_count=2, heads=4, kv_heads=2, head_size=32, trained_context=8192, rope=ROPE)
-LLAMA_8B = ModelConfig(
-    128256, 4096, 14336, layer_count=32, heads=32, kv_heads=8, head_size=128, trained_context=8192, rope=ROPE
+ROPES = (Rope(500000, scaling=Llama3Scaling(8, 1, 4, 8192)),)
+SMALL = ModelConfig(512, 128, (Layer(Attention(), Mlp(256)),) * 2, 4, 2, 32, trained_context=8192, ropes=ROPES)
+LLAMA_8B = ModelConfig(128256, 4096, (Layer(Attention(), Mlp(14336)),) * 32, 32, 8, 128, 8192, ropes=ROPES)
+LLAMA_1B = ModelConfig(
+    128256, 2048, (Layer(Attention(), Mlp(8192)),) * 16, 32, 8, 64, 8192, tied_head=True, ropes=ROPES
 )
-LLAMA_1B = replace(LLAMA_8B, hidden_size=2048, intermediate_size=8192, layer_count=16, head_size=64, tied_head=True)
 CAPACITY = Capacity(context=1024, slots=1088, chunk=128, shared_chunk=128, decode_rows=64)
 TARGET_SHARE = 0.75  # of the copy bandwidth, for compiled bfloat16 decoding on an H100
 LAST_START = 6 * 60  # seconds after which the draft is timed without compiling, to end within eight minutes

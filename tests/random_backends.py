@@ -11,29 +11,27 @@ from specgui.backends.base import Capacity
 from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.cpu.weights import Precision
-from specgui.model.config import ModelConfig
+from specgui.model.config import Attention, Layer, Mlp, ModelConfig
+from specgui.model.families.gemma2 import Gemma2
+from specgui.model.families.mixtral import Mixtral
 from specgui.model.rope import Rope
 from specgui.model.weights import WeightSource
 
-ODD = ModelConfig(77, 70, 555, layer_count=2, heads=6, kv_heads=2, head_size=22, trained_context=512)
-WIDE_HEADS = ModelConfig(
-    64, 96, 64, layer_count=1, heads=2, kv_heads=2, head_size=144, trained_context=512, tied_head=True
+ODD = ModelConfig(77, 70, (Layer(Attention(), Mlp(555)),) * 2, heads=6, kv_heads=2, head_size=22, trained_context=512)
+WIDE_HEADS = ModelConfig(64, 96, (Layer(Attention(), Mlp(64)),), 2, 2, 144, trained_context=512, tied_head=True)
+_FANCY = Layer(
+    Attention(rope=1, window=37, qk_norm=True, score_cap=3),
+    Mlp(45, gelu=True, experts=5, experts_per_token=2),
+    post_norms=True,
+    biased=frozenset({"qkv", "down"}),
 )
 EVERYTHING = replace(
     ODD,
-    window=37,
-    windowed=frozenset({0}),
-    window_rope=Rope(100),
+    layers=(_FANCY, replace(_FANCY, mixer=replace(_FANCY.mixer, rope=0, window=0))),
+    ropes=(Rope(), Rope(100)),
     unrotated=6,
-    biased=frozenset({"qkv", "down"}),
-    head_norms=True,
-    post_norms=True,
-    gelu=True,
-    score_cap=3,
     logit_cap=4,
-    experts=5,
-    experts_per_token=2,
-    intermediate_size=45,
+    names=Gemma2.names | {kind: Mixtral.names[kind] for kind in ("router", "gate_up", "down")},
 )
 CONFIGS = pytest.mark.parametrize("config", [ODD, EVERYTHING], ids=["llama", "every trait"])
 CAPACITY = Capacity(context=300, slots=700, chunk=192, shared_chunk=36, decode_rows=64)

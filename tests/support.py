@@ -13,7 +13,7 @@ from scipy.special import log_softmax
 from specgui import Finished, Settings, Text
 from specgui.backends.base import Segment
 from specgui.cache.slots import Lane
-from specgui.model.stored import recognise
+from specgui.model.formats.stored import recognise
 from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
 from specgui.speculation.costs import PassCosts

@@ -34,12 +34,12 @@ class Gate:
         request = Request(scope)
         logged_in = getattr(scope.get("app"), "get_current_user", None)
         # A login's cookie is sent with another site's requests too.
-        is_foreign = "origin" in request.headers and request.headers.get("sec-fetch-site", "").endswith("-site")
-        user = await logged_in(request) if logged_in and not is_foreign else None
+        is_cross_site = "origin" in request.headers and request.headers.get("sec-fetch-site", "").endswith("-site")
+        user = await logged_in(request) if logged_in and not is_cross_site else None
         # A proxy may add its hop as a header of its own, after one that the client wrote.
         headers = {**request.headers, "x-forwarded-for": ",".join(request.headers.getlist("x-forwarded-for"))}
         peer, page_pass = request.client.host if request.client else "", request.cookies.get(PASS_COOKIE, "")
-        caller = self._service.access.identify(headers, peer, user, "" if is_foreign else page_pass)
+        caller = self._service.access.identify(headers, peer, user, "" if is_cross_site else page_pass)
         request.state.caller = caller
         try:
             limit = self._check(request, caller)

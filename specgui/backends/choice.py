@@ -12,8 +12,8 @@ from specgui.backends.cpu.factory import CpuFactory
 from specgui.backends.factory import BackendFactory
 from specgui.errors import SpecguiError
 from specgui.model.catalog import CPU_DEFAULT
+from specgui.model.formats.stored import EXPORT_MANIFEST
 from specgui.model.hub import local_path
-from specgui.model.stored import EXPORT_MANIFEST
 from specgui.settings import ModelOptions
 
 
@@ -34,8 +34,9 @@ def choose(options: ModelOptions) -> BackendFactory:
                 raise
             missing = f"Running on torch, several times slower than the CPU kernels, and in more memory. {error}"
     from specgui.backends.torch.factory import TorchFactory
+    from specgui.backends.torch.parallel import ParallelFactory
 
-    factory = TorchFactory(options)
+    factory = ParallelFactory(options) if options.tensor_parallel > 1 else TorchFactory(options)
     factory.notices += [missing] if missing else []
     return factory
 

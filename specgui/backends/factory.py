@@ -7,9 +7,9 @@ from functools import cached_property
 
 from specgui.backends.base import Backend, Capacity
 from specgui.model import catalog
-from specgui.model.checkpoint import Checkpoint
 from specgui.model.config import ModelConfig
-from specgui.model.stored import SINGLE, Stored
+from specgui.model.formats.checkpoint import Checkpoint
+from specgui.model.formats.stored import SINGLE, Stored
 from specgui.model.weights import weights_of
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine, memory

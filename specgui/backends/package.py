@@ -12,8 +12,8 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from specgui.errors import SpecguiError
-from specgui.model.stored import EXPORT_LIBRARY as LIBRARY
-from specgui.model.stored import EXPORT_MANIFEST as MANIFEST
+from specgui.model.formats.stored import EXPORT_LIBRARY as LIBRARY
+from specgui.model.formats.stored import EXPORT_MANIFEST as MANIFEST
 from specgui.system.files import cache_folder, is_version, read_json_object
 
 FORMAT_VERSION = 1

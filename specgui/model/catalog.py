@@ -17,22 +17,22 @@ GPU_DEFAULTS = (
 
 
 @dataclass(frozen=True)
-class Family:
+class KnownDraft:
     """Recognised by its vocabulary, so that fine-tunes and renamed folders count too."""
 
     vocabulary: int
     token: str
     token_id: int
     draft: str
-    least_width: int  # a narrower model is too close to the draft in cost
+    least_hidden_size: int  # a narrower model is too close to the draft in cost
 
 
-FAMILIES = (
-    Family(49152, "<|im_end|>", 2, SMOLLM2_DRAFT, 900),
-    Family(128256, "<|eot_id|>", 128009, "unsloth/Llama-3.2-1B-Instruct", 3000),
-    Family(151936, "<|im_end|>", 151645, "Qwen/Qwen3-0.6B", 2500),
-    Family(152064, "<|im_end|>", 151645, "Qwen/Qwen2.5-0.5B-Instruct", 3000),
-    Family(32000, "</s>", 2, "TinyLlama/TinyLlama-1.1B-Chat-v1.0", 4096),
+KNOWN_DRAFTS = (
+    KnownDraft(49152, "<|im_end|>", 2, SMOLLM2_DRAFT, 900),
+    KnownDraft(128256, "<|eot_id|>", 128009, "unsloth/Llama-3.2-1B-Instruct", 3000),
+    KnownDraft(151936, "<|im_end|>", 151645, "Qwen/Qwen3-0.6B", 2500),
+    KnownDraft(152064, "<|im_end|>", 151645, "Qwen/Qwen2.5-0.5B-Instruct", 3000),
+    KnownDraft(32000, "</s>", 2, "TinyLlama/TinyLlama-1.1B-Chat-v1.0", 4096),
 )
 
 
@@ -43,7 +43,7 @@ def gpu_default(free_bytes: int, bytes_per_weight: float) -> str:
 
 
 def known_draft(config: ModelConfig, specials: dict[str, int]) -> str | None:
-    for family in FAMILIES:
-        if (config.vocabulary, specials.get(family.token)) == (family.vocabulary, family.token_id):
-            return family.draft if config.hidden_size >= family.least_width else None
+    for known in KNOWN_DRAFTS:
+        if (config.vocabulary, specials.get(known.token)) == (known.vocabulary, known.token_id):
+            return known.draft if config.hidden_size >= known.least_hidden_size else None
     return None

@@ -1,54 +1,92 @@
-"""A model's shape. Every family is a setting of these fields."""
+"""A model's shape: what all its layers share, and a description of each."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from specgui.model.rope import ListedScaling, Rope
+
+# For each of the transformer's weights, the tensors that are stacked to make it: Hugging Face's name, and GGUF's.
+TensorNames = Mapping[str, Mapping[str, str]]
+LLAMA_NAMES: dict[str, Mapping[str, str]] = {
+    "embedding": {"model.embed_tokens": "token_embd"},
+    "attention_norm": {"input_layernorm": "attn_norm"},
+    "qkv": {"self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v"},
+    "head_norm": {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
+    "attention_out": {"self_attn.o_proj": "attn_output"},
+    "mlp_norm": {"post_attention_layernorm": "ffn_norm"},
+    "gate_up": {"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up"},
+    "down": {"mlp.down_proj": "ffn_down"},
+    "norm": {"model.norm": "output_norm"},
+    "head": {"lm_head": "output"},
+}
+
+
+@dataclass(frozen=True)
+class Attention:
+    rope: int | None = 0  # which of the model's `ropes`, if any
+    window: int = 0  # tokens that it sees, with its own; 0 for all
+    qk_norm: bool = False  # on each query and key head
+    scale: float | None = None  # of scores, if not 1 over the root of the head size
+    score_cap: float = 0
+
+
+@dataclass(frozen=True)
+class Mlp:
+    intermediate_size: int
+    gelu: bool = False  # or else SiLU
+    experts: int = 0  # 0 if it is dense
+    experts_per_token: int = 0
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Attention  # what carries information from one token to another
+    mlp: Mlp
+    post_norms: bool = False  # after the mixer and the MLP, as well as before
+    biased: frozenset[str] = frozenset()  # kinds of matrix
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     vocabulary: int
     hidden_size: int
-    intermediate_size: int
-    layer_count: int
+    layers: tuple[Layer, ...]
     heads: int
     kv_heads: int
     head_size: int
     trained_context: int
     norm_epsilon: float = 1e-5
     tied_head: bool = False
-    rope: Rope = Rope()
+    ropes: tuple[Rope, ...] = (Rope(),)  # the first is the one that a longer context stretches
     unrotated: int = 0  # values at the end of each head that RoPE leaves alone
-
-    window: int = 0  # tokens that a windowed layer sees, with its own
-    windowed: frozenset[int] = frozenset()
-    window_rope: Rope | None = None  # if those layers have their own
-    biased: frozenset[str] = frozenset()  # kinds of matrix
-    head_norms: bool = False  # on each query and key head
-    post_norms: bool = False  # after attention and the MLP, as well as before
     norm_offset: float = 0  # added to norm weights as they are read
-    gelu: bool = False
     embedding_scale: float = 1
-    score_divisor: float = 0  # scores are divided by its root; 0 stands for the head size
-    score_cap: float = 0
     logit_cap: float = 0
-    experts: int = 0
-    experts_per_token: int = 0
-    joined: bool = False  # whether the checkpoint has one tensor for q, k and v, and one for gate and up
     overflows_float16: bool = False  # whether its activations pass 65,504
-    shards: int = 1  # above 1, the heads and the MLP here are one rank's share
+    names: TensorNames = field(default_factory=LLAMA_NAMES.copy)
+    shards: int = 1  # above 1, the heads and the MLPs here are one rank's share
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.layers)
 
     @property
     def rotated(self) -> int:
         return self.head_size - self.unrotated
 
     @property
-    def score_scale(self) -> float:
-        return (self.score_divisor or self.head_size) ** -0.5
+    def rope(self) -> Rope:
+        return self.ropes[0]
 
     @property
-    def ropes(self) -> tuple[Rope, ...]:
-        return (self.rope, self.window_rope) if self.window_rope else (self.rope,)
+    def window(self) -> int:
+        """Of the layers that have one. The torch back end makes one mask for them all."""
+        (size,) = {layer.mixer.window for layer in self.layers} - {0} or {0}
+        return size
+
+    @property
+    def experts(self) -> int:
+        return max(layer.mlp.experts for layer in self.layers)
 
     @property
     def plain_context(self) -> int:
@@ -65,7 +103,10 @@ class ModelConfig:
             provided = max(self.trained_context, self.rope.reach) * rope.factor / self.rope.factor
             alpha = rope.alpha_for(context / provided)
         theta = rope.theta * alpha ** (self.rotated / max(1, self.rotated - 2))
-        return replace(self, rope=replace(rope, theta=theta))
+        return replace(self, ropes=(replace(rope, theta=theta), *self.ropes[1:]))
+
+    def with_mlps(self, change: Callable[[Mlp], Mlp]) -> "ModelConfig":
+        return replace(self, layers=tuple(replace(layer, mlp=change(layer.mlp)) for layer in self.layers))
 
     def cache_values(self, slots: int) -> int:
         return 2 * self.layer_count * self.kv_heads * self.head_size * slots

@@ -3,7 +3,7 @@
 from typing import Any
 
 from specgui.errors import InputError
-from specgui.model.stored import Stored
+from specgui.model.formats.stored import Stored
 from specgui.settings import Settings
 from specgui.system.files import read_json_object
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from specgui.errors import SpecguiError
-from specgui.model import hub_process, stored
-from specgui.model.stored import Stored
+from specgui.model import hub_process
+from specgui.model.formats import stored
+from specgui.model.formats.stored import Stored
 from specgui.system.progress import Report
 
 TOKENIZER_FILES = (

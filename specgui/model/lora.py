@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from specgui.errors import SpecguiError
 from specgui.model import hub
-from specgui.model.checkpoint import TensorFile
 from specgui.model.config import ModelConfig
-from specgui.model.families import blaming
+from specgui.model.config_values import blaming
+from specgui.model.formats.checkpoint import TensorFile
 from specgui.model.weights import Weight, WeightSource, head_name, weights_of
 from specgui.system.files import read_json_object
 from specgui.system.progress import Report

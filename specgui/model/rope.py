@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from specgui.model.config_values import NotBuiltInError, Raw, count, flag, optional, positive
+
 
 @dataclass(frozen=True)
 class Llama3Scaling:
@@ -93,3 +95,43 @@ class Rope:
             frequencies = frequencies / self.scaling.divisors(frequencies, self.theta, positions)
         angles = np.outer(np.arange(positions), frequencies / self.scale)
         return (self.magnitude * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)
+
+
+def read_rope(values: Raw, trained_context: int, rotated: int) -> Rope:
+    theta = positive(values, "rope_theta", 10000, most=1e15)
+    kind = "longrope" if "short_factor" in values else values.get("rope_type") or values.get("type") or "default"
+    if kind == "default":
+        return Rope(theta)
+    if kind == "dynamic":
+        return Rope(theta, dynamic_factor=positive(values, "factor", 1))
+    original = count(values, "original_max_position_embeddings", trained_context)
+    if kind == "linear":
+        factor = positive(values, "factor")
+        return Rope(theta, factor, reach=int(original * factor))
+    factor = positive(values, "factor", trained_context / original)
+    if kind == "llama3":
+        low, high = positive(values, "low_freq_factor"), positive(values, "high_freq_factor")
+        return Rope(theta, scaling=Llama3Scaling(factor, low, high, original))
+    if kind == "yarn" and theta > 1:
+        return _yarn(values, theta, factor, original)
+    if kind == "longrope":
+        short, long = (tuple(map(float, values[key])) for key in ("short_factor", "long_factor"))
+        if not (len(short) == len(long) == rotated // 2 and all(1e-6 < x < 1e9 for x in short + long)):
+            raise ValueError(f"short_factor and long_factor must each have {rotated // 2} positive numbers")
+        magnitude = positive(values, "attention_factor", math.sqrt(1 + math.log(max(1, factor), original)))
+        return Rope(theta, 1, ListedScaling(short, long, original), magnitude)
+    raise NotBuiltInError(f"RoPE scaling of type {str(kind)[:40]!r}")
+
+
+def _yarn(values: Raw, theta: float, factor: float, original: int) -> Rope:
+    fast, slow = optional(values, "beta_fast") or 32, optional(values, "beta_slow") or 1
+    whole_pairs = "truncate" not in values or flag(values, "truncate")
+    magnitude = yarn_magnitude(factor)
+    if (above := optional(values, "mscale")) and (below := optional(values, "mscale_all_dim")):
+        magnitude = yarn_magnitude(factor, above) / yarn_magnitude(factor, below)
+    return Rope(
+        theta,
+        scaling=YarnScaling(factor, fast, slow, original, whole_pairs),
+        magnitude=positive(values, "attention_factor", magnitude),
+        reach=int(original * factor),
+    )

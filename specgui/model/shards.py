@@ -19,9 +19,8 @@ def shard_config(config: ModelConfig, rank: int, ranks: int) -> ModelConfig:
         raise SpecguiError(
             f"The model's {config.kv_heads} key-value heads do not divide among {ranks} ranks. Use one of: {counts}."
         )
-    columns = config.intermediate_size // ranks + (rank < config.intermediate_size % ranks)
-    heads, kv_heads = config.heads // ranks, config.kv_heads // ranks
-    return replace(config, heads=heads, kv_heads=kv_heads, intermediate_size=columns, shards=ranks)
+    cut = config.with_mlps(lambda mlp: replace(mlp, intermediate_size=len(range(rank, mlp.intermediate_size, ranks))))
+    return replace(cut, heads=config.heads // ranks, kv_heads=config.kv_heads // ranks, shards=ranks)
 
 
 class Shard(WeightSource):
@@ -31,18 +30,16 @@ class Shard(WeightSource):
         self._whole, self._rank, self._ranks = whole, rank, ranks
         self._weights = {weight.name: weight for weight in weights_of(config)}
         keys = config.kv_heads * config.head_size
-        self._sections = {
-            "qkv": [config.heads * config.head_size, keys, keys],
-            "gate_up": [config.intermediate_size] * 2,
-        }
+        self._qkv = [config.heads * config.head_size, keys, keys]
 
     def read(self, weight: Weight) -> torch.Tensor:
         import torch
 
         tensor = self._whole.read(self._weights.get(weight.name, weight))
         # A LoRA's first matrix is cut as its base's inputs are, and the second as its outputs are.
-        if sections := self._sections.get(weight.kind.removesuffix("_lora_b")):
-            return torch.cat([part.tensor_split(self._ranks)[self._rank] for part in tensor.split(sections)])
+        if (kind := weight.kind.removesuffix("_lora_b")) in ("qkv", "gate_up"):
+            sections = tensor.split(self._qkv) if kind == "qkv" else tensor.chunk(2)
+            return torch.cat([section.tensor_split(self._ranks)[self._rank] for section in sections])
         if weight.kind.removesuffix("_lora_a") not in ("attention_out", "down"):
             return tensor
         if weight.is_matrix:

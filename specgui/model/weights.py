@@ -89,51 +89,49 @@ def head_name(config: ModelConfig) -> str:
 
 def weights_of(config: ModelConfig, part: Part | None = None) -> list[Weight]:
     """Every weight, in the order of use."""
+
+    def outer(name: str, shape: tuple[int, ...], use: float = 1) -> Weight:
+        return Weight(name, {f"{stored}.weight": shape for stored in config.names[name]}, name, use)
+
     layers, has_head = part or Part.whole(config)
     table, weights, is_read = (config.vocabulary, config.hidden_size), [], has_head and config.tied_head
     if layers.start == 0 or is_read:
-        weights.append(Weight("embedding", {"model.embed_tokens.weight": table}, "embedding", int(is_read)))
-    for layer in layers:
-        weights += _layer_weights(config, layer)
+        weights.append(outer("embedding", table, int(is_read)))
+    for index in layers:
+        weights += _layer_weights(config, index)
     if has_head:
-        weights.append(Weight("norm", {"model.norm.weight": (config.hidden_size,)}, "norm"))
+        weights.append(outer("norm", (config.hidden_size,)))
     if has_head and not config.tied_head:
-        weights.append(Weight("head", {"lm_head.weight": table}, "head"))
+        weights.append(outer("head", table))
     return weights
 
 
-def _layer_weights(config: ModelConfig, layer: int) -> Iterator[Weight]:
-    width, mlp, size = config.hidden_size, config.intermediate_size, config.head_size
-    queries, keys = config.heads * size, config.kv_heads * size
+def _layer_weights(config: ModelConfig, index: int) -> Iterator[Weight]:
+    layer, hidden, mlp = config.layers[index], config.hidden_size, config.layers[index].mlp
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
 
-    def norm(name: str, length: int, *stored: str) -> Weight:
-        return Weight(f"{name}_{layer}", {f"model.layers.{layer}.{part}.weight": (length,) for part in stored}, "norm")
+    def stored(kind: str, expert: int | None = None) -> list[str]:
+        return [f"model.layers.{index}.{name.format(expert=expert)}" for name in config.names[kind]]
 
-    def matrix(kind: str, inputs: int, outputs: dict[str, int], expert: int | None = None) -> Iterator[Weight]:
-        name = f"{kind}_{layer}" if expert is None else f"{kind}_{layer}_{expert}"
-        use = 1 if expert is None else config.experts_per_token / config.experts
-        stored = {f"model.layers.{layer}.{part}": rows for part, rows in outputs.items()}
-        yield Weight(name, {f"{part}.weight": (rows, inputs) for part, rows in stored.items()}, kind, use)
-        if kind in config.biased:
-            yield Weight(f"{name}_bias", {f"{part}.bias": (rows,) for part, rows in stored.items()}, kind)
+    def norm(kind: str, length: int = hidden) -> Weight:
+        return Weight(f"{kind}_{index}", {f"{name}.weight": (length,) for name in stored(kind)}, "norm")
 
-    yield norm("attention_norm", width, "input_layernorm")
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    yield from matrix("qkv", width, {"self_attn.qkv_proj": queries + 2 * keys} if config.joined else qkv)
-    if config.head_norms:
-        yield norm("head_norm", size, "self_attn.q_norm", "self_attn.k_norm")
-    yield from matrix("attention_out", queries, {"self_attn.o_proj": width})
-    yield norm("after_attention_norm" if config.post_norms else "mlp_norm", width, "post_attention_layernorm")
-    if config.post_norms:
-        yield norm("mlp_norm", width, "pre_feedforward_layernorm")
-        yield norm("after_mlp_norm", width, "post_feedforward_layernorm")
-    if not config.experts:
-        gate_up = {"mlp.gate_up_proj": 2 * mlp} if config.joined else {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}
-        yield from matrix("gate_up", width, gate_up)
-        yield from matrix("down", mlp, {"mlp.down_proj": width})
-        return
-    yield from matrix("router", width, {"block_sparse_moe.gate": config.experts})
-    for expert in range(config.experts):
-        home = f"block_sparse_moe.experts.{expert}"
-        yield from matrix("gate_up", width, {f"{home}.w1": mlp, f"{home}.w3": mlp}, expert)
-        yield from matrix("down", mlp, {f"{home}.w2": width}, expert)
+    def matrix(kind: str, inputs: int, outputs: list[int], expert: int | None = None) -> Iterator[Weight]:
+        name = f"{kind}_{index}" if expert is None else f"{kind}_{index}_{expert}"
+        use, parts = 1 if expert is None else mlp.experts_per_token / mlp.experts, stored(kind, expert)
+        sizes = dict(zip(parts, [sum(outputs)] if len(parts) == 1 else outputs, strict=True))  # one part is fused
+        yield Weight(name, {f"{part}.weight": (rows, inputs) for part, rows in sizes.items()}, kind, use)
+        if kind in layer.biased:
+            yield Weight(f"{name}_bias", {f"{part}.bias": (rows,) for part, rows in sizes.items()}, kind)
+
+    yield norm("attention_norm")
+    yield from matrix("qkv", hidden, [queries, keys, keys])
+    if layer.mixer.qk_norm:
+        yield norm("head_norm", config.head_size)
+    yield from matrix("attention_out", queries, [hidden])
+    yield from map(norm, ("after_attention_norm", "mlp_norm", "after_mlp_norm") if layer.post_norms else ("mlp_norm",))
+    if mlp.experts:
+        yield from matrix("router", hidden, [mlp.experts])
+    for expert in range(mlp.experts) or [None]:
+        yield from matrix("gate_up", hidden, [mlp.intermediate_size] * 2, expert)
+        yield from matrix("down", mlp.intermediate_size, [hidden], expert)

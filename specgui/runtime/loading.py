@@ -13,9 +13,9 @@ from specgui.backends.factory import Model
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
 from specgui.model.config import ModelConfig
+from specgui.model.formats.stored import Stored
 from specgui.model.generation_defaults import read_defaults
 from specgui.model.lora import Adapters
-from specgui.model.stored import Stored
 from specgui.runtime import sizing
 from specgui.settings import ModelOptions
 from specgui.system.progress import Report
@@ -148,7 +148,7 @@ class Loader:
         if wanted := options.experts_per_token:
             if wanted > config.experts:
                 raise SpecguiError(f"The model has {config.experts or 'no'} experts. Change --experts-per-token.")
-            config = replace(config, experts_per_token=wanted)
+            config = config.with_mlps(lambda mlp: replace(mlp, experts_per_token=wanted))
         config = config.stretched(self.context, options.rope_scale, options.rope_alpha)
         return Model(self.target.name, self.target.stored, config, capacity, options.quantize, is_draft=False)
 

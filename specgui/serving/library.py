@@ -10,9 +10,11 @@ from pathlib import Path
 from specgui.backends import choice
 from specgui.backends.factory import WORKING_MEMORY, BackendFactory, Model
 from specgui.errors import SpecguiError
-from specgui.model import hub, stored
-from specgui.model.families import UnknownFamilyError
-from specgui.model.stored import Stored
+from specgui.model import hub
+from specgui.model.config import ModelConfig
+from specgui.model.config_values import NotBuiltInError
+from specgui.model.formats import stored
+from specgui.model.formats.stored import Stored
 from specgui.runtime import sizing
 from specgui.runtime.loading import Files
 from specgui.serving.host import ModelHost
@@ -31,7 +33,7 @@ class Entry:
     weights: int = 0  # roughly, how many
     pieces: tuple[bytes, ...] = ()
     fault: str | None = None
-    is_foreign: bool = False  # whether it needs --backend transformers
+    needs_transformers: bool = False
 
 
 class Library:
@@ -55,17 +57,13 @@ class Library:
         target, pieces = loader.target, loader.target.tokenizer.pieces[::STRIDE]
 
         def objection(entry: Entry) -> str | None:
-            if entry.is_foreign:
+            if entry.needs_transformers:
                 return None if loader.options.backend == "transformers" else "needs the transformers back end"
             if entry.fault:
                 return "cannot be read"
             if mismatch(pieces, entry.pieces, STRIDE):
                 return "another tokenizer"
-            return (
-                "no smaller than the model"
-                if entry.weights >= target.config.layer_count * target.config.hidden_size**2
-                else None
-            )
+            return "no smaller than the model" if entry.weights >= _rough_size(target.config) else None
 
         others = sorted((entry for entry in self.entries() if entry.name != target.name), key=lambda e: e.size)
         return sorted(((entry.name, objection(entry)) for entry in others), key=lambda pair: pair[1] is not None)
@@ -98,13 +96,10 @@ class Library:
             model = Model(
                 name, found, files.config, self._factory.capacity(context, context), options.quantize, is_draft=False
             )
-            weights, pieces = (
-                files.config.layer_count * files.config.hidden_size**2,
-                tuple(files.tokenizer.pieces[::STRIDE]),
-            )
+            weights, pieces = _rough_size(files.config), tuple(files.tokenizer.pieces[::STRIDE])
             return Entry(name, label, size, self._factory.memory_needed(model), weights, pieces)
         except SpecguiError as error:
-            return Entry(name, label, size, fault=str(error), is_foreign=isinstance(error, UnknownFamilyError))
+            return Entry(name, label, size, fault=str(error), needs_transformers=isinstance(error, NotBuiltInError))
 
     def _in_folder(self, folder: Path, depth: int) -> Iterator[str]:
         with suppress(OSError):
@@ -128,3 +123,7 @@ class Library:
             yield from (f"{repo}:{q if quants.count(q) == 1 else file}" for q, file in zip(quants, files, strict=True))
             if not files and ("config.json" in names or "params.json" in names):
                 yield repo
+
+
+def _rough_size(config: ModelConfig) -> int:
+    return config.layer_count * config.hidden_size**2

@@ -77,7 +77,7 @@ class ModelsTab:
             with warning_on_error():
                 caller.require_owner("choose models here")
                 options = self._host.options_for(name)
-                foreign = any(e.is_foreign and e.name == name for e in self._service.library.entries())
+                foreign = any(e.needs_transformers and e.name == name for e in self._service.library.entries())
                 changes = FOR_FOREIGN if foreign and options.backend != "transformers" else {}
                 if event._data.get("action") == "options":
                     steps = [self._showing(name, options.changed(**changes))]
@@ -127,12 +127,16 @@ class ModelsTab:
     def _render_row(self, entry: Entry) -> str:
         is_loaded = bool(self._host.current and self._host.current.model == entry.name)
         if entry.fault:
-            memory = "through transformers" if entry.is_foreign else f'<span class="fault">{escape(entry.fault)}</span>'
+            memory = (
+                "through transformers"
+                if entry.needs_transformers
+                else f'<span class="fault">{escape(entry.fault)}</span>'
+            )
         else:
             memory = (
                 f"{entry.needed / 1e9:.1f} GB, {'fits' if self._service.library.fits(entry) else '<b>does not fit</b>'}"
             )
-        usable = not entry.fault or entry.is_foreign
+        usable = not entry.fault or entry.needs_transformers
         actions = button("Loaded" if is_loaded else "Load", "load", entry.name, enabled=usable and not is_loaded)
         return (
             f"<tr{' aria-current=true' * is_loaded}>"

@@ -25,7 +25,7 @@ FETCHINGS = [
 @pytest.mark.parametrize("bits", [8, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (6, 4))])
 def test_the_way_of_fetching_changes_no_bit(path, config, bits):
     # Enough panels for two threads to take the most.
-    assert 2 * ODD.intermediate_size // 32 >= 2 * 2 * max(FORMATIONS)[0]
+    assert 2 * ODD.layers[0].mlp.intermediate_size // 32 >= 2 * 2 * max(FORMATIONS)[0]
     backend = backend_on(path, config, precision=Precision(bits, bits, 16))
     expected = logits_of(backend, IDS[:40])
     odd = [Fetching(FetchWay.INTO_L2, *formation) for formation in ((-1, 0), (99, 99))]

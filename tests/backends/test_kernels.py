@@ -86,7 +86,7 @@ class Reference:
         heads[:, :turning] = np.concatenate([turned.real, turned.imag], 2)
         return heads
 
-    def attend(self, heads, layer, window):
+    def attend(self, heads, layer, window, scale, cap):
         config = self.config
         queries, keys, values = np.split(heads, [config.heads, config.heads + config.kv_heads], 1)
         if self.precision.cache == 16:
@@ -98,7 +98,7 @@ class Reference:
         weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", queries, keys) / config.head_size**0.5))
         return np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True), values).reshape(len(heads), -1)
 
-    def gate(self, gate_up):
+    def gate(self, gate_up, gelu):
         gate, up = np.split(gate_up, 2, 1)
         return gate / (1 + np.exp(-gate)) * up
 
@@ -107,7 +107,7 @@ class Reference:
 
 
 @pytest.mark.parametrize("precision", [Precision(8, 8, 16), Precision(6, 6, 16), Precision(4, 4, 8)], ids=str)
-@pytest.mark.parametrize("config", [replace(ODD, layer_count=1), WIDE_HEADS], ids=["odd sizes", "wide heads"])
+@pytest.mark.parametrize("config", [replace(ODD, layers=ODD.layers[:1]), WIDE_HEADS], ids=["odd sizes", "wide heads"])
 def test_a_pass_matches_the_reference(path, config, precision):
     backend = backend_on(path, config, precision=precision)
     expected = transformer.forward(Reference(config, backend.kernels, precision, IDS), config)
@@ -162,7 +162,7 @@ def test_every_path_gives_the_portable_paths_logits(path, config):
 def test_the_largest_weights_and_activations_overflow_nothing(path, packing, seed):
     """The head's levels are all at their limits, with signs that line up with the activations' in some rows."""
     random, zero = np.random.default_rng(seed), 2 ** (bits_of(packing) - 1)
-    config = replace(WIDE_HEADS, layer_count=1, tied_head=False)
+    config = replace(WIDE_HEADS, tied_head=False)
     signs = [np.ones(96), random.choice([-1, 1], 96), np.resize([1, 1, 0, 0], 96)][seed]
     levels = np.where(random.choice([-1, 1], (64, 1)) * signs > 0, zero - 1, -zero).astype(np.int8)
     scales = np.full((64, 3, 1 + (packing != bits_of(packing))), 2.0**-8, np.float32)

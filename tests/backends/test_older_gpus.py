@@ -75,7 +75,7 @@ def test_each_model_of_a_pair_has_its_own_type(load_on, gemma, tiny):
     loader = load_on([T4], gemma, draft=str(tiny))
     target, draft = loader.build_backends()
     assert target.description.startswith("float32") and draft.description.startswith("float16")
-    assert loader.factory.cache_dtype == torch.float32  # which tensor-parallel ranks go by
+    assert loader.factory.cache_dtype(loader.models[0]) == torch.float32  # which tensor-parallel ranks go by
     assert relative_error(logits_of(draft, IDS), expected_logits(tiny, IDS)) < 0.01
 
 

@@ -29,7 +29,7 @@ from specgui import Settings, SpecguiError
 from specgui.backends.base import Capacity, Segment
 from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.network import Network, empty_cache
-from specgui.model.stored import recognise
+from specgui.model.formats.stored import recognise
 from specgui.sampling.sampler import SamplingParams
 from specgui.speculation.budget import Budget
 from specgui.speculation.torch_drafter import TorchDrafter

@@ -19,7 +19,7 @@ from tiny_models import FAMILIES, expected_logits, oracle, save_llama, smollm_fo
 import specgui
 from specgui import SpecguiError
 from specgui.backends.cpu import weights
-from specgui.model.stored import recognise
+from specgui.model.formats.stored import recognise
 from specgui.model.weights import SHIFTED, weights_of
 
 EIGHT_BIT_KL = 0.01

@@ -17,7 +17,7 @@ from tiny_models import copy_with, expected_logits, save_adapter
 import specgui
 from specgui import SpecguiError
 from specgui.model import hub as ours
-from specgui.model.stored import among
+from specgui.model.formats.stored import among
 from specgui.system.progress import report_nothing
 
 

@@ -21,8 +21,8 @@ import specgui
 from specgui import SpecguiError
 from specgui.backends.cpu import weights as cpu_weights
 from specgui.backends.cpu.native import Kernels
-from specgui.model.checkpoint import Checkpoint
-from specgui.model.stored import recognise
+from specgui.model.formats.checkpoint import Checkpoint
+from specgui.model.formats.stored import recognise
 from specgui.model.weights import weights_of
 from specgui.system.progress import report_nothing
 
@@ -63,7 +63,7 @@ def test_a_head_is_tied_only_if_it_is_the_embedding(tiny, embedding, tmp_path, p
 def test_heads_are_compared_without_torch(tiny, embedding, tmp_path):
     with_tensors(tiny, tmp_path, {"lm_head.weight": embedding}, tie_word_embeddings=True)
     program = (
-        "import sys, pathlib; from specgui.model.stored import recognise; "
+        "import sys, pathlib; from specgui.model.formats.stored import recognise; "
         "assert recognise(pathlib.Path(sys.argv[1])).read_config().tied_head and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, check=True)

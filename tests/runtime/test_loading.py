@@ -127,7 +127,7 @@ def test_auto_picks_a_draft_by_vocabulary_and_goes_on_without_one(tiny, tiny_dra
         is None
     )
     for draft, expected in [(str(tiny_draft), str(tiny_draft)), ("./gone", None)]:
-        monkeypatch.setattr(catalog, "FAMILIES", [catalog.Family(320, "<|im_end|>", 2, draft, 0)])
+        monkeypatch.setattr(catalog, "KNOWN_DRAFTS", [catalog.KnownDraft(320, "<|im_end|>", 2, draft, 0)])
         with specgui.load(tiny, backend="cpu") as generator:
             assert generator.draft == expected and bool(generator.notices) == (expected is None)
 

@@ -15,7 +15,7 @@ from support import llama_cpp
 from tiny_models import save_tokenizer
 
 from specgui import SpecguiError
-from specgui.model.stored import recognise
+from specgui.model.formats.stored import recognise
 from specgui.text.gguf_tokenizer import read_tokenizer
 from specgui.text.tokenizer import LLAMA3_SPECIALS, Tokenizer, load_tokenizer
 

@@ -122,18 +122,18 @@ class Recording:
     def rotate(self, qkv: Value, rope: int) -> Value:
         return self._record(Step(Kind.ROTATE, qkv, None, self._angles[rope].ctypes.data, count=self._config.rotated))
 
-    def attend(self, qkv: Value, layer: int, window: int) -> Value:
+    def attend(self, qkv: Value, layer: int, window: int, scale: float, cap: float) -> Value:
         config, bits = self._config, self._cache_bits
         cache = self._cache.ctypes.data + layer * (len(self._cache) // config.layer_count)
         self._record(Step(Kind.STORE, qkv, None, cache, format=bits))
-        out, scale, cap = Value.floats(config.heads * config.head_size), config.score_scale, config.score_cap
+        out = Value.floats(config.heads * config.head_size)
         return self._record(Step(Kind.ATTEND, qkv, out, cache, format=bits, count=window, constant=scale, cap=cap))
 
-    def gate(self, gate_up: Value) -> Value:
-        return self._record(Step(Kind.GATE, gate_up, Value.floats(gate_up.size // 2), count=self._config.gelu))
+    def gate(self, gate_up: Value, gelu: bool) -> Value:
+        return self._record(Step(Kind.GATE, gate_up, Value.floats(gate_up.size // 2), count=gelu))
 
-    def mix(self, x: Value, scores: Value, experts: Sequence[Callable[[Value], Value]]) -> Value:
-        total = self._record(Step(Kind.ROUTE, scores, Value.floats(x.size), count=self._config.experts_per_token))
+    def mix(self, x: Value, scores: Value, experts: Sequence[Callable[[Value], Value]], per_token: int) -> Value:
+        total = self._record(Step(Kind.ROUTE, scores, Value.floats(x.size), count=per_token))
         for index, expert in enumerate(experts):
             rows = Value.floats(x.size)
             self._record(Step(Kind.GATHER, x, rows, other=scores, first=index, count=len(experts)))

@@ -1,7 +1,6 @@
 """Which device and number format to use."""
 
 import warnings
-from collections.abc import Callable
 
 import torch
 from torch.nn import functional
@@ -11,7 +10,6 @@ from specgui.backends.torch.network import FP8
 from specgui.errors import SpecguiError
 from specgui.system import machine
 
-Reduction = Callable[[torch.Tensor], torch.Tensor]
 AMD_WITH_INT4 = ("gfx90a", "gfx942", "gfx950")  # the only ones that torch builds its int4 kernel for
 
 

@@ -15,7 +15,7 @@ from specgui.backends.torch.backend import TorchBackend, attention_kernel
 from specgui.backends.torch.network import Network, empty_cache
 from specgui.errors import SpecguiError
 from specgui.model import hub
-from specgui.model.stored import EXPORT_LIBRARY, EXPORT_MANIFEST, SINGLE
+from specgui.model.formats.stored import EXPORT_LIBRARY, EXPORT_MANIFEST, SINGLE
 from specgui.settings import ModelOptions
 
 

@@ -1,4 +1,4 @@
-"""Makes torch back ends from the model options: on one device, split over several, or as one of several ranks."""
+"""Makes torch back ends from the model options: on one device, or with the layers split over several."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,6 @@ from specgui.backends.torch.batch import DECODE_ROWS
 from specgui.backends.torch.network import Network, empty_cache
 from specgui.errors import SpecguiError
 from specgui.model import catalog
-from specgui.model.shards import Shard, shard_config
 from specgui.model.weights import Part, weights_of
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine
@@ -28,7 +27,6 @@ class TorchFactory(BackendFactory):
         used = [torch.device(name) for name in devices.present_devices()[:-1]] if is_spread else [self.device]
         self._usual_dtype = devices.choose_dtype(options.dtype, min(used, key=devices.has_bfloat16))
         self._has_int4 = all(map(devices.has_int4_kernel, used))
-        self.cache_dtype = devices.cache_dtype(options.cache_dtype, self._usual_dtype)  # the target's, in the end
         self._beside_target = 0  # bytes that the draft takes on the first device
         if options.gpu_split and (options.tensor_parallel > 1 or options.compile or options.compile_prefill):
             raise SpecguiError("--gpu-split cannot go with --tensor-parallel or compiling. Leave one out.")
@@ -64,21 +62,12 @@ class TorchFactory(BackendFactory):
         return self._usual_dtype
 
     def quantization(self, model: Model) -> Quantization:
-        if self._lacks_int4_for(model):
-            return "int8"
-        wanted = super().quantization(model)
-        return "int8" if wanted == "auto" and self._is_sharded(model) else wanted  # a cut may fall inside a group
+        return "int8" if self._lacks_int4_for(model) else super().quantization(model)
 
     def memory_needed(self, model: Model) -> int:
         if model.stored.format == "export":
             return exporting.memory_needed(model)
-        whole = self._part_memory(model, Part.whole(model.config))
-        if not self._is_sharded(model):
-            return whole
-        shard_config(model.config, 0, self.options.tensor_parallel)
-        ends = self._part_memory(model, Part(range(0), True))
-        # Ranks on a CPU may all share this machine's memory.
-        return whole if self.device.type == "cpu" else ends + (whole - ends) // self.options.tensor_parallel
+        return self._part_memory(model, Part.whole(model.config))
 
     def require_memory(self, models: Sequence[Model], reclaimable: int) -> None:
         if not self.options.gpu_split:
@@ -111,8 +100,6 @@ class TorchFactory(BackendFactory):
             return
         super().check_weights(model)
         self._note_fallbacks(model)
-        if not model.is_draft:
-            self.cache_dtype = self._cache_dtype_of(model)
 
     def build(self, model: Model, report: Report) -> TorchBackend:
         self.claim_thread()
@@ -121,19 +108,7 @@ class TorchFactory(BackendFactory):
         options, quantize = self.options, self.quantization(model)
         weights = {"none": "", "auto": "weights as stored, "}.get(quantize, f"{quantize} weights, ")
         description = f"{weights}{devices.name_of(self.dtype_of(model))}, torch on "
-        backend: TorchBackend
-        if self._is_sharded(model):
-            from specgui.backends.torch.parallel import ParallelBackend
-
-            backend = ParallelBackend(self, model, f"{description}{options.tensor_parallel} ranks", report)
-        else:
-            is_split = options.gpu_split and not model.is_draft
-            network = self._split_network(model, report) if is_split else self.network(model, report)
-            cache = empty_cache(model.config, model.capacity.slots, self._cache_dtype_of(model), network.layer_devices)
-            description += " and ".join(dict.fromkeys(map(str, network.layer_devices)))
-            backend = TorchBackend(
-                model.config, network, model.capacity, cache, network.weight_bytes, description, options.attention
-            )
+        backend = self._backend(model, description, report)
         if self._compiles(model) and (failure := backend.compile(options.compile_prefill, report)):
             self.notices.append(failure)
         return backend
@@ -148,14 +123,15 @@ class TorchFactory(BackendFactory):
     def network(self, model: Model, report: Report) -> Network:
         return Network(model.config, model.source, self.device, self.dtype_of(model), self.quantization(model), report)
 
-    def shard(self, model: Model, rank: int, sum_ranks: devices.Reduction, report: Report) -> Network:
-        """Only rank 0 needs logits, so only it has the head."""
-        ranks, part = self.options.tensor_parallel, Part(range(model.config.layer_count), rank == 0)
-        config, source = shard_config(model.config, rank, ranks), Shard(model.source, model.config, rank, ranks)
-        dtype, quantize = self.dtype_of(model), self.quantization(model)
-        return Network(config, source, self.device, dtype, quantize, report, part, sum_ranks)
+    def _backend(self, model: Model, description: str, report: Report) -> TorchBackend:
+        is_split = self.options.gpu_split and not model.is_draft
+        network = self._split_network(model, report) if is_split else self.network(model, report)
+        cache = empty_cache(model.config, model.capacity.slots, self.cache_dtype(model), network.layer_devices)
+        description += " and ".join(dict.fromkeys(map(str, network.layer_devices)))
+        attention = self.options.attention
+        return TorchBackend(model.config, network, model.capacity, cache, network.weight_bytes, description, attention)
 
-    def _cache_dtype_of(self, model: Model) -> torch.dtype:
+    def cache_dtype(self, model: Model) -> torch.dtype:
         return devices.cache_dtype(self.options.cache_dtype, self.dtype_of(model))
 
     def _would_overflow(self, model: Model) -> bool:
@@ -180,9 +156,6 @@ class TorchFactory(BackendFactory):
                 f"torch has no 4-bit kernel for this GPU, so {model.name} runs with int8 weights, in more memory."
             )
 
-    def _is_sharded(self, model: Model) -> bool:
-        return self.options.tensor_parallel > 1 and not model.is_draft
-
     def _compiles(self, model: Model) -> bool:
         # A compiled pass would read every expert, and one CUDA graph cannot span devices.
         usual = self.device.type == "cuda" and not model.config.experts and not self.options.gpu_split
@@ -191,7 +164,7 @@ class TorchFactory(BackendFactory):
     def _part_memory(self, model: Model, part: Part) -> int:
         dtype, quantize, source = self.dtype_of(model), self.quantization(model), model.known_source
         weights = sum(linear.bytes_of(w, dtype, quantize, source) for w in weights_of(model.config, part))
-        cache = model.config.cache_values(model.capacity.slots) * self._cache_dtype_of(model).itemsize
+        cache = model.config.cache_values(model.capacity.slots) * self.cache_dtype(model).itemsize
         return weights + cache * len(part.layers) // model.config.layer_count
 
     def _plan(self, model: Model, reclaimable: int = 0) -> list[tuple[torch.device, Part]]:

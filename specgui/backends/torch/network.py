@@ -133,11 +133,11 @@ class _Operations:
         low, high = turning[..., : config.rotated].chunk(2, -1)
         rest = [turning[..., config.rotated :]] if config.unrotated else []
         turned = torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], -1).to(qkv.dtype)
-        return torch.cat([turned, values], 1)
+        return torch.cat([turned, values], 1).flatten(1)
 
-    def attend(self, qkv: Tensor, layer: int, window: int) -> Tensor:
+    def attend(self, qkv: Tensor, layer: int, window: int, scale: float, cap: float) -> Tensor:
         config, cache, rows = self._config, self._cache[layer], qkv.shape[0]
-        queries, entries = qkv.split([config.heads, 2 * config.kv_heads], 1)
+        queries, entries = qkv.unflatten(1, (-1, config.head_size)).split([config.heads, 2 * config.kv_heads], 1)
         is_fp8, mask = cache.dtype == torch.uint8, self._near if window else self._mask
         if is_fp8:
             entries = entries.clamp(-FP8_LIMIT, FP8_LIMIT).to(FP8).view(torch.uint8)
@@ -146,19 +146,19 @@ class _Operations:
         keys, values = (seen.view(FP8).to(qkv.dtype) if is_fp8 else seen).transpose(0, 1)[None].chunk(2, 1)
         # A group's heads become extra rows, so each key is read once for all heads and all samples.
         queries = queries.transpose(0, 1).contiguous().view(1, config.kv_heads, self._group * rows, config.head_size)
-        if config.score_cap:  # no fused kernel does this
-            scores = self.cap((queries @ keys.mT).float() * config.score_scale, config.score_cap)
+        if cap:  # no fused kernel does this
+            scores = self.cap((queries @ keys.mT).float() * scale, cap)
             mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(values.dtype) @ values
         else:
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=config.score_scale)
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
         return mixed[0].unflatten(1, (self._group, rows)).permute(2, 0, 1, 3).flatten(1)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, gelu: bool) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
-        return (functional.gelu(gate, approximate="tanh") if self._config.gelu else functional.silu(gate)) * up
+        return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
 
-    def mix(self, x: Tensor, scores: Tensor, experts: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
-        best, chosen = scores.float().topk(self._config.experts_per_token)
+    def mix(self, x: Tensor, scores: Tensor, experts: Sequence[Callable[[Tensor], Tensor]], per_token: int) -> Tensor:
+        best, chosen = scores.float().topk(per_token)
         shares = torch.zeros_like(scores).scatter(1, chosen, best.softmax(1).to(scores.dtype))
         total = torch.zeros_like(x)
         if torch.compiler.is_compiling():  # a graph cannot depend on values, so every expert sees every row

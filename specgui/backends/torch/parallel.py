@@ -15,22 +15,46 @@ from specgui.backends.torch.factory import TorchFactory
 from specgui.backends.torch.network import Network, Pass, empty_cache
 from specgui.errors import SpecguiError
 from specgui.model.lora import Adapters
-from specgui.model.shards import Shard
-from specgui.model.weights import weights_of
+from specgui.model.shards import Shard, shard_config
+from specgui.model.weights import Part, weights_of
+from specgui.settings import Quantization
 from specgui.system.memory import OUT_OF_MEMORY, is_out_of_memory
 from specgui.system.progress import Report, report_nothing
 
 INPUT_TYPES = (torch.int64, torch.float32, torch.int64, torch.int64, torch.bool, torch.int64, torch.bool)
 
 
+class ParallelFactory(TorchFactory):
+    """The target is cut up among the ranks. A draft runs whole, on rank 0."""
+
+    def quantization(self, model: Model) -> Quantization:
+        wanted = super().quantization(model)
+        return "int8" if wanted == "auto" and not model.is_draft else wanted  # a cut may fall inside a group
+
+    def memory_needed(self, model: Model) -> int:
+        whole = super().memory_needed(model)
+        if model.is_draft or model.stored.format == "export":
+            return whole
+        shard_config(model.config, 0, self.options.tensor_parallel)
+        ends = self._part_memory(model, Part(range(0), True))
+        # Ranks on a CPU may all share this machine's memory.
+        return whole if self.device.type == "cpu" else ends + (whole - ends) // self.options.tensor_parallel
+
+    def _backend(self, model: Model, description: str, report: Report) -> TorchBackend:
+        if model.is_draft:
+            return super()._backend(model, description, report)
+        return ParallelBackend(self, model, f"{description}{self.options.tensor_parallel} ranks", report)
+
+
 class Share:
-    """One rank's weights and cache."""
+    """One rank's weights and cache. Only rank 0 needs logits, so only it has the head."""
 
     def __init__(self, factory: TorchFactory, model: Model, session: ranks.Session, report: Report) -> None:
-        self._whole, self._session = model.config, session
-        self.network: Network = factory.shard(model, session.rank, session.sum_ranks, report)
-        layers = self.network.layer_devices
-        self.cache = empty_cache(self.network.config, model.capacity.slots, factory.cache_dtype, layers)
+        self._whole, self._session, cut = model.config, session, (model.config, session.rank, session.count)
+        config, part = shard_config(*cut), Part(range(model.config.layer_count), session.rank == 0)
+        formats = factory.device, factory.dtype_of(model), factory.quantization(model)
+        self.network = Network(config, Shard(model.source, *cut), *formats, report, part, session.sum_ranks)
+        self.cache = empty_cache(config, model.capacity.slots, factory.cache_dtype(model), self.network.layer_devices)
 
     def adapt(self, adapters: Adapters | None) -> None:
         source = adapters and Shard(adapters, self._whole, self._session.rank, self._session.count)

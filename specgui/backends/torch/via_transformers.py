@@ -14,10 +14,11 @@ from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.factory import TorchFactory
 from specgui.backends.torch.network import Inputs
 from specgui.errors import SpecguiError, how_to_install
-from specgui.model.checkpoint import HARMLESS, TensorFile, listing
-from specgui.model.config import ModelConfig
-from specgui.model.families import refuse_quantized
-from specgui.model.stored import SINGLE, Stored
+from specgui.model.config import Attention, Layer, Mlp, ModelConfig
+from specgui.model.config_values import refuse_quantized
+from specgui.model.formats.checkpoint import TensorFile, listing
+from specgui.model.formats.huggingface import HARMLESS
+from specgui.model.formats.stored import SINGLE, Stored
 from specgui.settings import ModelOptions
 from specgui.system.files import read_json_object
 from specgui.system.memory import is_out_of_memory
@@ -51,14 +52,16 @@ class TransformersFactory(TorchFactory):
         def number(name: str, default: int) -> int:
             return value if isinstance(value := getattr(text, name, None), int) and value > 0 else default
 
-        width, heads = number("hidden_size", 64), number("num_attention_heads", 1)
-        shape = number("num_hidden_layers", 1), heads, number("num_key_value_heads", heads), width // heads
+        hidden, heads = number("hidden_size", 64), number("num_attention_heads", 1)
+        shape = heads, number("num_key_value_heads", heads), hidden // heads
         context, window = number("max_position_embeddings", 2048), number("sliding_window", 0)
         # Past this length LongRoPE changes its factors in mid-reply, which would spoil the keys that are cached.
         if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
             context = min(context, rope.get("original_max_position_embeddings") or context)
-        is_gemma = "gemma" in text.model_type
-        return ModelConfig(text.vocab_size, width, width, *shape, context, window=window, overflows_float16=is_gemma)
+        layers = (Layer(Attention(window=window), Mlp(hidden)),) * number("num_hidden_layers", 1)
+        return ModelConfig(
+            text.vocab_size, hidden, layers, *shape, context, overflows_float16="gemma" in text.model_type
+        )
 
     def memory_needed(self, model: Model) -> int:
         files = [TensorFile(path) for path in model.stored.paths] if model.stored.is_whole else []

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.errors import SpecguiError
-from specgui.model.checkpoint import reading
+from specgui.model.formats.checkpoint import reading
 
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 TEXT, LIST = 8, 9

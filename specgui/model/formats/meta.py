@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from specgui.errors import SpecguiError
-from specgui.model.checkpoint import FLOATS, Checkpoint, TensorFile
 from specgui.model.config import ModelConfig
-from specgui.model.families import Raw, blaming, read_family, unreadable
+from specgui.model.config_values import Raw, blaming, unreadable
+from specgui.model.families.registry import read_family
+from specgui.model.formats.checkpoint import FLOATS, Checkpoint, TensorFile
 from specgui.model.weights import Packed, weights_of
 from specgui.system.files import read_json_object
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Literal
 
 from specgui.errors import SpecguiError
-from specgui.model import gguf_model, meta
-from specgui.model.checkpoint import Checkpoint, HuggingFaceCheckpoint, has_own_head
 from specgui.model.config import ModelConfig
-from specgui.model.families import read_family, unreadable
-from specgui.model.gguf_file import GgufFile
+from specgui.model.config_values import unreadable
+from specgui.model.families.registry import read_family
+from specgui.model.formats import gguf, meta
+from specgui.model.formats.checkpoint import Checkpoint
+from specgui.model.formats.gguf_file import GgufFile
+from specgui.model.formats.huggingface import HuggingFaceCheckpoint, has_own_head
 from specgui.system.files import read_json_object
 
 Format = Literal["safetensors", "bin", "GGUF", "Meta", "gpt-fast", "export"]
@@ -49,7 +51,7 @@ class Stored:
 
     def read_config(self) -> ModelConfig:
         if self.format == "GGUF":
-            return gguf_model.read_config(self.gguf)
+            return gguf.read_config(self.gguf)
         if self.format in ("Meta", "gpt-fast"):
             return meta.read_config(self.paths)
         if not (raw := read_json_object(self.folder / "config.json")):
@@ -63,7 +65,7 @@ class Stored:
 
     def open(self, config: ModelConfig) -> Checkpoint:
         if self.format == "GGUF":
-            return gguf_model.GgufCheckpoint(self.gguf, config)
+            return gguf.GgufCheckpoint(self.gguf, config)
         if config.tied_head and self._has_own_head:  # the config was read before the weights were downloaded
             raise SpecguiError(
                 f"{self.folder} turns out to have its own lm_head.weight, though its config ties that to the "

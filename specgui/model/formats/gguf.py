@@ -11,17 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.errors import SpecguiError
-from specgui.model.checkpoint import Checkpoint
 from specgui.model.config import ModelConfig
-from specgui.model.families import Raw, blaming, read_family
-from specgui.model.gguf_file import GgufFile, StoredTensor
+from specgui.model.config_values import Raw, blaming
+from specgui.model.families.base import Family
+from specgui.model.families.registry import gguf_family, read_family
+from specgui.model.formats.checkpoint import Checkpoint
+from specgui.model.formats.gguf_file import GgufFile, StoredTensor
 from specgui.model.rope import Rope
 from specgui.model.weights import HALVED, SHIFTED, Packed, bits_of, weights_of
 
 if TYPE_CHECKING:
     import torch
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "phi3")
 KEYS = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -40,31 +41,6 @@ KEYS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
 }
-NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "block_sparse_moe.gate": "ffn_gate_inp",
-    "w1": "ffn_gate",
-    "w2": "ffn_down",
-    "w3": "ffn_up",
-}
-BIASED = {"attn_output": "attention_out", "ffn_gate": "gate_up", "ffn_up": "gate_up", "ffn_down": "down"}
-BIASED |= dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_qkv"), "qkv")
 ROPE_LISTS = ("rope_freqs", "rope_factors_short", "rope_factors_long")
 # Tensors that cannot change the text: the parts that see, heads that only guess further tokens, and scales for
 # kernels that round their inputs to 4 bits.
@@ -87,48 +63,46 @@ def read_config(file: GgufFile) -> ModelConfig:
     architecture = str(file.metadata.get("general.architecture"))
     if file.metadata.get("general.type", "model") != "model":
         raise SpecguiError(f"{file.paths[0].name} is an adapter or a projector, not a model. Name the model's file.")
-    if architecture not in ARCHITECTURES:
-        raise SpecguiError(
-            f"The architecture {architecture[:60]!r} is not built in. "
-            "Use the model's Hugging Face original with --backend transformers."
-        )
+    family = _family_of(file)
     own = {key.removeprefix(f"{architecture}."): value for key, value in file.metadata.items()}
     with blaming(file.paths[0]):
         raw = {ours: own[theirs] for ours, theirs in KEYS.items() if theirs in own}
         raw |= {
-            "model_type": "mixtral" if own.get("expert_count") else architecture.replace("gemma3", "gemma3_text"),
+            "model_type": family.model_type,
             "vocab_size": file.tensors["token_embd.weight"].shape[0],
             "tie_word_embeddings": "output.weight" not in file.tensors,
             "is_causal": own.get("attention.causal"),
             "rope_scaling": _rope_scaling(own, file),
         }
-        usual_size = raw["hidden_size"] // raw["num_attention_heads"]
-        size = raw.setdefault("head_dim", usual_size)
+        size = raw.setdefault("head_dim", raw["hidden_size"] // raw["num_attention_heads"])
         rotated = own.get("rope.dimension_count", size)
-        if rotated < size and architecture != "phi3":
-            raise ValueError(f"rope.dimension_count is {rotated}, but {architecture} rotates all {size} of a head")
         raw["partial_rotary_factor"] = min(1, (rotated + 0.5) / size)
         if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
             raw["layer_types"] = ["sliding_attention" if is_local else "full_attention" for is_local in pattern]
         elif pattern:
             raw["sliding_window_pattern"] = pattern
-        # The file does not say how scores are scaled. Only the 27B Gemmas, known by their depth, differ.
-        is_27b = (architecture, raw["num_hidden_layers"]) in (("gemma2", 46), ("gemma3", 62))
-        raw["query_pre_attn_scalar"] = usual_size if is_27b else size
-        config = read_family(raw, file.paths[0])
+        config = read_family(raw | family.from_gguf(raw), file.paths[0])
+        if rotated < config.rotated:
+            raise ValueError(f"rope.dimension_count is {rotated}, but {architecture} rotates all {size} of a head")
+        biased = _biased(file, config)
         return replace(
             config,
+            layers=tuple(replace(layer, biased=biased) for layer in config.layers),
+            ropes=(_with_file_factors(config, own), *config.ropes[1:]),
             norm_offset=0,  # the converter has added it
-            biased=_biased(file, config),
-            rope=_with_file_factors(config, own),
         )
+
+
+def _family_of(file: GgufFile) -> type[Family]:
+    architecture = str(file.metadata.get("general.architecture"))
+    return gguf_family(architecture, bool(file.metadata.get(f"{architecture}.expert_count")))
 
 
 def _biased(file: GgufFile, config: ModelConfig) -> frozenset[str]:
     """No key tells which matrices have biases: llama.cpp adds whichever it finds."""
     stems = {match[1] for name in file.tensors if (match := re.fullmatch(r"blk\.\d+\.(\w+)\.bias", name))}
-    kinds = frozenset(BIASED[stem] for stem in stems if stem in BIASED)
-    return kinds - {"gate_up", "down"} if config.experts else kinds
+    kinds = ("qkv", "attention_out") if config.experts else ("qkv", "attention_out", "gate_up", "down")
+    return frozenset(kind for kind in kinds if stems.intersection(config.names[kind].values()))
 
 
 def _rope_scaling(own: Raw, file: GgufFile) -> Raw:
@@ -174,7 +148,8 @@ def _with_file_factors(config: ModelConfig, own: Raw) -> Rope:
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile, config: ModelConfig) -> None:
-        self.config, self._pairs_rows = config, file.metadata["general.architecture"] == "llama"
+        self.config, self._pairs_rows = config, _family_of(file).gguf_pairs_rows
+        self._stems = {ours: theirs for names in config.names.values() for ours, theirs in names.items()}
         self._read = {f"{name}.weight" for name in ROPE_LISTS}  # the file's names for the tensors that are used
         wanted = {name: shape for weight in weights_of(config) for name, shape in weight.parts.items()}
         self._tensors = {name: tensor for name in wanted if (tensor := self._find(file, name))}
@@ -223,11 +198,11 @@ class GgufCheckpoint(Checkpoint):
         return [raw[first : first + step] for first in range(0, len(raw), step)]
 
     def _find(self, file: GgufFile, name: str) -> StoredTensor | None:
-        match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(?:block_sparse_moe\.experts\.(\d+)\.)?(.+)\.(\w+)", name)
+        match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+?)(?:\.(\d+)(\..+))?\.(\w+)", name)
         assert match
-        layer, expert, kind, suffix = match.groups()
-        after = "post_attention_norm" if self.config.post_norms else "ffn_norm"
-        stem = f"blk.{layer}." * bool(layer) + (after if kind == "post_attention_layernorm" else NAMES[kind])
+        layer, kind, expert, within, suffix = match.groups()
+        stem = self._stems[f"{kind}.{{expert}}{within}" if expert else kind]
+        stem = f"blk.{layer}.{stem}" if layer else stem
         if not expert:
             return self._take(file, stem, suffix)
         stack = file.tensors.get(f"{stem}_exps.weight")
