@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from specgui.errors import InputError
 
@@ -46,7 +46,7 @@ class Described:
         if self.choices:
             return "one of " + ", ".join(self.choices)
         if self.low is not None:
-            return f"a {'whole ' * (self.kind == 'integer')}number from {self.low} to {self.high}"
+            return f"a {'whole number' if self.kind == 'integer' else 'number'} from {self.low} to {self.high}"
         return {"boolean": "true or false", "array": "a list", "object": "a mapping"}.get(self.kind, "text")
 
 
@@ -152,6 +152,7 @@ class Schema(BaseModel):
         return {name: value for name, value in self.model_dump(mode="json").items() if value != usual[name]}
 
 
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, (str, int)) else value)
 Phrase = Annotated[str, Field(min_length=1, max_length=256)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -190,11 +191,11 @@ class Settings(Schema):
     dry_multiplier: float = option(0.0, "DRY: the penalty for extending a repeated phrase; 0 is off.", 0, 10, group="Penalties")
     dry_base: float = option(1.75, "How fast DRY grows with the phrase's length.", 1, 4, group="Penalties")
     dry_allowed_length: int = option(2, "The longest phrase that may repeat freely.", 1, 50, group="Penalties")
-    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Field(max_length=32)] = option(("\n", ":", '"', "*"), "DRY's phrases end at tokens that hold one of these.", group="Penalties")
+    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Field(max_length=32), OneOrMore] = option(("\n", ":", '"', "*"), "DRY's phrases end at tokens that hold one of these.", group="Penalties")
 
     n: int = option(1, "How many replies to write at once.", 1, 32, group="Replies")
-    stop: Annotated[tuple[Phrase, ...], Field(max_length=32)] = option((), "The reply ends before any of these strings.", group="Replies")
-    stop_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=256)] = option((), "The reply ends at any of these tokens.", group="Replies")
+    stop: Annotated[tuple[Phrase, ...], Field(max_length=32), OneOrMore] = option((), "The reply ends before any of these strings.", group="Replies")
+    stop_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=256), OneOrMore] = option((), "The reply ends at any of these tokens.", group="Replies")
     ban_eos_token: bool = option(False, "Never end the turn; write until max_tokens.", group="Replies")
     logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = option({}, "Token ids, and what to add to their logits (-100 to 100).", group="Replies")
     logprobs: bool = option(False, "Report each token's log-probability.", group="Replies")
@@ -213,11 +214,6 @@ class Settings(Schema):
         """With a seed picked, if there is none."""
         return self.changed(seed=secrets.randbelow(2**31)) if self.seed in (None, -1) else self
 
-    @field_validator("stop", "dry_sequence_breakers", "stop_token_ids", mode="before")
-    @classmethod
-    def _one_is_a_list_of_one(cls, value: Any) -> Any:
-        return [value] if isinstance(value, (str, int)) else value
-
 
 Quantization = Literal["auto", "none", "int8", "int6", "int4"]
 
@@ -231,7 +227,7 @@ class ModelOptions(Schema):
     draft_quantize: Quantization = option("auto", "The draft's weights. auto is int6 on the CPU kernels, else none; for self it is int4.")
     context: int | None = option(None, "Tokens of prompt and reply. The default is the trained length, up to 32768, as far as free memory allows.", 16, 2**20)
     chat_format: str = option("auto", "auto, llama2, llama3, chatml, or a .jinja file.")
-    lora: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=16)] = option((), "A PEFT adapter's folder or Hugging Face id, as NAME or NAME:SCALE.")
+    lora: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=16), OneOrMore] = option((), "A PEFT adapter's folder or Hugging Face id, as NAME or NAME:SCALE.")
     tokenizer: str | None = option(None, "A tokenizer kept elsewhere: its file, its folder or a Hugging Face id.")
     experts_per_token: int | None = option(None, "How many experts each token uses, in place of the model's own number.", 1, 256)
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
@@ -258,11 +254,9 @@ class ModelOptions(Schema):
     profile: str | None = option(None, "Write a Chrome trace of the first reply to this file.")
     verbose: bool = option(False, "Log each request's settings.")
 
-    @field_validator("lora", "gpu_split", mode="before")
+    @field_validator("gpu_split", mode="before")
     @classmethod
-    def _as_yaml_reads_them(cls, value: Any, info: ValidationInfo) -> Any:
-        if info.field_name == "lora":
-            return [value] if isinstance(value, str) else value
+    def _as_yaml_reads_it(cls, value: Any) -> Any:
         return ",".join(map(str, value)) if isinstance(value, list) else value and str(value).lower()
 
 
@@ -275,10 +269,10 @@ class ServerOptions(Schema):
     models_dir: str | None = option(None, "A folder of models for the Models tab to list.")
     share: bool = option(False, "Open a public gradio.live link.")
     public: bool = option(False, "Treat browsers as visitors on loopback too, as behind a reverse proxy.")
-    auth: tuple[Annotated[str, Field(pattern=r"^[^:]+:.+$")], ...] = option((), "Require a login, as USER:PASSWORD. The first is the owner's; any others are visitors'.", secret=True)
+    auth: Annotated[tuple[Annotated[str, Field(pattern=r"^[^:]+:.+$")], ...], OneOrMore] = option((), "Require a login, as USER:PASSWORD. The first is the owner's; any others are visitors'.", secret=True)
     api_key: Annotated[str, Field(min_length=1)] | None = option(None, "Require this key for the API and the metrics, and for the page of a shared server that has no logins.", secret=True)
     owner_token: Annotated[str, Field(pattern=r"^[!-~]{8,}$")] | None = option(None, "What makes a browser or a request the owner's: 8 or more characters. The default is a new one at each start.", secret=True)
-    visitor_models: tuple[str, ...] = option((), "A model that visitors may switch to.")
+    visitor_models: Annotated[tuple[str, ...], OneOrMore] = option((), "A model that visitors may switch to.")
     visitor_max_tokens: int = option(2048, "The longest reply that a visitor may ask for.", 1, 2**20)
     visitor_replies: int = option(8, "The most replies that one visitor may have at once, and so their largest n.", 1, 256)
     visitor_requests: int = option(60, "The most requests that one visitor may make in a minute.", 1, 10**6)
@@ -286,11 +280,6 @@ class ServerOptions(Schema):
     remote: Annotated[str, Field(pattern=r"^https?://[^\s@?#]+$")] | None = option(None, "The URL of an OpenAI-compatible server to generate with, in place of a local model.", secret=True)
     remote_key: str | None = option(None, "That server's API key.", secret=True)
     remote_timeout: float = option(120.0, "How many seconds of silence from that server end a reply.", 0.1, 86400)
-
-    @field_validator("auth", "visitor_models", mode="before")
-    @classmethod
-    def _one_is_a_list_of_one(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 # fmt: on
 
 

@@ -12,8 +12,8 @@ from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.cpu.weights import Precision
 from specgui.model.config import Attention, Layer, Mlp, ModelConfig
-from specgui.model.families.gemma2 import Gemma2
-from specgui.model.families.mixtral import Mixtral
+from specgui.model.families.gemma import Gemma2
+from specgui.model.families.mistral import Mixtral
 from specgui.model.rope import Rope
 from specgui.model.weights import WeightSource
 

@@ -66,7 +66,7 @@ def ask(generator, messages="Hello there", **settings):
 
 
 def engine_of(generator):
-    return generator._runner.engine
+    return generator._executor._runner.engine
 
 
 def draft_model_of(generator):

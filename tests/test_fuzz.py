@@ -33,9 +33,10 @@ from specgui.store.presets import read_preset
 from specgui.system.progress import report_nothing
 from specgui.system.workers import Workers
 from specgui.text.messages import Message
-from specgui.ui.markup import render_markdown
+from specgui.ui.markup import Markup
 from specgui.ui.transcript import render_message
 
+MARKUP = Markup()
 SAMPLES = ROOT / "tests/samples"
 ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 60)), os.environ.get("FUZZ_SEED", "")
 ODD_VALUES = [None, True, 0, -1, 1, 3, 0.5, 2**31, 10**30, 1e308, -1e308, float("nan"), float("inf"), "", "x", "7"]
@@ -99,7 +100,7 @@ def import_and_show(path):
     store.create(wholes)
     outline = store.outline(wholes[0][0].id)
     for message in store.messages(list(outline.parents)):
-        render_message(message, outline, with_lens=True)
+        render_message(MARKUP, message, outline, with_lens=True)
 
 
 def read_config(path):
@@ -136,7 +137,7 @@ def test_other_files_that_users_bring(tmp_path, monkeypatch):
 def run_a_pass(model, **options):
     """As far as C, so that the sanitizers see whatever shape a file gets past the checks."""
     loader = Loader(ModelOptions(model=str(model), backend="cpu", context=64, **options), report_nothing)
-    ids = loader.chat_format.encode([Message("user", "Hello")])
+    ids = loader.chat_format.encode([Message.of("user", "Hello")])
     logits_of(
         loader.build_backends()[0], [token for token in ids if token < loader.target.config.vocabulary][:40] or [0]
     )
@@ -196,7 +197,7 @@ def test_names_headers_and_markdown():
         assert not access.identify(dict.fromkeys(names, value), "", None).is_owner
 
     def render(text):
-        assert not re.search(r"<(script|img)|<a href=\"javascript", render_markdown(text))
+        assert not re.search(r"<(script|img)|<a href=\"javascript", MARKUP.markdown(text))
 
     hunt(text_like(b"Basic eW91OmI=, 1.2.3.4"), identify)
     hunt(text_like(b"<think>$\\frac{a}{<img>}$ [a](javascript:x) \\[x\\]\n```py\n<script>\n```\n|a|\n|-|\n"), render)

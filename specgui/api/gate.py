@@ -1,5 +1,7 @@
 """What every request passes first, Gradio's too: it learns who is calling, and refuses what nobody may ask."""
 
+from collections.abc import Awaitable, Callable, Sequence
+from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 import anyio
@@ -17,25 +19,24 @@ LARGEST_BODY = 8 << 20
 FORM_OVERHEAD = 64 << 10
 PASS_COOKIE = "specgui-pass"
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
-# The page uses none of these, and with them closed no file on this machine can be served.
-CLOSED = tuple(
-    "file proxy stream deep_link run-history runs vibe undo-vibe profiling dev process_recording component_server "
-    "monitoring".split()
-)
+API_ROUTES, UPLOAD_ROUTE = ("/health", "/metrics", "/v1/*"), "/gradio_api/upload"
+LoggedIn = Callable[[Request], Awaitable[str | None]]
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
+    def __init__(
+        self, app: ASGIApp, service: Service, logged_in: LoggedIn | None = None, routes: Sequence[str] = ()
+    ) -> None:
+        """Only the API's routes and these are let through, so one that a new Gradio adds is closed."""
+        self._app, self._service, self._logged_in, self._routes = app, service, logged_in, (*API_ROUTES, *routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope)
-        logged_in = getattr(scope.get("app"), "get_current_user", None)
         # A login's cookie is sent with another site's requests too.
         is_cross_site = "origin" in request.headers and request.headers.get("sec-fetch-site", "").endswith("-site")
-        user = await logged_in(request) if logged_in and not is_cross_site else None
+        user = await self._logged_in(request) if self._logged_in and not is_cross_site else None
         # A proxy may add its hop as a header of its own, after one that the client wrote.
         headers = {**request.headers, "x-forwarded-for": ",".join(request.headers.getlist("x-forwarded-for"))}
         peer, page_pass = request.client.host if request.client else "", request.cookies.get(PASS_COOKIE, "")
@@ -75,13 +76,13 @@ class Gate:
         is_proxied = any(name in request.headers for name in PROXY_HEADERS)
         if is_proxied and not (self._service.access.is_public or self._service.access.logins or caller.has_credentials):
             raise ForbiddenError("Behind a proxy, every caller would be the owner. Start the server with --public.")
-        path = request.scope["path"].removeprefix("/gradio_api").strip("/")
-        if path.startswith(CLOSED):
+        path = request.scope["path"].rstrip("/") or "/"
+        if not any(fnmatchcase(path, route) for route in self._routes):
             raise ForbiddenError("This server does not serve that.")
-        if request.method == "POST" and path in ("upload", "login", "unlock"):
+        if request.method == "POST" and path in (UPLOAD_ROUTE, "/login", "/unlock"):
             self._service.allowance.count(caller)
         limit = LARGEST_BODY
-        if path == "upload":
+        if path == UPLOAD_ROUTE:
             limit = (2 * LARGEST_IMPORT if caller.is_owner else LARGEST_FILE) + FORM_OVERHEAD
         declared = request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > limit:

@@ -13,10 +13,10 @@ from specgui.api.responses import EventStream, as_json, read_body, switch
 from specgui.api.wire import Completion, Json, read_cache_key, read_prompt, read_settings
 from specgui.errors import InputError, TooLargeError
 from specgui.events import Event
-from specgui.runtime.generator import Generator
 from specgui.runtime.pacing import Events
 from specgui.serving.service import Service
 from specgui.settings import SHAPING_A_PROMPT, Settings
+from specgui.text.prompts import require_known
 
 LONGEST_TEXT = 1_000_000  # characters to encode, or tokens to decode
 MESSAGE_LENGTH = 32  # what a message counts for, in characters, apart from its text
@@ -68,8 +68,8 @@ async def decode(service: Service, request: Request) -> Response:
     if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
         raise InputError("tokens must be a list of whole numbers.")
     _require_short(len(tokens))
-    if isinstance(generator, Generator):  # a remote server checks for itself
-        generator._require_known(tokens)
+    if generator.vocabulary:  # a remote server checks for itself
+        require_known(tokens, generator.vocabulary)
     return as_json({"text": await anyio.to_thread.run_sync(partial(generator.decode, tokens, special_tokens=specials))})
 
 

@@ -85,7 +85,5 @@ def _loaded(service: Service) -> list[Json]:
     ours: Json = {"draft": model.draft, "lora": model.adapters, "description": model.description}
     ours["defaults"] = model.defaults.given
     # max_model_len is vLLM's name for the context, which clients look for.
-    return [
-        {"id": model.model, "object": "model", "created": 0, "owned_by": "specgui", "max_model_len": model.context}
-        | ours
-    ]
+    ours["max_model_len"] = model.context
+    return [{"id": model.model, "object": "model", "created": 0, "owned_by": "specgui"} | ours]

@@ -28,12 +28,9 @@ def print_result(result: Result) -> None:
             "Bandwidth, GB/s": "{rate:.1f}",
         }
     table = Table("", *modes)
+    shown = [m | {"gigabytes": m["peak_memory"] / 1e9, "rate": m["bytes_per_second"] / 1e9} for m in modes.values()]
     for label, layout in rows.items():
-        cells = (
-            layout.format(**m, gigabytes=m["peak_memory"] / 1e9, rate=m["bytes_per_second"] / 1e9)
-            for m in modes.values()
-        )
-        table.add_row(label, *cells)
+        table.add_row(label, *map(layout.format_map, shown))
     console.print(table)
     for line in _speculation_verdict(result) if SPECULATIVE in modes else _sharing_verdict(modes):
         console.print(line, soft_wrap=True)

@@ -8,16 +8,16 @@ from typing import Any
 from specgui.errors import InputError, SpecguiError
 from specgui.store.third_party import fields_of, read_turns
 from specgui.system.files import read_text
-from specgui.text.formats import ChatFormat, Message
-from specgui.text.messages import read_messages
+from specgui.text.formats import ChatFormat
+from specgui.text.messages import Message, read_messages
 
-Chat = list[dict[str, str]]
+Chat = list[Message]
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written
 
 
 def asking(text: str) -> Chat:
-    return [{"role": "user", "content": text}]
+    return [Message.of("user", text)]
 
 
 def read_chats(path: Path) -> list[Chat]:
@@ -25,7 +25,7 @@ def read_chats(path: Path) -> list[Chat]:
     for number, line in enumerate(read_text(path, 16 << 20).split("\n"), 1):
         try:
             if line.strip():
-                chats.append([message._asdict() for message in read_messages(_chat(json.loads(line)))])
+                chats.append(read_messages(_chat(json.loads(line))))
         except (ValueError, RecursionError) as error:
             raise SpecguiError(
                 f"{path.name}, line {number}, is not JSON ({error}). Put one object on each line."
@@ -45,8 +45,8 @@ def _chat(entry: Any) -> Chat:
         text = turns[0] if isinstance(turns, list) and turns else fields.get("prompt")
         if not isinstance(text, str):
             raise InputError("It needs `prompt` (text), `turns` (a list of texts) or `messages`.")
-        messages = asking(text)
-    return [turn._asdict() for turn in read_turns(fields, messages)]
+        messages = [{"role": "user", "content": text}]
+    return read_turns(fields, messages)
 
 
 def chat_of_length(tokens: int, chat_format: ChatFormat) -> Chat:
@@ -67,6 +67,6 @@ def chat_of_length(tokens: int, chat_format: ChatFormat) -> Chat:
     low, high = 0, len(diary)
     while low < high:
         middle = (low + high + 1) // 2
-        fits = len(chat_format.encode([Message("user", message(middle))])) <= tokens
+        fits = len(chat_format.encode(asking(message(middle)))) <= tokens
         low, high = (middle, high) if fits else (low, middle - 1)
     return asking(message(low))

@@ -14,6 +14,7 @@ from specgui.events import Finished, Stats, Text
 from specgui.runtime.generator import Generator
 from specgui.settings import Settings
 from specgui.system.progress import Report
+from specgui.text.messages import Message
 
 SPECULATIVE, TARGET, DRAFT = "speculative", "target only", "draft only"
 SHARED, UNSHARED, IN_TURN = "shared prompt", "unshared caches", "one at a time"
@@ -87,7 +88,7 @@ def compare_sharing(
 
 def _batched_apart(generator: Generator, chat: Chat, singles: Sequence[Settings]) -> Run:
     """Each request starts with its own mark, so none shares slots. All are read before any decodes."""
-    chats = [[{"role": "system", "content": f"{index} {uuid.uuid4().hex[:6]}"}, *chat] for index in range(len(singles))]
+    chats = [[Message.of("system", f"{index} {uuid.uuid4().hex[:6]}"), *chat] for index in range(len(singles))]
     cached = [single.changed(cache_prompt=True) for single in singles]
     started = time.perf_counter()
     for marked, single in zip(chats, cached, strict=True):

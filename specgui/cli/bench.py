@@ -13,8 +13,8 @@ from specgui.bench import output, prompts, runs
 from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError, how_to_install
-from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
+from specgui.runtime.local import LocalGenerator
 from specgui.runtime.sizing import LEAST_CONTEXT
 from specgui.settings import ModelOptions, Settings
 
@@ -27,21 +27,17 @@ REPLY_TOKENS = 128
 def run(arguments: argparse.Namespace) -> None:
     options = read_flags(arguments, ModelOptions)
     settings = read_settings(arguments, Settings(temperature=0, max_tokens=REPLY_TOKENS, seed=0))
-    settings = settings.changed(
-        max_tokens=(max_tokens := settings.max_tokens or REPLY_TOKENS)
-    )  # a preset may name none
+    max_tokens = settings.max_tokens or REPLY_TOKENS  # a preset may name none
+    settings = settings.changed(max_tokens=max_tokens)
     if settings.seed in (None, -1):  # the modes must draw alike to be compared
         settings = settings.changed(seed=0)
     _check_outputs(arguments)
-    given = arguments.prompt is not None
-    chats = (
-        [prompts.asking(arguments.prompt)] if given else prompts.read_chats(Path(arguments.prompts or prompts.BUILT_IN))
-    )
+    file = Path(arguments.prompts or prompts.BUILT_IN)
+    chats = prompts.read_chats(file) if arguments.prompt is None else [prompts.asking(arguments.prompt)]
     if settings.n > 1:  # the unshared batch needs room for every copy of the prompt
-        each = (
-            arguments.prompt_length + max_tokens + 32 if arguments.prompt_length else options.context or LEAST_CONTEXT
-        )
-        room = max(settings.n * each, options.context or LEAST_CONTEXT)
+        context = options.context or LEAST_CONTEXT
+        each = arguments.prompt_length + max_tokens + 32 if arguments.prompt_length else context
+        room = max(settings.n * each, context)
         options = options.changed(draft="none", cache_tokens=options.cache_tokens or room)
     progress = ProgressLine()
     loader = Loader(options, progress)
@@ -51,13 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
         chats = [prompts.chat_of_length(arguments.prompt_length, loader.chat_format)]
     chats *= arguments.repetitions
     with ExitStack() as loaded:
-        generator = loaded.enter_context(Generator(loader))
+        generator = loaded.enter_context(LocalGenerator(loader))
         for notice in generator.notices:
             log.warning("%s", notice)
         if settings.n > 1:
             done = runs.compare_sharing(generator, chats, settings, arguments.burn_in, progress)
         else:
-            draft = loaded.enter_context(Generator(Loader(loader.draft_alone(), progress))) if generator.draft else None
+            alone = Loader(loader.draft_alone(), progress) if generator.draft else None
+            draft = loaded.enter_context(LocalGenerator(alone)) if alone else None
             done = runs.compare_speculation(generator, draft, chats, settings, arguments.burn_in, progress)
     progress.clear()
     texts = {mode: [run.texts for run in its_runs] for mode, its_runs in done.items()}

@@ -9,14 +9,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from specgui.cli.flags import read_flags, read_settings
-from specgui.cli.terminal import ProgressLine, describe_stats
+from specgui.cli.terminal import ProgressLine, describe_end
 from specgui.errors import InputError, SpecguiError
 from specgui.events import Finished, Progress, Text
 from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
+from specgui.runtime.local import LocalGenerator
 from specgui.settings import INTERACTIVE, ModelOptions, ServerOptions, Settings
 from specgui.store.presets import Presets
 from specgui.system.files import data_folder
+from specgui.text.messages import Message
 
 log = logging.getLogger(__name__)
 
@@ -73,11 +75,11 @@ def _line_reader() -> Callable[[], str]:
 class TerminalChat:
     def __init__(self, loader: Loader, loaded: ExitStack, settings: Settings, presets: Presets, system: str) -> None:
         self._loader, self._loaded, self._presets = loader, loaded, presets
-        self._generator = loaded.enter_context(Generator(loader))
+        self._generator = loaded.enter_context(LocalGenerator(loader))
         self._draft: Generator | None = None
         self._defaults = INTERACTIVE.over(self._generator.defaults)
         self._settings, self._system = settings.over(self._defaults), system
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[Message] = []
         self._modes = {"debug": False, "compare": False, "chat": True}
         for notice in self._generator.notices:
             log.warning("%s", notice)
@@ -112,9 +114,8 @@ class TerminalChat:
                 self._settings = preset.settings.over(self._defaults)
                 return " ".join([self._set("", ""), *preset.notices])
             case "speculative":
-                return self._set(
-                    "speculation", "auto" if _switched(rest, self._settings.speculation != "off") else "off"
-                )
+                is_on = _switched(rest, self._settings.speculation != "off")
+                return self._set("speculation", "auto" if is_on else "off")
             case "cache":
                 return self._set("cache_prompt", str(_switched(rest, self._settings.cache_prompt)))
             case "debug" | "compare" | "chat":
@@ -127,28 +128,26 @@ class TerminalChat:
 
     def _set(self, name: str, value: str) -> str:
         if not name:
-            changed = self._settings.beyond(self._defaults)
-            return (
-                ", ".join(f"{key} = {value}" for key, value in changed.items()) or "All settings are at their defaults."
-            )
+            changed = ", ".join(f"{key} = {value}" for key, value in self._settings.beyond(self._defaults).items())
+            return changed or "All settings are at their defaults."
         if value or name not in Settings.describe():
             self._settings = self._settings.changed(**Settings.tidied({name: value}))
         return f"{name} = {getattr(self._settings, name)}"
 
     def _answer(self, text: str) -> None:
-        turns = [*self._turns, {"role": "user", "content": text}]
+        turns = [*self._turns, Message.of("user", text)]
         reply = (
             self._compare(turns) if self._modes["compare"] else self._write(self._generator, turns, self._settings)[0]
         )
-        self._turns = [*turns, {"role": "assistant", "content": reply}]
+        self._turns = [*turns, Message.of("assistant", reply)]
 
-    def _compare(self, turns: list[dict[str, str]]) -> str:
+    def _compare(self, turns: list[Message]) -> str:
         plain = self._settings.seeded().changed(speculation="off", cache_prompt=False, n=1)
         mode = "auto" if self._settings.speculation == "off" else self._settings.speculation
         runs = [("speculative", self._generator, plain.changed(speculation=mode)), ("target", self._generator, plain)]
         if self._generator.draft:
             alone = self._loader.draft_alone()
-            self._draft = self._draft or self._loaded.enter_context(Generator(Loader(alone, ProgressLine())))
+            self._draft = self._draft or self._loaded.enter_context(LocalGenerator(Loader(alone, ProgressLine())))
             runs.append(("draft", self._draft, plain))
         results = []
         for label, generator, settings in runs:
@@ -158,18 +157,17 @@ class TerminalChat:
                 return results[0][0]
         (text, fast), (plain_text, slow) = results[:2]
         ratio = fast.stats.tokens_per_second / (slow.stats.tokens_per_second or float("nan"))
-        log.info(
-            "Speculation ran at %.2f× the speed, and the texts %s.", ratio, "match" if text == plain_text else "differ"
-        )
+        verdict = "match" if text == plain_text else "differ"
+        log.info("Speculation ran at %.2f× the speed, and the texts %s.", ratio, verdict)
         return text
 
-    def _write(self, generator: Generator, turns: list[dict[str, str]], settings: Settings) -> tuple[str, Finished]:
+    def _write(self, generator: Generator, turns: list[Message], settings: Settings) -> tuple[str, Finished]:
         """Streams the first sample, which the conversation goes on with. Any others follow it."""
         cancel, progress, texts, ends = threading.Event(), ProgressLine(), [""] * settings.n, {}
         if self._modes["chat"]:
-            events = generator.chat([{"role": "system", "content": self._system}, *turns], settings, cancel=cancel)
+            events = generator.chat([Message.of("system", self._system), *turns], settings, cancel=cancel)
         else:
-            events = generator.complete("".join(turn["content"] for turn in turns), settings, cancel=cancel)
+            events = generator.complete("".join(turn.text for turn in turns), settings, cancel=cancel)
         usual = signal.signal(signal.SIGINT, lambda *_: cancel.set())
         try:
             with closing(events):
@@ -182,13 +180,12 @@ class TerminalChat:
                         if not any(texts):
                             progress.clear()
                         texts[event.sample] += event.text
-                        print(self._shown(event) * (event.sample == 0), end="", flush=True)
+                        print("" if event.sample else self._shown(event), end="", flush=True)
         finally:
             signal.signal(signal.SIGINT, usual)
         print("".join(f"\n\n---\n\n{text.translate(CONTROLS)}" for text in texts[1:]), flush=True)
-        end = ends[0]
-        log.info("%s", " ".join(["Stopped."] * (end.reason == "cancelled") + [describe_stats(end.stats), *end.notices]))
-        return texts[0], end
+        log.info("%s%s", "Stopped. " if ends[0].reason == "cancelled" else "", describe_end(ends[0]))
+        return texts[0], ends[0]
 
     def _shown(self, event: Text) -> str:
         if not self._modes["debug"]:

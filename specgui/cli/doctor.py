@@ -34,11 +34,8 @@ def _findings() -> Iterator[tuple[str, str, str | None]]:
     yield from _devices()
     yield "Threads", f"{machine.default_threads()} of {os.cpu_count()} logical cores", None
     compiler = build.find_compiler()
-    yield (
-        "C compiler",
-        " ".join(compiler or ["none"]),
-        None if compiler else "The CPU kernels cannot be built. Install gcc or clang.",
-    )
+    cost = "The CPU kernels cannot be built. Install gcc or clang."
+    yield "C compiler", " ".join(compiler or ["none"]), None if compiler else cost
     free = machine.available_memory()
     try:
         kernels = Kernels(machine.default_threads())
@@ -46,21 +43,15 @@ def _findings() -> Iterator[tuple[str, str, str | None]]:
     except build.KernelsUnavailableError as error:
         yield "CPU kernels", "none", f"A CPU runs on torch: several times slower, and in more memory. {error}"
     cxx = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++") or shutil.which("cl")
-    yield (
-        "C++ compiler",
-        cxx or "none",
-        None if cxx else "`specgui export`, and --compile on a CPU, need one. Install g++.",
-    )
+    cost = "`specgui export`, and --compile on a CPU, need one. Install g++."
+    yield "C++ compiler", cxx or "none", None if cxx else cost
     tight = "The default models need about 4 GB. Use --quantize int4, or a smaller model." if free < 4e9 else None
     yield "Memory", f"{free / 1e9:.1f} GB free", tight
     cache = cache_folder()
     nearest = next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())
-    locked = (
-        None
-        if os.access(nearest, os.W_OK)
-        else "It is read-only, so each start builds and quantizes again. Set SPECGUI_CACHE_DIR."
-    )
-    yield "Cache", f"{cache} ({shutil.disk_usage(nearest).free / 1e9:.0f} GB free)", locked
+    cost = "It is read-only, so each start builds and quantizes again. Set SPECGUI_CACHE_DIR."
+    room = f"{cache} ({shutil.disk_usage(nearest).free / 1e9:.0f} GB free)"
+    yield "Cache", room, None if os.access(nearest, os.W_OK) else cost
 
 
 def _devices() -> Iterator[tuple[str, str, str | None]]:
@@ -68,19 +59,10 @@ def _devices() -> Iterator[tuple[str, str, str | None]]:
     for gpu in gpus:
         name = torch.cuda.get_device_name(gpu) if gpu.type == "cuda" else "Apple GPU"
         lacks = gpu.type == "cuda" and not importlib.util.find_spec("triton")
-        cost = (
-            "Without Triton nothing is compiled, and kernel launches bound decoding. Install triton." if lacks else None
-        )
-        yield (
-            "GPU",
-            f"{gpu}: {name}, {devices.free_memory(gpu) / 1e9:.1f} GB free, {devices.choose_dtype('auto', gpu)}",
-            cost,
-        )
-    if not gpus:
-        unused = shutil.which("nvidia-smi") and not torch.version.cuda
-        cost = "An NVIDIA driver is here, but this torch has no CUDA. Install a CUDA build." if unused else None
-        yield (
-            "GPU",
-            "none",
-            cost or "Models run on the CPU, where memory bandwidth limits them to a few billion weights.",
-        )
+        cost = "Without Triton nothing is compiled, and kernel launches bound decoding. Install triton."
+        found = f"{gpu}: {name}, {devices.free_memory(gpu) / 1e9:.1f} GB free, {devices.choose_dtype('auto', gpu)}"
+        yield "GPU", found, cost if lacks else None
+    if not gpus and shutil.which("nvidia-smi") and not torch.version.cuda:
+        yield "GPU", "none", "An NVIDIA driver is here, but this torch has no CUDA. Install a CUDA build."
+    elif not gpus:
+        yield "GPU", "none", "Models run on the CPU, where memory bandwidth limits them to a few billion weights."

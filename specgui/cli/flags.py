@@ -24,8 +24,11 @@ def add_flags(parser: argparse.ArgumentParser, *schemas: type[Schema]) -> None:
                 extra = {"action": argparse.BooleanOptionalAction}
             elif field.kind == "array":
                 extra["action"] = "append"
-            shown = f" Default: {field.default}." if field.default and field.kind != "array" else ""
-            text = field.help.replace("%", "%%") + shown + " Can be repeated." * (field.kind == "array")
+            text = field.help.replace("%", "%%")
+            if field.kind == "array":
+                text += " Can be repeated."
+            elif field.default:
+                text += f" Default: {field.default}."
             group.add_argument(f"--{name.replace('_', '-')}", help=text, default=None, **extra)
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from specgui.api.wire import Completion
 from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.piped import PipedInput
-from specgui.cli.terminal import ProgressLine, describe_stats
+from specgui.cli.terminal import ProgressLine, describe_end
 from specgui.errors import InputError
 from specgui.events import Finished, Progress, Text
-from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
+from specgui.runtime.local import LocalGenerator
 from specgui.settings import INTERACTIVE, ModelOptions
 from specgui.system.files import decode_text, read_text
+from specgui.text.messages import Message
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +31,12 @@ def run(arguments: argparse.Namespace) -> None:
         prompt, piped = _require_text(_with_piped(piped, "") if piped else _standard_input()), None
     progress = ProgressLine()
     streams = settings.n == 1 and not (arguments.no_stream or arguments.json)
-    with Generator(Loader(options, progress)) as generator:
+    with LocalGenerator(Loader(options, progress)) as generator:
         for notice in generator.notices:
             log.warning("%s", notice)
         if piped:  # only now, so that a writer has had the time of the load
             prompt = _with_piped(piped, prompt)
-        messages = [{"role": "system", "content": arguments.system_prompt}, {"role": "user", "content": prompt}]
+        messages = [Message.of("system", arguments.system_prompt), Message.of("user", prompt)]
         events = generator.complete(prompt, settings) if arguments.raw else generator.chat(messages, settings)
         completion, texts, ends = Completion(generator.model, settings, not arguments.raw), [""] * settings.n, []
         for event in events:
@@ -50,11 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
                 texts[event.sample] += event.text
                 if streams:
                     print(event.text, end="", flush=True)
-    print(
-        json.dumps(completion.whole()) if arguments.json else "" if streams else "\n\n---\n\n".join(texts), flush=True
-    )
+    unprinted = "" if streams else "\n\n---\n\n".join(texts)
+    print(json.dumps(completion.whole()) if arguments.json else unprinted, flush=True)
     for end in ends:
-        log.info("%s", " ".join([describe_stats(end.stats), *end.notices]))
+        log.info("%s", describe_end(end))
 
 
 def _standard_input() -> str:

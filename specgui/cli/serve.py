@@ -12,10 +12,11 @@ import time
 from urllib.parse import quote
 
 from specgui.cli.flags import read_flags, read_settings
-from specgui.cli.starting import StartingTurns, gradio_without_stubs
+from specgui.cli.starting import StartingTurns
 from specgui.cli.terminal import ProgressLine
 from specgui.errors import SpecguiError
 from specgui.runtime.loading import Loader
+from specgui.runtime.local import LocalGenerator
 from specgui.serving.access import is_shared, on_a_space
 from specgui.serving.host import ModelHost
 from specgui.serving.remote import Remote
@@ -41,11 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
         from specgui.space import zerogpu
 
         loader = Loader(zerogpu.suited(options), ProgressLine(), chats=1)  # each has a process of its own
-        host.adopt(zerogpu.ForkingGenerator(loader), loader, zerogpu.FIXED)
+        host.adopt(LocalGenerator(loader, zerogpu.ForkingExecutor(loader)), loader, zerogpu.FIXED)
     else:
         turns.wait_for(host.start_first())
     service = Service(host, server)
-    with turns.starting_page(), gradio_without_stubs():
+    with turns.starting_page():
         from specgui.ui.launch import launch
 
         page = launch(service, settings)

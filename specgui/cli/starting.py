@@ -1,12 +1,9 @@
 """How the first load and the page share a server's start, and what keeps it short."""
 
 import gc
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
 
 from specgui.system.progress import READING_WEIGHTS, Report
 
@@ -39,29 +36,3 @@ class StartingTurns:
         finally:
             gc.enable()
             self._page_is_up.set()
-
-
-@contextmanager
-def gradio_without_stubs() -> Iterator[None]:
-    """Half of Gradio's import goes on writing type stubs for its components, which only an editor reads. It has no
-    switch for that, so the writer is replaced as its module loads. If Gradio moves it, the import is only slower."""
-    finder = _StubWriterFinder()
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-
-
-class _StubWriterFinder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "gradio.component_meta" else None
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _StubWriterLoader(name, spec.loader.path)
-        return spec
-
-
-class _StubWriterLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        vars(module)["create_or_modify_pyi"] = lambda *arguments, **named: None

@@ -3,12 +3,16 @@
 import logging
 import sys
 
-from specgui.events import Stats
+from specgui.events import Finished
+
+
+def _line_eraser() -> str:
+    return "\r\x1b[K" if sys.stderr.isatty() else ""
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print("\r\x1b[K" * sys.stderr.isatty() + self.format(record), file=sys.stderr, flush=True)
+        print(_line_eraser() + self.format(record), file=sys.stderr, flush=True)
 
 
 def start_logging() -> None:
@@ -34,13 +38,14 @@ class ProgressLine:
         print(f"\r\x1b[K{text}" if sys.stderr.isatty() else f"{text}\n", end="", file=sys.stderr, flush=True)
 
     def clear(self) -> None:
-        print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+        print(_line_eraser(), end="", file=sys.stderr, flush=True)
 
 
-def describe_stats(stats: Stats) -> str:
+def describe_end(end: Finished) -> str:
+    stats, notices = end.stats, "".join(f" {notice}" for notice in end.notices)
     drafts = f", {stats.accepted} of {stats.drafted} guesses accepted" if stats.drafted else ""
     return (
         f"{stats.completion_tokens} tokens at {stats.tokens_per_second:.1f} tokens/s, "
         f"first after {stats.time_to_first_token:.2f} s{drafts}, {stats.bytes_per_second / 1e9:.1f} GB/s, "
-        f"peak memory {stats.peak_memory / 1e9:.2f} GB, seed {stats.seed}."
+        f"peak memory {stats.peak_memory / 1e9:.2f} GB, seed {stats.seed}.{notices}"
     )

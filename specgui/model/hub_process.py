@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from specgui.errors import SpecguiError
+from specgui.system.children import start_child
 from specgui.system.progress import Report
 
 REPORT_SECONDS = 0.1
@@ -48,16 +49,7 @@ def _ask(request: Message, report: Report) -> Message:
     # The library has read these already, and a program that uses it may have changed them since.
     environment["HF_HUB_CACHE"], environment["HF_ENDPOINT"] = str(constants.HF_HUB_CACHE), constants.ENDPOINT
     environment["HF_HUB_OFFLINE"] = str(int(constants.HF_HUB_OFFLINE))
-    # With our path, it imports this specgui, installed or not, and nothing from the current folder that we would not.
-    path = [*map(str, sys.path), str(Path(__file__).parents[2])]
-    start = f"import sys; sys.path[:] = {path!r}; from specgui.model.hub_process import serve; serve()"
-    process = subprocess.Popen(
-        [sys.executable, "-c", start, json.dumps(request)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=environment,
-        start_new_session=True,  # Ctrl+C is ours to handle
-    )
+    process = start_child(__name__, json.dumps(request), stdout=subprocess.PIPE, env=environment)
     messages: queue.Queue[Message] = queue.Queue()
     threading.Thread(target=_listen, args=(process.stdout, messages), name="specgui-hub", daemon=True).start()
     try:

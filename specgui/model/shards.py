@@ -44,4 +44,4 @@ class Shard(WeightSource):
             return tensor
         if weight.is_matrix:
             return tensor.tensor_split(self._ranks, 1)[self._rank].contiguous()
-        return tensor * (self._rank == 0)  # a bias that the sum over ranks must count once
+        return torch.zeros_like(tensor) if self._rank else tensor  # a bias that the sum over ranks must count once

@@ -78,9 +78,8 @@ def forward(
         return project(mixed, "attention_out", f"_{index}", layer.biased)
 
     def mlp(layer: Layer, place: str, x: Rows) -> Rows:
-        return project(
-            ops.gate(project(x, "gate_up", place, layer.biased), layer.mlp.gelu), "down", place, layer.biased
-        )
+        gated = ops.gate(project(x, "gate_up", place, layer.biased), layer.mlp.gelu)
+        return project(gated, "down", place, layer.biased)
 
     def feed_forward(x: Rows, layer: Layer, index: int) -> Rows:
         if not layer.mlp.experts:

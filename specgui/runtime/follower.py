@@ -43,6 +43,7 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-if __name__ == "__main__":
+def serve() -> None:
+    """As a child of rank 0, not of torchrun."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     main()

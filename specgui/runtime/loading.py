@@ -40,14 +40,12 @@ class Files:
 
     @classmethod
     def read(cls, name: str, stored: Stored, config: ModelConfig, tokenizer_place: Path | None = None) -> "Files":
-        if stored.format == "GGUF" and not tokenizer_place:
-            tokenizer = gguf_tokenizer.read_tokenizer(stored.gguf.metadata, name)
+        gguf = stored.gguf.metadata if stored.format == "GGUF" else None
+        if gguf and not tokenizer_place:
+            tokenizer = gguf_tokenizer.read_tokenizer(gguf, name)
         else:
             tokenizer = load_tokenizer(tokenizer_place or stored.folder)
-        is_gguf = stored.format == "GGUF"
-        facts = (
-            gguf_tokenizer.read_facts(stored.gguf.metadata, tokenizer) if is_gguf else formats.read_facts(stored.folder)
-        )
+        facts = gguf_tokenizer.read_facts(gguf, tokenizer) if gguf else formats.read_facts(stored.folder)
         if tokenizer_place:
             beside = formats.read_facts(tokenizer_place if tokenizer_place.is_dir() else tokenizer_place.parent)
             ends = facts.end_ids | beside.end_ids
@@ -190,9 +188,8 @@ class Loader:
     def _grow(self, reclaimable: int, chats: int) -> None:
         """The models fit at the least context. Give them what more the memory allows."""
         held, more = self.models[0].capacity.cache_tokens, sizing.LONGEST_CONTEXT
-        needed, with_more = (
-            sum(map(self.factory.memory_needed, m)) for m in (self.models, self._with_cache(held + more))
-        )
+        needed = sum(map(self.factory.memory_needed, self.models))
+        with_more = sum(map(self.factory.memory_needed, self._with_cache(held + more)))
         spare_tokens = held + more * self.factory.spare_memory(self.models, reclaimable) / (with_more - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)
         self.models = self._with_cache(cache_tokens)

@@ -1,15 +1,17 @@
 """Turns one reply's token ids into events."""
 
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 
-from specgui.engine.reply import Decision, Tally
+from specgui.backends.base import Backend
+from specgui.engine.reply import Decision, Tally, Tenant
 from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
 from specgui.runtime.pacing import EventQueue
 from specgui.sampling import filters
+from specgui.sampling.sampler import TokenSets
 from specgui.settings import Settings
 from specgui.text.prompts import Prompt
-from specgui.text.stream import TextStream
+from specgui.text.stream import Stops, TextStream
 from specgui.text.tokenizer import Tokenizer
 
 ACCEPTANCE_NOTICES = {
@@ -23,28 +25,31 @@ def describe_dropped(turns: int) -> str:
     return f"{which} left out to fit the context."
 
 
+@dataclass(frozen=True)
+class Job:
+    """A request that has been checked and encoded."""
+
+    prompt: Prompt
+    settings: Settings
+    known: bytes  # text that the reply will repeat
+    sets: TokenSets
+    ends: frozenset[int]
+    negative: list[int] | None
+    tenant: Tenant
+    started: float
+
+
 class OutputProcessor:
     """The engine's `Listener`. It runs on the engine's thread, so a stop string ends a reply at once."""
 
     def __init__(
-        self,
-        *,
-        sample: int,
-        prompt: Prompt,
-        settings: Settings,
-        tokenizer: Tokenizer,
-        stream: TextStream,
-        end_tokens: frozenset[int],
-        context: int,
-        peak_memory: Callable[[], int],
-        events: EventQueue,
-        started: float,
+        self, job: Job, sample: int, tokenizer: Tokenizer, stops: Stops, target: Backend, events: EventQueue
     ) -> None:
         self.tally = Tally()
-        self._sample, self._prompt, self._settings, self._tokenizer = sample, prompt, settings, tokenizer
-        self._stream, self._end_tokens, self._context, self._peak_memory = stream, end_tokens, context, peak_memory
-        self._events = events
-        self._started = self._first = self._last = started
+        self._sample, self._prompt, self._settings, self._tokenizer = sample, job.prompt, job.settings, tokenizer
+        self._stream, self._end_tokens = TextStream(stops, job.known), job.ends
+        self._target, self._events = target, events
+        self._started = self._first = self._last = job.started
         self._count = 0
 
     def on_prompt(self, computed: int, total: int, place: int = 0) -> None:
@@ -106,9 +111,9 @@ class OutputProcessor:
             draft_seconds=tally.draft_seconds,
             target_seconds=tally.target_seconds,
             bytes_per_second=tally.bytes_read / decoding if decoding else 0,
-            peak_memory=self._peak_memory(),
+            peak_memory=self._target.peak_memory(),
             peak_slots=tally.peak_slots,
-            context=self._context,
+            context=self._target.capacity.context,
             dropped_turns=self._prompt.dropped_turns,
             seed=self._settings.seed,
         )

@@ -82,8 +82,8 @@ class Runner:
         failure = None
         with ExitStack() as loaded:
             try:
-                self.backends = [loaded.enter_context(closing(backend)) for backend in build()]
-                self.engine = Engine(self.backends[0], speculator_for(*self.backends, report=report))
+                backends = [loaded.enter_context(closing(backend)) for backend in build()]
+                self.engine = Engine(backends[0], speculator_for(*backends, report=report))
             except Exception as error:
                 failure = SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error
             else:

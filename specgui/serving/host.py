@@ -13,17 +13,14 @@ from specgui.errors import CancelledError, InputError, NotReadyError, SpecguiErr
 from specgui.model import hub
 from specgui.runtime.generator import Generator
 from specgui.runtime.loading import PREPARING, Loader
-from specgui.serving.remote import Remote, RemoteGenerator
+from specgui.runtime.local import LocalGenerator
+from specgui.serving.remote import Remote
 from specgui.settings import ModelOptions
 from specgui.store.model_options import OWN_OPTIONS, RememberedOptions
 from specgui.system.memory import return_memory
 from specgui.system.progress import Report, report_nothing
-from specgui.text import formats
 
 log = logging.getLogger(__name__)
-
-AnyGenerator = Generator | RemoteGenerator
-CHANGED_IN_PLACE = {"lora", "chat_format"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class ModelHost:
         self.options = options  # of the model that is loaded
         self.wanted = options  # of the latest attempt
         self.status = Status()
-        self.current: AnyGenerator | None = None
+        self.current: Generator | None = None
         self.loader: Loader | None = None  # that made `current`, unless it is remote
         self.remote = remote
         self.recent: list[str] = []  # models that have been loaded, to go back to
@@ -56,7 +53,7 @@ class ModelHost:
         self._first, self._report, self._remembered = options, report, remembered
         self._lock, self._cancelled = threading.Lock(), threading.Event()
 
-    def generator(self) -> AnyGenerator:
+    def generator(self) -> Generator:
         if current := self.current:
             return current
         if self.status.loading:
@@ -154,31 +151,20 @@ class ModelHost:
         self._lock.release()
 
     def _load(self, options: ModelOptions) -> None:
-        changed = {name for name, value in options if value != getattr(self.options, name)}
         if self.remote:
             self._progress("Connecting", None)
             opened = self.remote.open(options.model)
             self.close()
             self.current = opened
-        elif isinstance(self.current, Generator) and changed and changed <= CHANGED_IN_PLACE:
-            self._change(self.current, options)
-        else:
+        elif not (self.current and self.current.reconfigure(options, self._progress)):
             # The old model serves on while the new one is checked and downloaded.
             loader = Loader(options, self._progress, self.reclaimable)
             self._stop_if_cancelled()  # the last moment at which that costs nothing
             self.close()
-            self.current, self.loader = Generator(loader), loader
+            self.current, self.loader = LocalGenerator(loader), loader
         self.options, self.recent = options, list(dict.fromkeys([self.current.model, *self.recent]))[:10]
         for notice in self.current.notices:
             log.warning("%s", notice)
-
-    def _change(self, generator: Generator, options: ModelOptions) -> None:
-        assert self.loader
-        target = self.loader.target
-        chat_format = formats.load_format(target.facts, target.tokenizer, options.chat_format)
-        if options.lora != generator.adapters:
-            generator.use_adapters(*options.lora, on_progress=self._progress)
-        generator._use_format(chat_format)
 
     def _stop_if_cancelled(self) -> None:
         if self._cancelled.is_set():

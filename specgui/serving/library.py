@@ -91,11 +91,9 @@ class Library:
             files = Files.read(name, found, found.read_config())
             if kind != "export":
                 found.open(files.config)
-            options = self._factory.options
-            context = sizing.least_context(options, files.config)
-            model = Model(
-                name, found, files.config, self._factory.capacity(context, context), options.quantize, is_draft=False
-            )
+            context = sizing.least_context(options := self._factory.options, files.config)
+            capacity = self._factory.capacity(context, context)
+            model = Model(name, found, files.config, capacity, options.quantize, is_draft=False)
             weights, pieces = _rough_size(files.config), tuple(files.tokenizer.pieces[::STRIDE])
             return Entry(name, label, size, self._factory.memory_needed(model), weights, pieces)
         except SpecguiError as error:

@@ -4,7 +4,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from specgui.errors import SpecguiError
 from specgui.events import Finished
-from specgui.runtime.generator import Generator
 from specgui.serving.host import ModelHost
 
 COUNTED = {
@@ -48,7 +47,7 @@ class Metrics:
 
     def render(self) -> bytes:
         current = self._host.current
-        load = current._occupancy() if isinstance(current, Generator) else (0, 0, 0)
+        load = current.occupancy() if current else (0, 0, 0)
         for gauge, value in zip(self._gauges, (current is not None, *load), strict=True):
             gauge.set(value)
         return generate_latest(self._registry)

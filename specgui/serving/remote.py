@@ -4,19 +4,20 @@ import hashlib
 import logging
 import queue
 import secrets
-import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from threading import Event, Lock, Thread
 from typing import Any
 
-from specgui.engine.reply import SOLE_TENANT, Tenant
+from specgui.engine.reply import Tenant
 from specgui.errors import BusyError, ContextError, InputError, NotReadyError, SpecguiError
 from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
+from specgui.runtime.generator import Generator
 from specgui.runtime.pacing import EventQueue, Events, paced
 from specgui.settings import SHAPING_A_PROMPT, Settings
-from specgui.text.messages import read_messages
+from specgui.text.messages import Messages, read_messages
 
 Json = dict[str, Any]
 
@@ -98,55 +99,37 @@ class Remote:
         )
 
 
-class RemoteGenerator:
-    """Has what the fronts use of `Generator`."""
-
-    device, adapters, notices = "remote", (), ()
+class RemoteGenerator(Generator):
+    device = "remote"
 
     def __init__(self, remote: Remote, listed: Json) -> None:
-        self._remote, self._closed, kind = remote, threading.Event(), str(listed.get("owned_by"))
-        self.is_specgui = kind == "specgui"
-        self.model: str = listed["id"]
-        self.draft: str | None = listed.get("draft") if self.is_specgui else None
+        self._remote, self._closed, kind = remote, Event(), str(listed.get("owned_by"))
+        self._is_specgui = kind == "specgui"
+        self.model = listed["id"]
+        self.draft = listed.get("draft") if self._is_specgui else None
         self.context = int(listed.get("max_model_len") or 0)
-        self.description = f"remote: {listed.get('description') if self.is_specgui else kind}"
-        self._names = {name: name for name in (Settings.describe() if self.is_specgui else STANDARD)}
+        self.description = f"remote: {listed.get('description') if self._is_specgui else kind}"
+        self._names = {name: name for name in (Settings.describe() if self._is_specgui else STANDARD)}
         self._names |= DIALECTS.get(kind, {})
-        self.defaults = Settings.parse(listed.get("defaults") or {}) if self.is_specgui else Settings()
+        self.defaults = Settings.parse(listed.get("defaults") or {}) if self._is_specgui else Settings()
         self._kind, self._salt = kind, secrets.token_bytes()
         self._token_names: dict[int, str] = {}
 
     def lacks(self, setting: str) -> bool:
         return setting not in self._names and setting not in LOCAL
 
-    def chat(
-        self,
-        messages: Iterable[Mapping[str, Any]],
-        settings: Settings,
-        *,
-        cancel: threading.Event | None = None,
-        tenant: Tenant = SOLE_TENANT,
-    ) -> Events:
-        read = [message._asdict() for message in read_messages(messages)]
-        return self._start({"messages": read if read[-1]["content"] else read[:-1]}, settings, cancel, tenant)
-
-    def complete(
-        self,
-        text: str | Sequence[int],
-        settings: Settings,
-        *,
-        cancel: threading.Event | None = None,
-        tenant: Tenant = SOLE_TENANT,
-    ) -> Events:
-        return self._start({"prompt": text}, settings, cancel, tenant)
-
     def encode(
-        self, given: Any, settings: Settings | None = None, *, bos: bool = False, special_tokens: bool = False
+        self,
+        given: str | Messages,
+        settings: Settings | None = None,
+        *,
+        bos: bool = False,
+        special_tokens: bool = False,
     ) -> list[int]:
-        body = {"text": given, "add_bos_token": bos, "encode_special_tokens": special_tokens}
+        body: Json = {"text": given, "add_bos_token": bos, "encode_special_tokens": special_tokens}
         if not isinstance(given, str):
-            chosen = (settings or Settings()).model_dump(include=set(SHAPING_A_PROMPT))
-            body |= chosen
+            body["text"] = [message.to_openai() for message in read_messages(given)]
+            body |= (settings or Settings()).model_dump(include=set(SHAPING_A_PROMPT))
         answer = self._post("/token/encode", body)
         self._token_names.update(zip(answer["tokens"], answer["pieces"], strict=True))
         return answer["tokens"]
@@ -155,29 +138,33 @@ class RemoteGenerator:
         """Of tokens that `encode` has given."""
         return [self._token_names[token] for token in tokens]
 
-    def decode(self, tokens: Sequence[int], *, special_tokens: bool = True) -> str:
-        return self._post("/token/decode", {"tokens": tokens, "decode_special_tokens": special_tokens})["text"]
+    def decode(self, tokens: Iterable[int], *, special_tokens: bool = True) -> str:
+        return self._post("/token/decode", {"tokens": [*tokens], "decode_special_tokens": special_tokens})["text"]
 
     def close(self) -> None:
         self._closed.set()
 
     def _post(self, path: str, body: Json) -> Any:
-        if not self.is_specgui:
+        if not self._is_specgui:
             raise InputError(f"{NOT_OURS}, so its tokens cannot be shown.")
         with self._remote.explained():
             return self._remote.client.post(path, body=body, cast_to=object)
 
-    def _start(self, given: Json, settings: Settings, cancel: threading.Event | None, tenant: Tenant) -> Events:
+    def _generate(self, given: Any, is_chat: bool, settings: Settings, cancel: Event | None, tenant: Tenant) -> Events:
+        request: Json = {"prompt": given}
+        if is_chat:
+            read = [message.to_openai() for message in read_messages(given)]
+            request = {"messages": read if read[-1]["content"] else read[:-1]}
         values = settings.over(self.defaults).model_dump(mode="json")
         # A server without truncation refuses a chat that is too long, so there is nothing to warn of.
         changed = settings.model_dump(exclude_defaults=True, exclude={"truncation"})
         # Defaults are sent too, since the server's own differ; but an empty value is safer left out.
         body = {theirs: values[ours] for ours, theirs in self._names.items() if values[ours] not in (None, [], {})}
-        if self.is_specgui:
+        if self._is_specgui:
             body["token_details"] = True
         elif body.get("top_k") == 0:
             body["top_k"] = -1  # their word for no limit
-        if "prompt" in given and not settings.max_tokens:  # left out, it would be 16
+        if not is_chat and not settings.max_tokens:  # left out, it would be 16
             body["max_tokens"] = None if self._kind in UNLIMITED_BY_NULL else LONG_COMPLETION
         is_kept_apart = self._kind in CACHE_KEY_FIELDS
         if is_kept_apart:
@@ -185,19 +172,17 @@ class RemoteGenerator:
         elif self._kind == "llamacpp" and self._remote.is_shared:
             body["cache_prompt"] = False
         left_out = [name for name in changed if self.lacks(name)]
-        notices = (f"The remote server has no {', '.join(left_out)}, so that was left out.",) * bool(left_out)
+        notices = (f"The remote server has no {', '.join(left_out)}, so that was left out.",) if left_out else ()
         events: EventQueue = queue.SimpleQueue()
         tells_cached = is_kept_apart or not self._remote.is_shared
-        closed, stream = threading.Event(), _Stream(settings, events, notices, self.context, tells_cached)
-        request = given | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        closed, stream = Event(), _Stream(settings, events, notices, self.context, tells_cached)
+        request |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         signals = [self._closed, closed, *([cancel] if cancel else [])]
 
         def start() -> None:
-            reader = threading.Thread(
-                target=stream.read, args=(self._remote, request | {"extra_body": body}), daemon=True
-            )
+            reader = Thread(target=stream.read, args=(self._remote, request | {"extra_body": body}), daemon=True)
             reader.start()
-            threading.Thread(target=stream.stop_on, args=(signals, reader), daemon=True).start()
+            Thread(target=stream.stop_on, args=(signals, reader), daemon=True).start()
 
         return paced(start, events, settings, closed)
 
@@ -214,7 +199,7 @@ class _Stream:
         self._reasons: dict[int, FinishReason] = {}
         self._counts = [0] * settings.n
         self._figures: Json = {}
-        self._lock, self._is_over = threading.Lock(), False
+        self._lock, self._is_over = Lock(), False
 
     def read(self, remote: Remote, request: Json) -> None:
         create: Any = (remote.client.chat.completions if "messages" in request else remote.client.completions).create
@@ -231,7 +216,7 @@ class _Stream:
             self._end(error)
         self._end(None)
 
-    def stop_on(self, signals: Sequence[threading.Event], reader: threading.Thread) -> None:
+    def stop_on(self, signals: Sequence[Event], reader: Thread) -> None:
         """Stop must work while the reader waits on a silent server."""
         while reader.is_alive() and not any(signal.is_set() for signal in signals):
             reader.join(0.05)
@@ -243,10 +228,8 @@ class _Stream:
             self._events.put(Progress(**progress))
         for choice in chunk.get("choices") or ():
             sample, delta = range(self._settings.n)[choice.get("index", 0)], choice.get("delta") or {}
-            text, tokens = (
-                delta.get("content") or choice.get("text") or "",
-                tuple(map(_token, choice.get("tokens", ()))),
-            )
+            text = delta.get("content") or choice.get("text") or ""
+            tokens = tuple(map(_token, choice.get("tokens", ())))
             if text or tokens:
                 self._last = time.perf_counter()
                 self._first = self._first if any(self._counts) else self._last

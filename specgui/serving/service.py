@@ -10,13 +10,15 @@ from typing import Any
 
 from specgui.errors import NotReadyError, SpecguiError
 from specgui.events import Finished, Text
+from specgui.runtime.generator import Generator
 from specgui.runtime.pacing import Events
 from specgui.serving.access import Access, Caller
 from specgui.serving.allowance import Allowance
-from specgui.serving.host import AnyGenerator, ModelHost
+from specgui.serving.host import ModelHost
 from specgui.serving.library import Library
 from specgui.serving.metrics import Metrics
 from specgui.settings import ModelOptions, ServerOptions, Settings
+from specgui.text.messages import Message, Messages
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +35,11 @@ class Service:
     def generate(
         self,
         caller: Caller,
-        given: str | Sequence[int] | Sequence[Mapping[str, Any]],
+        given: str | Sequence[int] | Messages,
         settings: Settings,
         cancel: threading.Event,
         is_chat: bool = True,
-        generator: AnyGenerator | None = None,
+        generator: Generator | None = None,
         prompt_cache_key: str = "",
     ) -> Events:
         """The caller must set `cancel` when it is done, however that comes about.
@@ -87,7 +89,8 @@ class Service:
                     self.metrics.record(event)
                     is_interrupted |= event.reason == "cancelled" and not cancel.is_set()
                     if self.options.log_chats:  # as JSON, so that no text can pass for a line of the log
-                        log.info("Chat: %s", json.dumps({"prompt": given, "reply": texts[event.sample]}))
+                        logged = {"prompt": given, "reply": texts[event.sample]}
+                        log.info("Chat: %s", json.dumps(logged, default=Message.to_openai))
                 yield event
             if is_interrupted:
                 raise NotReadyError(INTERRUPTED)

@@ -16,13 +16,12 @@ from dataclasses import replace
 import gradio as gr
 import spaces
 
-from specgui.backends.base import Backend
 from specgui.errors import NotReadyError, SpecguiError
 from specgui.events import Event, Finished, Stats
-from specgui.runtime.generator import Generator, Job
+from specgui.runtime.executor import Executor
 from specgui.runtime.loading import Loader
+from specgui.runtime.output import Job
 from specgui.runtime.pacing import Events
-from specgui.runtime.runner import Runner
 from specgui.settings import ModelOptions
 from specgui.system.progress import report_nothing
 
@@ -38,32 +37,30 @@ def suited(options: ModelOptions) -> ModelOptions:
     return options.changed(compile=False, compile_prefill=False)
 
 
-class ForkingGenerator(Generator):
-    def _build(self, loader: Loader) -> Backend:
+class ForkingExecutor(Executor):
+    def __init__(self, loader: Loader) -> None:
         # On this thread, since `spaces` intercepts CUDA only on the one that imported it.
-        self._backends, self._has_runner = loader.build_backends(), False
+        self._loader, self._backends = loader, loader.build_backends()
+        self.target, loader.report = self._backends[0], report_nothing
+        self._in_this_child: Executor | None = None
         # A shared flag for each request: the child cannot see the parent's events.
         self._stops, self._turns = multiprocessing.RawArray("b", 1024), itertools.count()
-
         self._reply_rate: float = FIRST_REPLY_RATE
 
         def in_child(job: Job, flag: int, seconds: int) -> Iterator[Event | SpecguiError]:
             yield from self._generate(job, flag, seconds)
 
         self._in_child = spaces.GPU(duration=lambda job, flag, seconds: seconds)(in_child)
-        return self._backends[0]
 
     def close(self) -> None:
         self._stops[:] = [1] * len(self._stops)
 
-    def _occupancy(self) -> tuple[int, int, int]:
-        return 0, self._backends[0].capacity.slots, 0
+    def occupancy(self) -> tuple[int, int, int]:
+        return 0, self.target.capacity.slots, 0
 
     def _seconds_for(self, job: Job) -> int:
-        reading, writing = (
-            len(job.prompt.ids) / PROMPT_RATE,
-            (job.settings.max_tokens or self.context) / self._reply_rate,
-        )
+        reading = len(job.prompt.ids) / PROMPT_RATE
+        writing = (job.settings.max_tokens or self._loader.context) / self._reply_rate
         return min(MOST_SECONDS, math.ceil(STARTING_SECONDS + reading + writing + MARGIN_SECONDS))
 
     def _learn_rate(self, stats: Stats) -> None:
@@ -71,7 +68,7 @@ class ForkingGenerator(Generator):
         if (passes := sum(stats.accepted_lengths.values())) >= 16:
             self._reply_rate = 0.8 * stats.tokens_per_second * passes / stats.completion_tokens
 
-    def _run(self, job: Job, cancel: threading.Event | None) -> Events:
+    def run(self, job: Job, cancel: threading.Event | None) -> Events:
         flag = next(self._turns) % len(self._stops)
         self._stops[flag] = 0
         try:
@@ -92,9 +89,9 @@ class ForkingGenerator(Generator):
     def _generate(self, job: Job, flag: int, seconds: int) -> Iterator[Event | SpecguiError]:
         cancel, deadline, is_late = threading.Event(), time.monotonic() + seconds - MARGIN_SECONDS, False
         try:
-            if not self._has_runner:  # a child may be kept for the next call, with its cache
-                self._runner, self._has_runner = Runner(lambda: self._backends, report_nothing), True
-            with closing(super()._run(job, cancel)) as events:
+            # A child may be kept for the next call, with its cache.
+            self._in_this_child = self._in_this_child or Executor(self._loader, self._backends)
+            with closing(self._in_this_child.run(job, cancel)) as events:
                 for event in events:
                     is_late = is_late or time.monotonic() > deadline
                     if is_late or self._stops[flag]:

@@ -1,13 +1,12 @@
 """A draft model on the CPU kernels, which grow its tree (kernels/draft.h) and correct it (kernels/precedents.h)."""
 
 from collections.abc import Iterator, Sequence
-from ctypes import CDLL, addressof, byref
+from ctypes import CDLL, Structure, addressof, byref
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specgui.backends.base import Segment
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.backend import CpuBackend, FlatBatch
 from specgui.backends.cpu.native import allocate
@@ -18,13 +17,11 @@ from specgui.speculation.budget import Budget
 from specgui.speculation.costs import PassCosts
 from specgui.speculation.draft_model import Draft, DraftLane, DraftModel
 from specgui.speculation.drafter import Guess, Outcome, Path, Request
-from specgui.speculation.tree import ROOT
 
 # Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
 # whatever else the conversation has used.
 COMMON_TOKENS = 32768
 LEAVES_PER_STEP = 3
-MOST_UNREAD = 6  # more rows would slow the draft's next step
 
 
 class Precedents:
@@ -33,14 +30,14 @@ class Precedents:
     def __init__(self, library: CDLL, vocabulary: int) -> None:
         self._library, self._logits = library, allocate(structs.PRECEDENTS * 2 * round_up(vocabulary, GROUP))
         self.struct = structs.Precedents(self._logits.ctypes.data, vocabulary)
-        self.unread: list[Segment] = []  # guesses that the target has checked, and that the draft will read next
+        self.slots: dict[Path, int] = {}  # in which the draft read each guess of its last tree
 
-    def note(self, logits: Floats, slot: int, position: int, was_read: bool) -> None:
-        """The target's logits after the guess in this slot of the draft's, or after the root."""
+    def note(self, path: Path, logits: Floats) -> None:
+        """The target's logits after a guess that the draft has read."""
         logits = np.ascontiguousarray(logits, np.float32)
         if len(logits) < self.struct.vocabulary:
             raise ValueError("the logits do not cover the vocabulary")
-        self._library.sg_note_target(byref(self.struct), was_read, slot, position, logits.ctypes.data)
+        self._library.sg_note_target(byref(self.struct), self.slots[path], logits.ctypes.data)
 
 
 class CpuDrafter(DraftModel):
@@ -50,72 +47,44 @@ class CpuDrafter(DraftModel):
         super().__init__(backend, costs, target_vocabulary)
         self.row_share = (costs.seconds(8, 0) / costs.seconds(2, 0) - 1) / 6  # of a step, for one more row
         self.precedents: WeakKeyDictionary[DraftLane, Precedents] = WeakKeyDictionary()
-        self._nodes, self._shortlists = (
-            np.zeros(structs.MAX_NODES, kind) for kind in (structs.Node, structs.Shortlist)
-        )
+        self._nodes = np.zeros(structs.MAX_NODES, structs.Node)
+        self._shortlists = np.zeros(structs.MAX_NODES, structs.Shortlist)
 
-    def grow(self, drafts: Sequence[Draft], spare_slots: Sequence[int], budget: Budget) -> tuple[int, None]:
-        kernels, most_rows = self.backend.kernels, self.backend.capacity.decode_rows
+    def grow(self, drafts: Sequence[Draft], budget: Budget) -> tuple[int, None]:
+        kernels, most_leaves = self.backend.kernels, min(len(self.spare_slots), LEAVES_PER_STEP + len(drafts) - 1)
         pasts = [self._precedents_of(draft) for draft in drafts]
-        unread = [past.unread[: most_rows // len(drafts) - 1] if past else [] for past in pasts]
-        opening = FlatBatch([*(draft.opening for draft in drafts), *sum(unread, [])], self._head_panels(drafts))
+        opening = FlatBatch([draft.opening for draft in drafts], self._head_panels(drafts))
         biases = [None if draft.bias is None else self._padded(draft.bias) for draft in drafts]
-        roots = (structs.Root * len(drafts))(*map(_root, drafts, opening.table_starts, map(len, unread), biases, pasts))
-        spare, hurdles = np.array(spare_slots, np.int32), np.array(budget.hurdles, np.float32)
+        roots = (structs.Root * len(drafts))(*map(_root, drafts, opening.table_starts, biases, pasts))
+        spare, hurdles = np.array(self.spare_slots, np.int32), np.array(budget.hurdles, np.float32)
         growth = structs.Growth(
             addressof(roots),
             *(array.ctypes.data for array in (spare, self._nodes, self._shortlists, hurdles)),
-            *(
-                len(drafts),
-                len(spare),
-                self.vocabulary,
-                len(hurdles),
-                min(most_rows, LEAVES_PER_STEP + len(drafts) - 1),
-            ),
+            *(len(drafts), len(spare), self.vocabulary, len(hurdles), most_leaves),
             self.step_cost([draft.lane for draft in drafts], budget),
         )
         arguments = kernels.pool, byref(self.backend.program(SMALL_TREE)), byref(opening.struct), byref(growth)
         paths: list[Path] = [()] * len(drafts)  # of each node
-        leaves, steps = [(root, root, 1.0) for root in range(len(drafts))], 0
+        leaves, steps = list(range(len(drafts))), 0
+        self._nodes["root"][leaves], self._nodes["value"][leaves] = leaves, 1
         while leaves:
-            hunches = np.array(
-                [
-                    (n, t)
-                    for n, (node, root, value) in enumerate(leaves)
-                    for t in self._hunch(drafts[root], paths[node], value)
-                ],
-                np.int32,
-            )
+            hunches = np.array([*self._hunches(drafts, leaves, paths)], np.int32)
             if not kernels.library.sg_draft_step(*arguments, hunches.ctypes.data, len(hunches)):
                 raise ValueError("the draft names a token, slot or position out of range")
             self._read_new_nodes(drafts, paths, growth.node_count)
-            chosen, steps = growth.leaves[: growth.leaf_count], steps + 1
-            leaves = [(node, self._nodes["root"][node], float(self._nodes["value"][node])) for node in chosen]
-        for node in np.flatnonzero(self._nodes["slot"][: len(paths)] >= 0).tolist():
-            drafts[self._nodes["root"][node]].slots[paths[node]] = int(self._nodes["slot"][node])
+            leaves, steps = growth.leaves[: growth.leaf_count], steps + 1
+        for path, (root, slot) in zip(paths, self._nodes[["root", "slot"]][: len(paths)].tolist(), strict=True):
+            if (past := pasts[root]) and not path:  # roots come first
+                past.slots = {path: slot}
+            elif past and slot >= 0:
+                past.slots[path] = slot
         return steps, None
 
     def observe(self, request: Request, outcome: Outcome) -> None:
-        lane = self._lanes[request]
-        root, read = len(lane.slots), dict(lane.guess_slots)
-        super().observe(request, outcome)
-        if not (past := self.precedents.get(lane)):
-            return
-        # A committed slot may have been swapped for a twin.
-        committed = {outcome.accepted[:depth]: slot for depth, slot in enumerate(lane.slots[root:], 1)}
-        contexts, past.unread = {outcome.checked[0]: lane.slots[:root]}, []
-        past.note(outcome.logits(0), ROOT, root - 1, was_read=True)
-        for row, path in enumerate(outcome.checked[1:], 1):
-            if (context := contexts.get(path[:-1])) is None:
-                continue
-            if path in read:
-                past.note(outcome.logits(row), read[path], len(context), was_read=True)
-                contexts[path] = context[:]
-                contexts[path].append(committed.get(path, read[path]))
-            elif len(past.unread) < MOST_UNREAD and self.pool.available:
-                (lane.guess_slots[path],) = slots = self.pool.take(1)
-                past.note(outcome.logits(row), slots[0], len(context), was_read=False)
-                past.unread.append(Segment.chain(context, [lane.known(path[-1])], slots, 1))
+        past = self.precedents.get(self._lanes[request])
+        for row, path in enumerate(outcome.checked):
+            if past and path in past.slots:
+                past.note(path, outcome.logits(row))
 
     def _precedents_of(self, draft: Draft) -> Precedents | None:
         # A chain gets none: they bear traces of the noise that drew rejected guesses, which is used again.
@@ -123,14 +92,15 @@ class CpuDrafter(DraftModel):
             self.precedents[draft.lane] = Precedents(self.backend.kernels.library, self.vocabulary)
         return self.precedents.get(draft.lane)
 
-    def _hunch(self, draft: Draft, path: Path, value: float) -> Iterator[int]:
-        """The hinted line under a leaf, for as long as its rows are likely enough to save the draft a step."""
-        while draft.hints and not draft.is_chain and len(path) + 1 < draft.depth and (hinted := draft.hints(path)):
-            token, value = hinted[0].token, value * sum(guess.confidence for guess in hinted)
-            if value <= self.row_share or token >= self.vocabulary:
-                return
-            yield token
-            path = (*path, token)
+    def _hunches(self, drafts: Sequence[Draft], leaves: list[int], paths: list[Path]) -> Iterator[tuple[int, int]]:
+        """The hinted line under each leaf, for as long as its rows are likely enough to save the draft a step."""
+        for place, leaf in enumerate(leaves):
+            draft, path, value = drafts[self._nodes["root"][leaf]], paths[leaf], float(self._nodes["value"][leaf])
+            while draft.hints and not draft.is_chain and len(path) + 1 < draft.depth and (hinted := draft.hints(path)):
+                path, value = (*path, hinted[0].token), value * sum(guess.confidence for guess in hinted)
+                if value <= self.row_share or path[-1] >= self.vocabulary:
+                    break
+                yield place, path[-1]
 
     def _read_new_nodes(self, drafts: Sequence[Draft], paths: list[Path], node_count: int) -> None:
         for root, parent, token, _, _, confidence, _ in self._nodes[len(paths) : node_count].tolist():
@@ -154,11 +124,11 @@ class CpuDrafter(DraftModel):
         return padded
 
 
-def _root(draft: Draft, table_start: int, unread: int, bias: Floats | None, past: Precedents | None) -> structs.Root:
+def _root(draft: Draft, table_start: int, bias: Floats | None, past: Precedents | None) -> Structure:
     params, length = draft.params, len(draft.opening.context) + len(draft.opening.slots)
     return structs.Root(
         *(params.stream, params.position, draft.depth, params.top_k, draft.is_chain),
-        *(params.temperature, params.top_p, params.min_p, table_start, length, unread),
+        *(params.temperature, params.top_p, params.min_p, table_start, length),
         None if bias is None else bias.ctypes.data,
         addressof(past.struct) if past else None,
     )

@@ -29,25 +29,20 @@ class DraftLane(Lane):
     def __init__(self, pool: SlotPool, request: Request, vocabulary: int, view: int) -> None:
         self._history, self._seen, self._vocabulary = request.sampler.history, len(request.sampler.history), vocabulary
         tokens = request.lanes[0].tokens
-        super().__init__(pool, map(self.known, tokens[:view] + tokens[view:][-view:]), request.namespace)
-        self.guess_slots: dict[Path, int] = {}  # of the guesses in its last tree that it has read
+        super().__init__(pool, map(self._known, tokens[:view] + tokens[view:][-view:]), request.namespace)
 
-    def known(self, token: int) -> int:
+    def _known(self, token: int) -> int:
         """Models may pad one vocabulary to different sizes."""
         return token if token < self._vocabulary else 0
 
     def follow(self) -> None:
-        self.tokens.extend(map(self.known, self._history[self._seen :]))
+        self.tokens.extend(map(self._known, self._history[self._seen :]))
         self._seen = len(self._history)
-
-    def hold(self, guess_slots: dict[Path, int]) -> None:
-        self.pool.release(list(self.guess_slots.values()))
-        self.guess_slots = guess_slots
 
 
 @dataclass
 class Draft:
-    """One request's part in a proposal. `grow` fills in the last two."""
+    """One request's part in a proposal. `grow` fills in its guesses."""
 
     lane: DraftLane
     opening: Segment  # brings the lane up to date; it has one output
@@ -57,7 +52,6 @@ class Draft:
     bias: Floats | None = None
     hints: Guesses | None = None
     guesses: dict[Path, list[Guess]] = field(default_factory=dict)
-    slots: dict[Path, int] = field(default_factory=dict)  # spare ones, in which guesses have been read
 
     def after(self, path: Path) -> Sequence[Guess]:
         return self.guesses.get(path, ())
@@ -67,12 +61,13 @@ class DraftModel(ABC):
     origin: Origin = "draft"
 
     def __init__(self, backend: Backend, costs: PassCosts, target_vocabulary: int) -> None:
-        self.backend, self.costs, self.pool = backend, costs, SlotPool(backend.capacity.slots)
+        self.backend, self.costs, self.pool = backend, costs, SlotPool(backend.capacity.cache_tokens)
+        self.spare_slots = range(self.pool.size, backend.capacity.slots)  # in which guesses are read
         self.vocabulary = min(target_vocabulary, backend.config.vocabulary)
         self._lanes: dict[Request, DraftLane] = {}
 
     @abstractmethod
-    def grow(self, drafts: Sequence[Draft], spare_slots: Sequence[int], budget: Budget) -> tuple[int, object]:
+    def grow(self, drafts: Sequence[Draft], budget: Budget) -> tuple[int, object]:
         """Returns the steps that it took, and any tokens that have stayed on the device."""
 
     def propose(self, requests: Sequence[Request], budget: Budget, hints: Mapping[Request, Guesses]) -> Proposal:
@@ -83,18 +78,11 @@ class DraftModel(ABC):
             self.pool, self._lanes = SlotPool(self.pool.size), {}
             raise
 
-    def observe(self, request: Request, outcome: Outcome) -> None:
-        """Accepted guesses that the draft has read need not be read again."""
-        lane = self._lanes[request]
-        lane.follow()
-        for depth in range(len(outcome.accepted)):
-            if lane.pending == 1 or (path := outcome.accepted[: depth + 1]) not in lane.guess_slots:
-                break
-            lane.commit([lane.guess_slots.pop(path)])
+    def observe(self, request: Request, outcome: Outcome) -> None:  # noqa: B027
+        """Its lane follows the history."""
 
     def release(self, request: Request) -> None:
         if lane := self._lanes.pop(request, None):
-            lane.hold({})
             lane.release()
 
     def step_cost(self, lanes: Sequence[Lane], budget: Budget) -> float:
@@ -154,22 +142,19 @@ class DraftModel(ABC):
         for request, lane in lanes.items():
             sampler, is_chain = request.sampler, request.sampler.settings.acceptance == "rejection"
             planned = self.chain_depth(list(lanes.values()), budget) if is_chain else len(budget.hurdles)
-            depth = min(
-                request.guess_depth, sampler.settings.draft_tokens or planned, capacity.context - len(lane.tokens)
-            )
+            room = min(request.guess_depth, capacity.context - len(lane.tokens))
+            depth = min(room, sampler.settings.draft_tokens or planned)
             opening = Segment.chain(lane.slots, lane.tokens[len(lane.slots) :], self.pool.take(lane.pending), 1)
             # Rejection sampling needs the draft's draw to be independent of the target's.
             params = sampler.params(Purpose.PROPOSE if is_chain else Purpose.DRAW)
             drafts[request] = Draft(lane, opening, params, depth, is_chain, sampler.adjustment, hints.get(request))
-        spare, started = self.pool.take(min(capacity.decode_rows, self.pool.available)), time.perf_counter()
-        steps, held = self.grow(list(drafts.values()), spare, budget)
+        started = time.perf_counter()
+        steps, held = self.grow(list(drafts.values()), budget)
         elapsed, is_done = time.perf_counter() - started, self.backend.device_type == "cpu"
         if is_done:
             self.costs.observe(*shape, elapsed / steps)
-        self.pool.release(list(set(spare).difference(*(draft.slots.values() for draft in drafts.values()))))
         for draft in drafts.values():
             draft.lane.commit(draft.opening.slots)
-            draft.lane.hold(draft.slots)
         usual, guesses = steps * self.costs.seconds(*shape), {request: draft.after for request, draft in drafts.items()}
         return Proposal(guesses, usual, 0 if is_done else max(0, usual - elapsed), held)
 

@@ -141,11 +141,8 @@ class Speculator:
         # A tree of a fixed size is not priced, so it may take only its tenant's part of the rows.
         allowed = {request.tenant: room // tenants for request in round_.sources}
         for request, sources in round_.sources.items():
-            grower, size, lanes = (
-                self._grower(request, round_),
-                request.sampler.settings.draft_tokens,
-                len(request.lanes),
-            )
+            grower, size = self._grower(request, round_), request.sampler.settings.draft_tokens
+            lanes = len(request.lanes)
             round_.trees[request] = grower.tree
             # Whether a drawn token is checked may not depend on which it is, or the distribution shifts.
             if not (size or any(map(_is_drawn, sources.values()))):

@@ -24,11 +24,11 @@ class TorchDrafter(DraftModel):
     backend: TorchBackend
 
     @torch.no_grad()
-    def grow(self, drafts: Sequence[Draft], spare_slots: Sequence[int], budget: Budget) -> tuple[int, Tensor]:
+    def grow(self, drafts: Sequence[Draft], budget: Budget) -> tuple[int, Tensor]:
         """A chain for each request, with the runner-up at each depth."""
-        count, spare = len(drafts), iter(spare_slots)
+        count, spare = len(drafts), iter(self.spare_slots)
         planned = self.chain_depth([draft.lane for draft in drafts], budget)
-        depths = [min(d.depth, d.depth if d.is_chain else planned, 1 + len(spare_slots) // count) for d in drafts]
+        depths = [min(d.depth, d.depth if d.is_chain else planned, 1 + len(self.spare_slots) // count) for d in drafts]
         held = torch.zeros((max(depths), count, 2), dtype=torch.int64, device=self.backend.device)
         places = np.arange(held.numel()).reshape(held.shape)
         placeholders, biases = (-1 - places).tolist(), self._biases(drafts)

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from specgui.errors import OverLimitError, SpecguiError
-from specgui.store.records import Conversation, Message, Outline
+from specgui.store.records import Conversation, Outline, StoredMessage
 
 APPLICATION_ID = 0x53504743
 # The statements that bring a database from each version to the next. Never change one that has been released.
@@ -90,14 +90,14 @@ class Conversations:
             rows = db.execute("SELECT id, parent FROM messages WHERE conversation = ? ORDER BY number", [conversation])
             return Outline(dict(map(tuple, rows)) if self._has(conversation) else {})
 
-    def messages(self, ids: Sequence[str], leave_out: Iterable[str] = ()) -> list[Message]:
+    def messages(self, ids: Sequence[str], leave_out: Iterable[str] = ()) -> list[StoredMessage]:
         """`leave_out` names bulky fields that the caller will not look at."""
-        columns = ", ".join(f"m.{name}" for name in Message.model_fields if name not in leave_out)
+        columns = ", ".join(f"m.{name}" for name in StoredMessage.model_fields if name not in leave_out)
         query = f"SELECT {columns} FROM json_each(?) wanted JOIN messages m ON m.id = wanted.value ORDER BY wanted.key"
         with self._transaction() as db:
-            return [Message(**_decoded(row)) for row in db.execute(query, [json.dumps(ids)])]
+            return [StoredMessage(**_decoded(row)) for row in db.execute(query, [json.dumps(ids)])]
 
-    def create(self, conversations: Iterable[tuple[Conversation, Sequence[Message]]]) -> None:
+    def create(self, conversations: Iterable[tuple[Conversation, Sequence[StoredMessage]]]) -> None:
         """All of them, or none."""
         with self._transaction() as db:
             for conversation, messages in conversations:
@@ -108,7 +108,7 @@ class Conversations:
             if self._visitor and db.execute(counting, [self._visitor]).fetchone()[0] > MOST_FOR_A_VISITOR:
                 raise OverLimitError(f"A visitor can keep {MOST_FOR_A_VISITOR} conversations. Delete some first.")
 
-    def append(self, conversation: str, messages: Sequence[Message], **changes: Any) -> None:
+    def append(self, conversation: str, messages: Sequence[StoredMessage], **changes: Any) -> None:
         with self._transaction() as db:
             if not self._has(conversation):
                 raise SpecguiError("The conversation was deleted in another tab. Start a new one.")
@@ -121,7 +121,7 @@ class Conversations:
             if self._has(conversation):
                 _update(db, "conversations", conversation, changes)
 
-    def update_replies(self, replies: Iterable[Message], fields: set[str]) -> None:
+    def update_replies(self, replies: Iterable[StoredMessage], fields: set[str]) -> None:
         """Only for replies that are still being written: a finished message never changes."""
         with self._transaction() as db:
             for reply in replies:
@@ -176,15 +176,9 @@ def _inspect(path: Path) -> None:
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
             db.execute("BEGIN")  # one snapshot, since another server may be making the tables
-            version, application, health, tables = (
-                db.execute(query).fetchone()[0]
-                for query in (
-                    "PRAGMA user_version",
-                    "PRAGMA application_id",
-                    "PRAGMA quick_check(1)",
-                    "SELECT count(*) FROM sqlite_master",
-                )
-            )
+            pragmas = ("user_version", "application_id", "quick_check(1)")
+            version, application, health = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas)
+            (tables,) = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
     except sqlite3.OperationalError:
         raise
     except sqlite3.DatabaseError as error:

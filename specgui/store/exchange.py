@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from specgui.errors import InputError, SpecguiError
 from specgui.settings import Settings
-from specgui.store.records import Conversation, Message, Outline, new_id
+from specgui.store.records import Conversation, Outline, StoredMessage, new_id
 from specgui.store.third_party import fields_of, read_turns
 from specgui.system.files import is_version, read_text
 from specgui.text.messages import clean
@@ -19,7 +19,7 @@ FORMAT, FORMAT_VERSION = "specgui-conversation", 1
 LARGEST_IMPORT = 50 << 20
 MOST_CANDIDATES = 32  # the highest `n`
 
-Whole = tuple[Conversation, list[Message]]
+Whole = tuple[Conversation, list[StoredMessage]]
 
 
 def title_from(text: str) -> str:
@@ -31,17 +31,17 @@ def file_name(title: str, suffix: str) -> str:
     return "chat-" + ("-".join(re.findall(r"\w+", title))[:50] or "untitled") + suffix
 
 
-def to_json(conversation: Conversation, messages: Sequence[Message]) -> str:
+def to_json(conversation: Conversation, messages: Sequence[StoredMessage]) -> str:
     content = {"format": FORMAT, "version": FORMAT_VERSION, **conversation.model_dump(mode="json")}
     return json.dumps(content | {"messages": [m.model_dump(mode="json") for m in messages]}, ensure_ascii=False) + "\n"
 
 
-def to_markdown(conversation: Conversation, messages: Sequence[Message]) -> str:
+def to_markdown(conversation: Conversation, messages: Sequence[StoredMessage]) -> str:
     """The branch that is showing, as it was typed and written."""
     by_id = {message.id: message for message in messages}
     path = Outline({message.id: message.parent for message in messages}).path_to(conversation.current)
     parts = [("System", conversation.system_prompt)] if conversation.system_prompt else []
-    parts += [(by_id[message].role.capitalize(), by_id[message].for_model) for message in path]
+    parts += [(by_id[message].role.capitalize(), by_id[message].message.text) for message in path]
     return f"# {conversation.title}\n" + "".join(f"\n## {speaker}\n\n{text}\n" for speaker, text in parts)
 
 
@@ -93,13 +93,13 @@ def _read_one(entry: Any) -> Whole:
     if not isinstance(listed, list):
         raise InputError("this is not a conversation. It needs a `messages` or `conversations` list.")
     system: list[str] = []
-    messages: list[Message] = []
-    for role, text in read_turns(fields, listed):
-        if role == "system":
-            system.append(text)
+    messages: list[StoredMessage] = []
+    for turn in read_turns(fields, listed):
+        if turn.role == "system":
+            system.append(turn.text)
         else:
             parent = messages[-1].id if messages else None
-            messages.append(Message.model_validate({"role": role, "content": text, "parent": parent}))
+            messages.append(StoredMessage.model_validate({"role": turn.role, "content": turn.text, "parent": parent}))
     if not messages:
         raise InputError("this conversation has no messages.")
     title = fields["title"] if isinstance(fields.get("title"), str) else messages[0].content
@@ -113,13 +113,12 @@ def _read_ours(fields: dict[str, Any]) -> Whole:
         raise InputError("it needs a `messages` list.")
     place, ids, messages = "", dict[str | None, str | None]({None: None}), []
     try:
-        conversation = Conversation.model_validate(
-            {k: v for k, v in fields.items() if k not in ("format", "version", "messages")}
-        )
+        own = {key: value for key, value in fields.items() if key not in ("format", "version", "messages")}
+        conversation = Conversation.model_validate(own)
         Settings.parse(conversation.settings)
         for number, entry in enumerate(fields["messages"], 1):
             place = f"message {number}, "
-            message = Message.model_validate(entry)
+            message = StoredMessage.model_validate(entry)
             if message.id in ids or message.parent not in ids:
                 raise InputError(f"message {number} needs an id of its own, and a parent that comes before it.")
             ids[message.id] = new_id()
@@ -132,9 +131,5 @@ def _read_ours(fields: dict[str, Any]) -> Whole:
     # They are all drawn at once, so one long message named many times would fill the memory.
     if len(conversation.candidates) > min(len(set(conversation.candidates)), MOST_CANDIDATES):
         raise InputError(f"`candidates` may name up to {MOST_CANDIDATES} messages, each of them once.")
-    renamed = {
-        "id": new_id(),
-        "current": ids[conversation.current],
-        "candidates": [ids[c] for c in conversation.candidates],
-    }
-    return conversation.model_copy(update=renamed), messages
+    current, candidates = ids[conversation.current], [ids[key] for key in conversation.candidates]
+    return conversation.model_copy(update={"id": new_id(), "current": current, "candidates": candidates}), messages

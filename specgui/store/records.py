@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from specgui.events import Origin
+from specgui.text.messages import Message
 
 
 def new_id() -> str:
@@ -67,7 +68,9 @@ class Mark(Record):
     rejected: str | None = None
 
 
-class Message(Record):
+class StoredMessage(Record):
+    """A message in its place in the tree, with how it was made."""
+
     id: str = Field(default_factory=new_id)
     parent: str | None = None
     role: Literal["user", "assistant"]
@@ -78,9 +81,9 @@ class Message(Record):
     marks: list[Mark] = []
 
     @property
-    def for_model(self) -> str:
+    def message(self) -> Message:
         files = [f"File: {file.name}\n```\n{file.text.rstrip()}\n```\n\n" for file in self.attachments]
-        return "".join(files) + self.content
+        return Message.of(self.role, "".join(files) + self.content)
 
 
 class Conversation(Record):

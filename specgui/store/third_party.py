@@ -35,8 +35,8 @@ def read_turns(fields: dict[str, Any], messages: Sequence[Any]) -> list[Message]
             continue
         if (text := _text_of(fields[key])) is None:
             raise InputError(f"`{key}` needs to be text, or a list of text parts.")
-        if Message("system", text) not in system + turns:  # converters often write it in both places
-            system.append(Message("system", text))
+        if Message.of("system", text) not in system + turns:  # converters often write it in both places
+            system.append(Message.of("system", text))
     return system + turns
 
 
@@ -52,7 +52,7 @@ def _read_turn(fields: dict[str, Any], place: str) -> Message:
     reasoning = next(filter(None, (_text_of(fields.get(key)) for key in REASONING_KEYS)), None)
     if reasoning and role == "assistant" and not text.lstrip().startswith("<think>"):
         text = f"<think>\n{reasoning}\n</think>\n\n{text}"
-    return Message(role, text)
+    return Message.of(role, text)
 
 
 def _text_of(value: Any) -> str | None:

@@ -20,6 +20,7 @@ from typing import IO, Any, NoReturn, TypeVar
 import psutil
 
 from specgui.errors import SpecguiError
+from specgui.system.children import start_child
 
 Result = TypeVar("Result")
 
@@ -27,8 +28,6 @@ MOST_MEMORY = 1 << 30  # a worker starts with about 25 MB
 KEEP_SECONDS = 10  # how long a job may remember what it has read
 WATCH_SECONDS = 0.05
 LEAST_SHARE = 1 / 20  # of a core; a worker that seems to get less is stuck
-# As multiprocessing does, but without importing the main script again.
-START = "import sys; sys.path[:] = sys.argv[1:]; from specgui.system.workers import serve; serve()"
 
 
 class Unfinished(Exception):
@@ -44,13 +43,7 @@ class Worker:
 
     def __init__(self, job: Callable[..., Any]) -> None:
         try:
-            # In a session of its own, so that Ctrl-C reaches only the server. It ends when its input does.
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", START, *map(str, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
+            self._process = start_child(__name__, stdout=subprocess.PIPE)
         except OSError as error:
             raise Unfinished(f"no process could be started: {error.strerror}") from error
         self.close = weakref.finalize(self, _end, self._process)

@@ -24,20 +24,11 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Chats on which a model's template must agree with one of our encoders, for that to stand in for it.
-PROBES = (
-    [Message("user", "First?")],
-    [Message("system", "Be brief."), Message("user", "First?")],
-    [
-        Message("system", "Be brief."),
-        Message("user", "First?"),
-        Message("assistant", " One. "),
-        Message("user", " And? "),
-    ],
-)
+_CHAT = [*map(Message.of, ("system", "user", "assistant", "user"), ("Be brief.", "First?", " One. ", " And? "))]
+PROBES = (_CHAT[1:2], _CHAT[:2], _CHAT)
 DATE_LINES = re.compile(r"Cutting Knowledge Date: .*\nToday Date: .*\n\n")
-EMPTY_SYSTEM_TURN = (
-    "<|start_header_id|>system<|end_header_id|>\n\n<|eot_id|>"  # all that is left of one with only those
-)
+# All that is left of one with only those.
+EMPTY_SYSTEM_TURN = "<|start_header_id|>system<|end_header_id|>\n\n<|eot_id|>"
 
 
 class ChatFacts(NamedTuple):
@@ -65,7 +56,7 @@ class ChatFormat(ABC):
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """If the last message is the assistant's, the prompt ends inside it, so that it is continued."""
         if messages[-1].role == "assistant":
-            return self._encode(messages[:-1], messages[-1].content)
+            return self._encode(messages[:-1], messages[-1].text)
         return self._encode(messages, "")
 
     @abstractmethod
@@ -107,10 +98,10 @@ class Llama2Format(MetaFormat):
     end_names = ("</s>",)
 
     def _parts(self, messages: Sequence[Message], begun: str) -> list[str | int]:
-        system = "\n\n".join(message.content for message in messages if message.role == "system")
+        system = "\n\n".join(message.text for message in messages if message.role == "system")
         spoken = groupby((message for message in messages if message.role != "system"), lambda message: message.role)
-        turns = [Message(role, "\n\n".join(message.content for message in run)) for role, run in spoken]
-        texts = [turn.content for turn in turns]
+        turns = [Message.of(role, "\n\n".join(message.text for message in run)) for role, run in spoken]
+        texts = [turn.text for turn in turns]
         if not turns or turns[0].role == "assistant":
             texts.insert(0, "")
         if len(texts) % 2 == 0:
@@ -135,8 +126,8 @@ class Llama3Format(MetaFormat):
             return [specials["<|start_header_id|>"], role, specials["<|end_header_id|>"], "\n\n"]
 
         parts: list[str | int] = [specials[self.bos_name]]
-        for role, content in messages:
-            parts += [*header(role), content.strip(), specials["<|eot_id|>"]]
+        for message in messages:
+            parts += [*header(message.role), message.text.strip(), specials["<|eot_id|>"]]
         return [*parts, *header("assistant"), begun.lstrip()]
 
 
@@ -146,7 +137,7 @@ class PlainFormat(ChatFormat):
     name = "plain"
 
     def _encode(self, messages: Sequence[Message], begun: str) -> list[int]:
-        text = "".join(f"{role.capitalize()}: {content}\n\n" for role, content in messages)
+        text = "".join(f"{message.role.capitalize()}: {message.text}\n\n" for message in messages)
         opening = [] if self.tokenizer.bos is None else [self.tokenizer.bos]
         return opening + self.tokenizer.encode(f"{text}Assistant:" + (f" {begun.lstrip()}" if begun else ""))
 
@@ -161,13 +152,13 @@ class TemplateFormat(ChatFormat):
         self._template, self._special = Template(source, variables), tokenizer.special_pattern
         self._special_start = re.compile(f"(?={self._special.pattern})(?P<first>.)", re.DOTALL)
         # Whatever the template puts after an answer ends a turn, whether or not the configs say so.
-        answered = self._template.attempt([Message("user", "x"), Message("assistant", "probe")], open_reply=False)
+        answered = self._template.attempt([Message.of("user", "x"), Message.of("assistant", "probe")], open_reply=False)
         self.end_names = tuple(self._special.findall(answered.partition("probe")[2])[:1])
         if Llama3Format.mark in source:
             self.end_names += Llama3Format.end_names
 
     def _encode(self, messages: Sequence[Message], begun: str) -> list[int]:
-        disarmed = [Message(role, self._disarm(content)) for role, content in messages]
+        disarmed = [message.map_text(self._disarm) for message in messages]
         parts = enumerate(self._special.split(self._template.render(disarmed) + self._disarm(begun)))
         specials = self.tokenizer.specials
         return self.tokenizer.encode_parts(
@@ -187,9 +178,8 @@ def read_facts(folder: Path) -> ChatFacts:
     if (folder / "chat_template.jinja").is_file():
         template = read_text(folder / "chat_template.jinja", LARGEST_TEMPLATE)
     if isinstance(template, list):
-        template = next(
-            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
-        )
+        defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(defaults, {}).get("template")
     values: dict[str, Any] = {key: value for key, value in config.items() if key.endswith("_token")}
     names = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
     ends: list[Any] = []
@@ -224,7 +214,7 @@ def load_format(facts: ChatFacts, tokenizer: Tokenizer, wanted: str = "auto") ->
         own = {"bos_token": tokenizer.bos, "eos_token": min(tokenizer.ends, default=None)}
         names = {key: tokenizer.spelling(token).decode() for key, token in own.items() if token is not None}
         chosen = TemplateFormat(tokenizer, CHATML if name else source, names | facts.names)
-        chosen.stops = ("<|im_end|>",) * (name == "chatml" and name not in fitting)
+        chosen.stops = ("<|im_end|>",) if name == "chatml" and name not in fitting else ()
     else:
         chosen = PlainFormat(tokenizer)
     chosen.is_guess = not source and wanted.strip().lower() == "auto"

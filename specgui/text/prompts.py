@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from specgui.errors import ContextError
+from specgui.errors import ContextError, InputError
 from specgui.text.formats import ChatFormat
 from specgui.text.messages import Message, clean, split_turns
 from specgui.text.tokenizer import Tokenizer
@@ -26,10 +26,10 @@ def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: i
     """A chat that fits is never cut. One that does not is refused, unless there is a `reserve`: then the system
     prompt stays, and the oldest whole turns go until that many tokens are free."""
     tokenizer, (system, turns), dropped = chat_format.tokenizer, split_turns(messages), 0
-    fewest = _fewest_tokens((message.content for message in messages), tokenizer)
+    fewest = _fewest_tokens((message.text for message in messages), tokenizer)
     ids = chat_format.encode(messages) if fewest < context else None
     if reserve is not None and len(turns) > 1 and (ids is None or len(ids) >= context):
-        ids, fewest = None, _fewest_tokens((message.content for message in system + turns[-1]), tokenizer)
+        ids, fewest = None, _fewest_tokens((message.text for message in system + turns[-1]), tokenizer)
         if fewest < context:
             for dropped in _cuts(turns, tokenizer, context - reserve):
                 ids = chat_format.encode(system + [message for turn in turns[dropped:] for message in turn])
@@ -38,9 +38,9 @@ def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: i
     if ids is None or len(ids) >= context:
         can_drop = reserve is None and len(turns) > 1
         raise _too_long("messages", ids, fewest, context, " set truncation to auto," if can_drop else "")
-    probes = (chat_format.encode([*system, Message("user", text)]) for text in "ab")
+    probes = (chat_format.encode([*system, Message.of("user", text)]) for text in "ab")
     pinned = len(os.path.commonprefix([ids, *probes]))
-    opens_turn = messages[-1].role != "assistant" or not messages[-1].content
+    opens_turn = messages[-1].role != "assistant" or not messages[-1].text
     return Prompt(ids, pinned, dropped, opens_turn, stops=chat_format.stops)
 
 
@@ -63,6 +63,12 @@ def raw_prompt(text: str | Sequence[int], tokenizer: Tokenizer, context: int) ->
     return prompt
 
 
+def require_known(tokens: Iterable[int], vocabulary: int) -> None:
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < vocabulary:
+            raise InputError(f"There is no token {str(token)[:20]}. This model's ids go up to {vocabulary - 1}.")
+
+
 def with_bos(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     """Exactly one, if the model uses one: raw text may spell its own."""
     return ids if tokenizer.bos is None or ids[:1] == [tokenizer.bos] else [tokenizer.bos, *ids]
@@ -76,7 +82,7 @@ def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iter
     """
     # No more than `budget` turns can stay. The counting starts from a multiple of that, which seldom moves.
     first, longest = max(0, len(turns) // budget - 1) * budget, budget * tokenizer.longest_piece
-    sizes = [sum(len(tokenizer.encode(m.content[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns[first:]]
+    sizes = [sum(len(tokenizer.encode(m.text[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns[first:]]
     remaining, since_cut = sum(sizes), budget
     for index, size in enumerate(sizes[:-1], first):
         if since_cut >= budget // 2:

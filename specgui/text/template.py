@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -39,17 +40,17 @@ class Template:
             raise SpecguiError(f"The chat template is broken ({error}). Mend it, or name a --chat-format.") from error
         # Some read only a list of parts, and render plain text as nothing.
         self._takes_parts = False
-        if "probe" not in self.attempt([Message("user", "probe")]):
+        if "probe" not in self.attempt([Message.of("user", "probe")]):
             self._takes_parts = True
-            self._takes_parts = "probe" in self.attempt([Message("user", "probe")])
+            self._takes_parts = "probe" in self.attempt([Message.of("user", "probe")])
 
     def render(self, messages: Sequence[Message]) -> str:
         """In the first arrangement of which the template shows every message.
 
         That is tried on marks in place of the texts, since a template may trim a text, or leave out its reasoning.
         """
-        marked = [Message(role, content and f"probe{index}mark") for index, (role, content) in enumerate(messages)]
-        wanted = {str(index) for index, message in enumerate(messages) if message.content}
+        marked = [replace(m, parts=(m.text and f"probe{index}mark",)) for index, m in enumerate(messages)]
+        wanted = {str(index) for index, message in enumerate(messages) if message.text}
         faults = []
         for arrange in ARRANGEMENTS:
             try:
@@ -59,13 +60,9 @@ class Template:
                 continue
             if not lost:
                 return self._render(arrange(messages))
-            role, content = messages[min(map(int, lost))]
-            faults.append(
-                InputError(
-                    f"The model's chat template would leave out the {role} message {content[:40]!r}. "
-                    "Send fewer messages, or name another --chat-format."
-                )
-            )
+            first = messages[min(map(int, lost))]
+            fault = f"The model's chat template would leave out the {first.role} message {first.text[:40]!r}."
+            faults.append(InputError(f"{fault} Send fewer messages, or name another --chat-format."))
         raise faults[0]
 
     def attempt(self, messages: Sequence[Message], open_reply: bool = True) -> str:
@@ -76,10 +73,9 @@ class Template:
             return ""
 
     def _render(self, messages: Sequence[Message], open_reply: bool = True) -> str:
-        given = [
-            {"role": role, "content": [{"type": "text", "text": content}] if self._takes_parts else content}
-            for role, content in messages
-        ]
+        given = [message.to_openai() for message in messages]
+        if self._takes_parts:
+            given = [fields | {"content": [{"type": "text", "text": fields["content"]}]} for fields in given]
         try:
             text = self._template.render(messages=given, add_generation_prompt=open_reply)
             return text.encode(errors="replace").decode()  # JSON can give a template half a surrogate pair

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -206,13 +206,9 @@ class TiktokenTokenizer(_SplittingTokenizer):
 
     def _encode_stretch(self, text: str, is_first: bool) -> list[int]:
         # Meta's encoder cuts very long runs too: tiktoken's pattern overflows its stack on them.
-        runs = (
-            run.start() + cut for run in re.finditer(r"\s+|\S+", text) for cut in range(25_000, len(run[0]), 25_000)
-        )
-        cuts = [0, *runs, len(text)]
-        return [
-            token for a, b in zip(cuts, cuts[1:], strict=False) for token in self._encoding.encode_ordinary(text[a:b])
-        ]
+        runs = re.finditer(r"\s+|\S+", text)
+        cuts = [0, *(run.start() + cut for run in runs for cut in range(25_000, len(run[0]), 25_000)), len(text)]
+        return [token for start, end in pairwise(cuts) for token in self._encoding.encode_ordinary(text[start:end])]
 
 
 class JsonTokenizer(Tokenizer):

@@ -7,15 +7,16 @@ from html import escape
 from typing import Any
 
 from specgui.errors import InputError, SpecguiError
-from specgui.serving.host import AnyGenerator
+from specgui.runtime.generator import Generator
 from specgui.serving.service import Service
 from specgui.settings import INTERACTIVE, Settings
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import title_from
-from specgui.store.records import Conversation, Message, Recipe
-from specgui.text.messages import clean
+from specgui.store.records import Conversation, Recipe, StoredMessage
+from specgui.text.messages import Message, clean
 from specgui.ui import lens, race, transcript
 from specgui.ui.feeds import Feeds
+from specgui.ui.markup import Markup
 from specgui.ui.session import PAGE, Form, Session
 from specgui.ui.writing import Writing
 
@@ -25,24 +26,15 @@ Changes = dict[str, Any]
 FEED_SECONDS, REDRAW_SECONDS = 0.2, 0.3
 SAVE_SECONDS = 1.0
 LENS_ALTERNATIVES = 3
-SHAPING_OPTIONS = (
-    "quantize",
-    "dtype",
-    "backend",
-    "context",
-    "cache_dtype",
-    "rope_scale",
-    "rope_alpha",
-    "trained_context",
-    "lora",
-    "chat_format",
-    "experts_per_token",
-)
+NOT_IN_RECIPES = {"profile", "model", "draft"}
+SHAPING_OPTIONS = """quantize dtype backend context cache_dtype rope_scale rope_alpha trained_context lora chat_format
+    experts_per_token""".split()
 
 
 class Chat:
     def __init__(self, service: Service, store: Conversations, feeds: Feeds) -> None:
         self._service, self._host, self._store, self._feeds = service, service.host, store, feeds
+        self._markup = Markup()
 
     def store_of(self, session: Session) -> Conversations:
         return self._store.of(session.caller.visitor)
@@ -50,9 +42,8 @@ class Chat:
     def send(self, session: Session, form: Form, text: str) -> Iterator[Changes]:
         conversation = self.store_of(session).get(session.conversation)
         files = [file for file, _ in session.attachments]
-        asked = Message(
-            role="user", content=clean(text), attachments=files, parent=conversation.current if conversation else None
-        )
+        parent = conversation.current if conversation else None
+        asked = StoredMessage(role="user", content=clean(text), attachments=files, parent=parent)
         steps = self._write(session, asked.id, self._recipes(form), asked, form)
         first = next(steps)  # only now is the message known to be good, so only now is the box emptied
         session.attachments = []
@@ -61,7 +52,7 @@ class Chat:
 
     def edit(self, session: Session, form: Form, target: str, text: str) -> Iterator[Changes]:
         old = self._message(session, target)
-        new = Message(role=old.role, content=clean(text), attachments=old.attachments, parent=old.parent)
+        new = StoredMessage(role=old.role, content=clean(text), attachments=old.attachments, parent=old.parent)
         if old.role == "user":
             yield from self._write(session, new.id, self._recipes(form), new, form)
         else:
@@ -92,7 +83,7 @@ class Chat:
         old, generator = self._message(session, target), self._host.generator()
         made = self._recipe_of(old)
         path = _without_turns(self._path(session, old.parent), _dropped_turns(made))
-        tokens = generator.encode(self._for_model(path, made.system_prompt, made.begun), _settings_of(made))
+        tokens = generator.encode(_for_model(path, made.system_prompt, made.begun), _settings_of(made))
         return {"live": lens.render_prompt(list(zip(tokens, generator.token_names(tokens), strict=True)))}
 
     def race(self, session: Session, form: Form, with_draft: bool) -> Iterator[Changes]:
@@ -105,7 +96,7 @@ class Chat:
             path.pop()
         if not path:
             raise InputError("There is nothing to race yet. Send a message first.")
-        messages, cancel = self._for_model(path, form.system_prompt), session.begin()
+        messages, cancel = _for_model(path, form.system_prompt), session.begin()
         try:
             for card in race.run(self._service, session.caller, messages, settings.seeded(), with_draft, cancel):
                 if session.is_latest(cancel):
@@ -148,7 +139,9 @@ class Chat:
             size = f"{len(file.text):,} characters" if cost is None else f"{cost:,} tokens"
             over = f", more than the context of {context:,}" if cost and context and cost >= context else ""
             remove = transcript.button("×", "detach", str(index), "Remove this file")
-            chips.append(f'<span class="chip{" over" * bool(over)}">{escape(file.name)} · {size}{over}{remove}</span>')
+            chips.append(
+                f'<span class="chip{" over" if over else ""}">{escape(file.name)} · {size}{over}{remove}</span>'
+            )
         return "".join(chips)
 
     def redraw(self, session: Session) -> Changes:
@@ -163,21 +156,24 @@ class Chat:
         return {} if session.drawn == before else {name: changes[name] for name in ("history", "stats")}
 
     def _render(self, session: Session) -> Changes:
+        store = self.store_of(session)
         changes = {"live": "", "alert": "", "busy": session.is_busy}
-        if not (conversation := self.store_of(session).get(session.conversation)):
+        if not (conversation := store.get(session.conversation)):
             return changes | {"history": f'<div data-conversation="">{transcript.render_welcome()}</div>', "stats": ""}
-        outline = self.store_of(session).outline(conversation.id)
+        outline = store.outline(conversation.id)
         path, unread = outline.path_to(conversation.current), () if session.lens else ("marks",)
         # While replies stream they are drawn apart, so that a redraw never touches the history.
         settled = path[:-1] if session.is_writing or conversation.candidates else path
         # The window's start moves in steps, so that the text seldom shifts under a reader.
         start = max(0, len(path) - session.shown) // PAGE * PAGE
-        messages = self.store_of(session).messages(settled[start:], unread)
-        parts = [f'<p class="more">{transcript.button(f"Show {start} earlier messages", "earlier")}</p>' * bool(start)]
-        parts += [transcript.render_message(message, outline, session.lens) for message in messages]
+        messages = store.messages(settled[start:], unread)
+        parts = (
+            [f'<p class="more">{transcript.button(f"Show {start} earlier messages", "earlier")}</p>'] if start else []
+        )
+        parts += [transcript.render_message(self._markup, message, outline, session.lens) for message in messages]
         if conversation.candidates and not session.is_writing:
-            messages = self.store_of(session).messages(conversation.candidates, unread)
-            parts.append(transcript.render_candidates(messages, session.lens))
+            messages = store.messages(conversation.candidates, unread)
+            parts.append(transcript.render_candidates(self._markup, messages, session.lens))
         elif outline.children(conversation.current):
             parts.append(f'<p class="more">{transcript.button("Redo", "switch", conversation.current)}</p>')
         figures = next((m.recipe.figures for m in reversed(messages) if m.recipe and m.recipe.figures), None)
@@ -190,22 +186,22 @@ class Chat:
         session: Session,
         parent: str | None,
         recipes: list[Recipe],
-        asked: Message | None = None,
+        asked: StoredMessage | None = None,
         form: Form | None = None,
         dropped_turns: int = 0,
     ) -> Iterator[Changes]:
         """Generate replies under `parent`, which may be the new message `asked`. Nothing is kept if it is refused."""
         generator, recipe = self._host.generator(), recipes[0]
         path = [*self._path(session, asked.parent), asked] if asked else self._path(session, parent)
-        messages = self._for_model(_without_turns(path, dropped_turns), recipe.system_prompt, recipe.begun)
-        replies = [Message(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes]
+        messages = _for_model(_without_turns(path, dropped_turns), recipe.system_prompt, recipe.begun)
+        replies = [StoredMessage(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes]
         writing = Writing(replies, dropped_turns)
         cancel = session.begin(writes=True)
         try:
             events = self._service.generate(session.caller, messages, _for_page(recipes, session, generator), cancel)
             self._keep(session, asked, writing.replies, form)
             with closing(events), self._feeds.opening() as feed:
-                waiting = feed.holding(transcript.render_live(writing.replies, session.lens, None))
+                waiting = feed.holding(transcript.render_live(self._markup, writing.replies, session.lens, None))
                 yield self.redraw(session) | {"live": waiting, "listing": True}
                 saved = drawn = 0.0
                 for event in events:
@@ -217,7 +213,7 @@ class Chat:
                     # Several samples arrive in a burst; one redraw serves them all.
                     is_due = now - drawn > (FEED_SECONDS / 2 if feed.is_followed else REDRAW_SECONDS)
                     if (is_due or writing.reading and writing.reading.place) and session.is_latest(cancel):
-                        html = transcript.render_live(writing.replies, session.lens, writing.reading)
+                        html = transcript.render_live(self._markup, writing.replies, session.lens, writing.reading)
                         drawn = time.monotonic()  # after it, or a costly reply would be drawn at every event
                         feed.publish(html)
                         if not feed.is_followed:  # yielding is also how Gradio learns that a tab has closed
@@ -229,38 +225,36 @@ class Chat:
         if session.is_latest(cancel):
             yield self.redraw(session)
 
-    def _keep(self, session: Session, asked: Message | None, replies: Sequence[Message], form: Form | None) -> None:
-        if not (conversation := self.store_of(session).get(session.conversation)):
+    def _keep(
+        self, session: Session, asked: StoredMessage | None, replies: Sequence[StoredMessage], form: Form | None
+    ) -> None:
+        store = self.store_of(session)
+        if not (conversation := store.get(session.conversation)):
             if not asked:
                 raise InputError("The conversation was deleted in another tab. Start a new one.")
-            conversation = Conversation(title=title_from(asked.content or asked.for_model))
-            self.store_of(session).create([(conversation, [])])
+            conversation = Conversation(title=title_from(asked.content or asked.message.text))
+            store.create([(conversation, [])])
             session.conversation = conversation.id
         candidates = [reply.id for reply in replies] if len(replies) > 1 else []
         messages = [asked, *replies] if asked else replies
-        self.store_of(session).append(
-            conversation.id, messages, current=replies[0].id, candidates=candidates, **form.stored if form else {}
-        )
+        chosen = {"current": replies[0].id, "candidates": candidates, **(form.stored if form else {})}
+        store.append(conversation.id, messages, **chosen)
 
     def _recipes(self, form: Form, begun: str = "") -> list[Recipe]:
         generator, settings = self._host.generator(), form.settings.seeded().model_dump(mode="json")
-        return [
-            Recipe(
-                model=generator.model,
-                draft=generator.draft,
-                backend=generator.description,
-                options=self._host.options.model_dump(
-                    mode="json", exclude_defaults=True, exclude={"profile", "model", "draft"}
-                ),
-                settings=settings,
-                system_prompt=form.system_prompt,
-                sample=sample,
-                begun=begun,
-            )
-            for sample in range(form.settings.n)
-        ]
+        options = self._host.options.model_dump(mode="json", exclude_defaults=True, exclude=NOT_IN_RECIPES)
+        recipe = Recipe(
+            model=generator.model,
+            draft=generator.draft,
+            backend=generator.description,
+            options=options,
+            settings=settings,
+            system_prompt=form.system_prompt,
+            begun=begun,
+        )
+        return [recipe.model_copy(update={"sample": sample}, deep=True) for sample in range(form.settings.n)]
 
-    def _recipe_of(self, reply: Message) -> Recipe:
+    def _recipe_of(self, reply: StoredMessage) -> Recipe:
         if not reply.recipe:
             raise InputError("This message was not generated here, so it has no prompt or seed.")
         if reply.recipe.model != self._host.generator().model:
@@ -272,24 +266,19 @@ class Chat:
             raise InputError("No conversation is open, or it was deleted in another tab. Send a message to start one.")
         return conversation
 
-    def _message(self, session: Session, target: str) -> Message:
+    def _message(self, session: Session, target: str) -> StoredMessage:
         session.require_idle()
         if target not in self.store_of(session).outline(self._open(session).id).parents:
             raise InputError("That message is not in this conversation. Reload the page.")
         return self.store_of(session).messages([target], ("marks",))[0]
 
-    def _path(self, session: Session, last: str | None) -> list[Message]:
+    def _path(self, session: Session, last: str | None) -> list[StoredMessage]:
         ids = self.store_of(session).outline(session.conversation).path_to(last) if session.conversation else []
         return self.store_of(session).messages(ids, ("marks", "recipe"))
 
-    @staticmethod
-    def _for_model(path: Sequence[Message], system_prompt: str, begun: str = "") -> list[dict[str, str]]:
-        turns = [
-            ("system", system_prompt),
-            *((message.role, message.for_model) for message in path),
-            ("assistant", begun),
-        ]
-        return [{"role": role, "content": content} for role, content in turns]
+
+def _for_model(path: Sequence[StoredMessage], system_prompt: str, begun: str = "") -> list[Message]:
+    return [Message.of("system", system_prompt), *(stored.message for stored in path), Message.of("assistant", begun)]
 
 
 def _settings_of(recipe: Recipe) -> Settings:
@@ -302,7 +291,7 @@ def _dropped_turns(recipe: Recipe) -> int:
     return dropped if type(dropped) is int else 0
 
 
-def _without_turns(path: Sequence[Message], count: int) -> Sequence[Message]:
+def _without_turns(path: Sequence[StoredMessage], count: int) -> Sequence[StoredMessage]:
     starts = [index for index, message in enumerate(path) if message.role == "user" or not index]
     return path[starts[count] :] if 0 < count < len(starts) else path
 
@@ -314,7 +303,7 @@ def _rolls_otherwise(recipe: Recipe, context: int) -> bool:
     return figures.prompt_tokens + figures.completion_tokens > min(figures.context, context)
 
 
-def _for_page(recipes: Sequence[Recipe], session: Session, generator: AnyGenerator) -> Settings:
+def _for_page(recipes: Sequence[Recipe], session: Session, generator: Generator) -> Settings:
     """None of these changes alters a reply."""
     settings = Settings.parse(recipes[0].settings)
     # On a GPU, reading each row of logits back is slow, so it is done only while the lens is on.

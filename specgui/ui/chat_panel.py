@@ -13,7 +13,7 @@ from specgui.ui.chat import Changes, Chat
 from specgui.ui.session import PAGE, Form, Session
 from specgui.ui.settings_panel import SettingsPanel, Values
 from specgui.ui.transcript import render_alert
-from specgui.ui.widgets import QUIET, discarding, live_html, visiting
+from specgui.ui.widgets import QUIET, discarding, live_html, sent, visiting
 
 
 class ChatPanel:
@@ -74,22 +74,16 @@ class ChatPanel:
         state = self._state
 
         def run(values: Values, request: gr.Request, action: str, target: str = "", text: str = "") -> Iterator[Any]:
-            session, typed = visiting(values[state], request), values[self.message] or ""
+            session, text = visiting(values[state], request), text or values[self.message] or ""
+            steps = self._perform(session, lambda: settings.read(values), action, target, text, values[race_draft])
             try:
-                with closing(
-                    self._perform(
-                        session, lambda: settings.read(values), action, target, text or typed, values[race_draft]
-                    )
-                ) as steps:
+                with closing(steps):
                     for changes in steps:
-                        yield self.updates(changes) | (
-                            {listing: render_listing(session)} if "listing" in changes else {}
-                        )
+                        listed = {listing: render_listing(session)} if "listing" in changes else {}
+                        yield self.updates(changes) | listed
             except SpecguiError as error:
-                shown = {"alert": render_alert(str(error))}
-                yield self.updates(
-                    shown if session.is_busy or isinstance(error, InputError) else self._recover(session) | shown
-                )
+                saved = {} if session.is_busy or isinstance(error, InputError) else self._recover(session)
+                yield self.updates(saved | {"alert": render_alert(str(error))})
                 yield self.updates({"busy": session.is_busy})
 
         def doing(action: str) -> Callable[..., Iterator[Any]]:
@@ -99,7 +93,7 @@ class ChatPanel:
             return handler
 
         def act(values: Values, event: gr.EventData, request: gr.Request) -> Iterator[Any]:
-            action, target, text = (str(event._data.get(key) or "") for key in ("action", "id", "text"))
+            action, target, text = sent(event, "action", "id", "text")
             yield from run(values | {self.message: ""}, request, action, target, text)  # type: ignore[operator]
 
         wiring: dict[str, Any] = {

@@ -9,9 +9,9 @@ from specgui.api.gate import PASS_COOKIE
 from specgui.api.responses import KeyNeededError, refusal
 from specgui.serving.access import Access
 from specgui.system.files import shipped_folder
+from specgui.ui.gradio_internals import STARTING_ROUTE
 
-# The API checks the key for itself. Gradio calls the last on itself as it starts.
-OPEN_PATHS = ("/health", "/metrics", "/gradio_api/startup-events")
+OPEN_PATHS = ("/health", "/metrics", STARTING_ROUTE)  # the API checks the key for itself
 NO_STORE = {"Cache-Control": "no-store"}
 
 

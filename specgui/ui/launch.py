@@ -1,10 +1,8 @@
 """Starts the server: the page, with the API's routes beside it."""
 
-import asyncio
 import contextlib
 import io
 import logging
-import sys
 
 import gradio as gr
 from starlette.middleware import Middleware
@@ -19,12 +17,15 @@ from specgui.store.conversations import Conversations
 from specgui.store.exchange import LARGEST_IMPORT
 from specgui.store.presets import Presets
 from specgui.system.files import data_folder, shipped_folder
+from specgui.ui import gradio_internals
 from specgui.ui.chat import Chat
 from specgui.ui.doors import Doors
 from specgui.ui.feeds import Feeds
 from specgui.ui.page import build_page
 
 log = logging.getLogger(__name__)
+
+OPEN_ROUTES = (*gradio_internals.OPEN_ROUTES, "/unlock", "/page/feeds/*")
 
 
 def launch(service: Service, initial: Settings) -> gr.Blocks:
@@ -39,10 +40,11 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
         warnings.append(f"{error} Until then, new conversations are not saved; export any that you want to keep.")
     for warning in warnings:
         log.warning("%s", warning)
-    _ignore_dropped_loops()
+    gradio_internals.ignore_dropped_loops()
     feeds = Feeds()
     page = build_page(service, Chat(service, store, feeds), presets, initial, warnings)
     style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    gate = Middleware(Gate, service, gradio_internals.logged_in, OPEN_ROUTES)
     with contextlib.redirect_stdout(io.StringIO()) as said:
         page.launch(
             server_name=options.host,
@@ -60,26 +62,17 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
             max_file_size=LARGEST_IMPORT,
             state_session_capacity=2000,
             blocked_paths=[str(folder)],
-            app_kwargs={
-                "routes": [*routes(service), feeds.route],
-                "middleware": [Middleware(Gate, service), Middleware(Doors, access)],
-            },
+            app_kwargs={"routes": [*routes(service), feeds.route], "middleware": [gate, Middleware(Doors, access)]},
             theme=_theme(),
             favicon_path=assets / "logo.svg",
             # In the head, because Gradio rewrites the selectors of `css`.
             head=f"<style>{style}</style><script>{script}</script>",
         )
-    page.share = False  # the link stays open, but the page's scripts come from here and not from Gradio's CDN
+    page.serve_own_scripts()
     if options.share and not page.share_url:
         reason = " ".join(said.getvalue().split()).removeprefix("Could not create share link.").strip()
         log.warning("The share link could not be opened, so only the address below is served. %s", reason[:600])
     return page
-
-
-def _ignore_dropped_loops() -> None:
-    """Gradio makes event loops and drops them unclosed. Collecting one can print a traceback that means nothing."""
-    usual = sys.unraisablehook
-    sys.unraisablehook = lambda fault: None if fault.object is asyncio.BaseEventLoop.__del__ else usual(fault)
 
 
 def _theme() -> gr.themes.Base:

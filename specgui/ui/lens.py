@@ -41,7 +41,7 @@ def render_charts(figures: Figures) -> str:
         counts[max(0, min(length, LONGEST_BAR))] += passes
     bars = "".join(
         f'<div><small>{count or ""}</small><i style="height:{44 * count / max(1, *counts):.0f}px"></i>'
-        f"<small>{length}{'+' * (length == LONGEST_BAR)}</small></div>"
+        f"<small>{length}{'+' if length == LONGEST_BAR else ''}</small></div>"
         for length, count in enumerate(counts)
     )
     decoding = (figures.completion_tokens - 1) / figures.tokens_per_second if figures.tokens_per_second else 0

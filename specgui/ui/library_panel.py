@@ -16,7 +16,7 @@ from specgui.ui.chat_panel import ChatPanel
 from specgui.ui.session import Session
 from specgui.ui.settings_panel import SettingsPanel
 from specgui.ui.transcript import button
-from specgui.ui.widgets import QUIET, discarding, live_html, visiting, warning_on_error
+from specgui.ui.widgets import QUIET, discarding, live_html, sent, visiting, warning_on_error
 
 
 class LibraryPanel:
@@ -44,7 +44,7 @@ class LibraryPanel:
     def render(self, session: Session) -> str:
         entries = self._chat.store_of(session).listing(session.search, session.listed + 1)
         rows = "".join(
-            f'<li data-id="{escape(key)}"{" aria-current=true" * (key == session.conversation)}>'
+            f'<li data-id="{escape(key)}"{" aria-current=true" if key == session.conversation else ""}>'
             f"{button(escape(title), 'open', key)}"
             '<button data-local="rename" aria-label="Rename" title="Rename">✎</button>'
             '<button data-local="delete" aria-label="Delete" title="Delete">×</button></li>'
@@ -52,9 +52,8 @@ class LibraryPanel:
         )
         if not entries:
             return f'<p class="note">{"No chat matches." if session.search else "Your chats will be listed here."}</p>'
-        return f"<ul>{rows}</ul>" + f'<p class="more">{button("Show more", "more")}</p>' * (
-            len(entries) > session.listed
-        )
+        more = f'<p class="more">{button("Show more", "more")}</p>' if len(entries) > session.listed else ""
+        return f"<ul>{rows}</ul>{more}"
 
     def wire(self, page: gr.Blocks, panel: ChatPanel, settings: SettingsPanel) -> None:
         self._panel, self._settings, state = panel, settings, self._state
@@ -92,7 +91,7 @@ class LibraryPanel:
 
     def _act(self, session: Session, event: gr.EventData, request: gr.Request) -> Any:
         visiting(session, request)
-        action, key, text = (str(event._data.get(name) or "") for name in ("action", "id", "text"))
+        action, key, text = sent(event, "action", "id", "text")
         with warning_on_error():
             if action == "open":
                 return self._open(session, key)
@@ -118,18 +117,16 @@ class LibraryPanel:
             self._service.allowance.count(visiting(session, request).caller)
             wholes = exchange.read_import(Path(path))
             self._chat.store_of(session).create(wholes)
-            gr.Info(f"Imported {len(wholes):,} conversation{'s' * (len(wholes) > 1)}.", duration=4)
+            gr.Info(f"Imported {len(wholes):,} conversation{'s' if len(wholes) > 1 else ''}.", duration=4)
             return self._open(session, wholes[-1][0].id)
         return gr.skip()
 
     def _export(self, suffix: str, session: Session, request: gr.Request) -> tuple[str, str]:
-        visiting(session, request)
+        store = self._chat.store_of(visiting(session, request))
         with warning_on_error():
-            if not (conversation := self._chat.store_of(session).get(session.conversation)):
+            if not (conversation := store.get(session.conversation)):
                 raise InputError("There is nothing to export. Open a conversation first.")
-            messages = self._chat.store_of(session).messages(
-                list(self._chat.store_of(session).outline(conversation.id).parents)
-            )
+            messages = store.messages(list(store.outline(conversation.id).parents))
             write = exchange.to_json if suffix == ".json" else exchange.to_markdown
             return exchange.file_name(conversation.title, suffix), write(conversation, messages)
         return "", ""

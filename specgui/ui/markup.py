@@ -1,6 +1,5 @@
 """Messages' text as HTML, at a cost in step with its length. What cannot be drawn at that cost is shown as text."""
 
-from functools import cache
 from html import escape
 
 from specgui.system.workers import Unfinished, Workers
@@ -13,42 +12,36 @@ MOST_WORKERS, PATIENCE_SECONDS = 4, 3
 SPARE_SECONDS = seconds_for_step(LONGEST_HIGHLIGHT) + 2
 
 
-def render_markdown(text: str) -> str:
-    drawn, rest = _cut(text)
-    try:
-        html = _draw(drawn, is_markdown=True)
-    except Unfinished as reason:
-        return _plain(text, str(reason))
-    return html + _plain(rest, "the message is too long") if rest else html
+class Markup:
+    """One for each server. It holds processes, and no text."""
 
+    def __init__(self) -> None:
+        self._workers = Workers(Drawer(), MOST_WORKERS, PATIENCE_SECONDS)
 
-def render_typed(text: str) -> str:
-    """A user's message is not Markdown, but for the code that they fenced."""
-    if "```" not in text:
-        return escape(text)
-    drawn, rest = _cut(text)
-    try:
-        return _draw(drawn, is_markdown=False) + escape(rest)
-    except Unfinished:
-        return escape(text)
+    def markdown(self, text: str) -> str:
+        drawn, rest = _cut(text)
+        try:
+            html = self._draw(drawn, is_markdown=True)
+        except Unfinished as reason:
+            return _plain(text, str(reason))
+        return html + _plain(rest, "the message is too long") if rest else html
+
+    def typed(self, text: str) -> str:
+        """A user's message is not Markdown, but for the code that they fenced."""
+        drawn, rest = _cut(text)
+        try:
+            return self._draw(drawn, is_markdown=False) + escape(rest) if "```" in text else escape(text)
+        except Unfinished:
+            return escape(text)
+
+    def _draw(self, text: str, is_markdown: bool) -> str:
+        return self._workers.run(text, is_markdown, seconds=seconds_for_message(len(text)) + SPARE_SECONDS)
 
 
 def _cut(text: str) -> tuple[str, str]:
-    if len(text) <= LONGEST_DRAWN:
-        return text, ""
-    end = text.rfind("\n", 0, LONGEST_DRAWN) + 1
+    end = len(text) if len(text) <= LONGEST_DRAWN else text.rfind("\n", 0, LONGEST_DRAWN) + 1
     return text[:end], text[end:]
-
-
-def _draw(text: str, is_markdown: bool) -> str:
-    return _workers().run(text, is_markdown, seconds=seconds_for_message(len(text)) + SPARE_SECONDS)
 
 
 def _plain(text: str, reason: str) -> str:
     return code_block(escape(text), f"Not formatted: {reason}")
-
-
-@cache
-def _workers() -> Workers:
-    """One set for the whole server. It holds processes, and no text."""
-    return Workers(Drawer(), MOST_WORKERS, PATIENCE_SECONDS)

@@ -10,7 +10,7 @@ from specgui.model import catalog
 from specgui.serving.access import Caller
 from specgui.serving.service import Service
 from specgui.ui.transcript import render_alert
-from specgui.ui.widgets import QUIET, caller_of, for_owner, warning_on_error
+from specgui.ui.widgets import QUIET, caller_of, for_owner, sent, warning_on_error
 
 DRAFT_WORDS = ("auto", "none", "self")
 Updates = dict[Any, Any]
@@ -54,7 +54,8 @@ class ModelPanel:
         }
         if loading:  # reading every tokenizer on the disk would slow the load, and spoil its timings
             return
-        names = [*catalog.SUGGESTED * is_local_owner, *self._service.models_for(caller), *filter(None, [model])]
+        suggested = catalog.SUGGESTED if is_local_owner else ()
+        names = [*suggested, *self._service.models_for(caller), *filter(None, [model])]
         drafts = self._service.library.drafts() if is_local_owner else []
         labelled = ((f"{name} ({against})" if against else name, name) for name, against in drafts)
         yield self._list_elsewhere(caller) | {
@@ -66,7 +67,7 @@ class ModelPanel:
         yield from self.refresh(caller_of(request))
 
     def _catch_up(self, event: gr.EventData, request: gr.Request) -> Iterator[Any]:
-        yield from [gr.skip()] if event._data.get("seen") == str(self._host.changes) else self._show(request)
+        yield from [gr.skip()] if sent(event, "seen") == [str(self._host.changes)] else self._show(request)
 
     def _tick(self, request: gr.Request) -> Iterator[Updates]:
         caller = caller_of(request)
@@ -94,7 +95,8 @@ class ModelPanel:
         host = self._host
         if host.current and not host.status.loading:
             return host.current.model, host.options.draft
-        return (host.wanted.model or "") * bool(host.status.loading or host.status.error), host.wanted.draft
+        model = host.wanted.model if host.status.loading or host.status.error else None
+        return model or "", host.wanted.draft
 
     def _describe(self, caller: Caller) -> str:
         return f'<div data-changes="{self._host.changes}">{self._state(caller)}</div>'
@@ -108,9 +110,8 @@ class ModelPanel:
             activity = escape(status.activity) if caller.is_owner else "Loading a model"
             return f'<p class="state" role="status"><progress{value}></progress> {activity}</p>'
         if not generator:
-            return render_alert(
-                f"{error or 'No model is loaded.'}{' Choose a model under Settings.' * caller.is_owner}"
-            )
+            advice = " Choose a model under Settings." if caller.is_owner else ""
+            return render_alert((error or "No model is loaded.") + advice)
         model, draft = (escape(short_name(name or "none")) for name in (generator.model, generator.draft))
         adapters = f" · LoRA: {escape(', '.join(map(short_name, generator.adapters)))}" if generator.adapters else ""
         return (

@@ -16,10 +16,10 @@ from specgui.text.formats import NEEDED_TOKENS
 from specgui.ui.model_panel import ModelPanel, Updates, short_name
 from specgui.ui.settings_panel import Values
 from specgui.ui.transcript import button
-from specgui.ui.widgets import caller_of, for_owner, live_html, warning_on_error
+from specgui.ui.widgets import caller_of, for_owner, live_html, sent, warning_on_error
 
 FIRST_SHOWN = ("quantize", "context", "chat_format", "lora")
-FOR_FOREIGN = {"backend": "transformers", "draft": "none"}
+FOR_TRANSFORMERS = {"backend": "transformers", "draft": "none"}
 BUTTONS: dict[str, Any] = {"load": "primary", "download": "secondary", "unload": "secondary", "cancel": "stop"}
 
 
@@ -72,14 +72,14 @@ class ModelsTab:
             return run
 
         def act(event: gr.EventData, request: gr.Request) -> Iterator[Any]:
-            caller, name = caller_of(request), str(event._data.get("id") or "")
+            caller, (action, name) = caller_of(request), sent(event, "action", "id")
             steps: Any = [gr.skip()]
             with warning_on_error():
                 caller.require_owner("choose models here")
                 options = self._host.options_for(name)
-                foreign = any(e.needs_transformers and e.name == name for e in self._service.library.entries())
-                changes = FOR_FOREIGN if foreign and options.backend != "transformers" else {}
-                if event._data.get("action") == "options":
+                needs_it = any(e.needs_transformers and e.name == name for e in self._service.library.entries())
+                changes = FOR_TRANSFORMERS if needs_it and options.backend != "transformers" else {}
+                if action == "options":
                     steps = [self._showing(name, options.changed(**changes))]
                 else:
                     self._service.load(caller, name, changes)
@@ -122,24 +122,21 @@ class ModelsTab:
             f'<p class="note">{"These are" if rows else "There are no models"} in the Hugging Face cache{folder}.</p>'
         )
         head = "<tr><th>Model</th><th>Format</th><th>On disk</th><th>Memory</th><th></th></tr>"
-        return f"<table>{head}{rows}</table>" * bool(rows) + note
+        return f"<table>{head}{rows}</table>{note}" if rows else note
 
     def _render_row(self, entry: Entry) -> str:
         is_loaded = bool(self._host.current and self._host.current.model == entry.name)
-        if entry.fault:
-            memory = (
-                "through transformers"
-                if entry.needs_transformers
-                else f'<span class="fault">{escape(entry.fault)}</span>'
-            )
+        if entry.needs_transformers:
+            memory = "through transformers"
+        elif entry.fault:
+            memory = f'<span class="fault">{escape(entry.fault)}</span>'
         else:
-            memory = (
-                f"{entry.needed / 1e9:.1f} GB, {'fits' if self._service.library.fits(entry) else '<b>does not fit</b>'}"
-            )
+            fits = "fits" if self._service.library.fits(entry) else "<b>does not fit</b>"
+            memory = f"{entry.needed / 1e9:.1f} GB, {fits}"
         usable = not entry.fault or entry.needs_transformers
         actions = button("Loaded" if is_loaded else "Load", "load", entry.name, enabled=usable and not is_loaded)
         return (
-            f"<tr{' aria-current=true' * is_loaded}>"
+            f"<tr{' aria-current=true' if is_loaded else ''}>"
             f'<td data-tip="{escape(entry.name)}">{escape(short_name(entry.name))}</td>'
             f"<td>{escape(entry.format)}</td><td>{entry.size / 1e9:.2f} GB</td><td>{memory}</td>"
             f"<td>{actions}{button('Options', 'options', entry.name)}</td></tr>"
@@ -147,12 +144,7 @@ class ModelsTab:
 
 
 def _control(field: Described) -> Any:
-    shared: dict[str, Any] = {
-        "label": field.name,
-        "info": field.help,
-        "elem_id": f"option-{field.name}",
-        "min_width": 300,
-    }
+    shared: Any = {"label": field.name, "info": field.help, "elem_id": f"option-{field.name}", "min_width": 300}
     if field.choices or field.name == "chat_format":
         choices = field.choices or ["auto", *NEEDED_TOKENS]
         return gr.Dropdown(choices, value=field.default, allow_custom_value=not field.choices, **shared)

@@ -9,6 +9,7 @@ import gradio as gr
 
 from specgui.events import Finished, Text
 from specgui.serving.service import Service
+from specgui.settings import Settings
 from specgui.store.records import Figures
 from specgui.ui.chat import REDRAW_SECONDS
 from specgui.ui.session import Session
@@ -31,16 +32,14 @@ class NotebookPanel:
     def wire(self, settings: SettingsPanel) -> None:
         def go(values: Values, request: gr.Request) -> Iterator[Any]:
             with warning_on_error():
-                yield from self._continue(
-                    visiting(values[self._state], request), values[self._text] or "", settings, values
-                )
+                session = visiting(values[self._state], request)
+                yield from self._continue(session, values[self._text] or "", settings.read(values).settings)
             yield {self._text: gr.update(interactive=True)}
 
         self._go.click(go, {self._state, self._text, *settings.components}, [self._text, self._stats], **QUIET)
         self._stop.click(Session.stop, self._state, **QUIET)
 
-    def _continue(self, session: Session, text: str, panel: SettingsPanel, values: Values) -> Iterator[Any]:
-        settings = panel.read(values).settings
+    def _continue(self, session: Session, text: str, settings: Settings) -> Iterator[Any]:
         settings = settings.changed(n=1, stream_interval=max(settings.stream_interval, REDRAW_SECONDS))
         cancel = session.begin()
         try:

@@ -1,17 +1,14 @@
 """Lays the page out, and connects its panels."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import gradio as gr
-from gradio.utils import get_upload_folder, is_in_or_equal
-from gradio_client.utils import is_file_obj, is_http_url_like, traverse
 
 from specgui.errors import SpecguiError
 from specgui.serving.access import Caller
-from specgui.serving.remote import NOT_OURS, RemoteGenerator
+from specgui.serving.remote import NOT_OURS
 from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store.presets import Presets
@@ -20,6 +17,7 @@ from specgui.ui import sharing
 from specgui.ui.chat import Chat
 from specgui.ui.chat_panel import ChatPanel
 from specgui.ui.client_api import add_client_api
+from specgui.ui.gradio_internals import Page
 from specgui.ui.library_panel import LibraryPanel
 from specgui.ui.model_panel import ModelPanel, Updates
 from specgui.ui.models_tab import ModelsTab
@@ -31,21 +29,7 @@ from specgui.ui.widgets import QUIET, caller_of, live_html, visiting
 WAITING_EVENTS = 2048
 
 
-class Page(gr.Blocks):
-    """Gradio would download any URL that a request gives as a file, whatever its size."""
-
-    async def preprocess_data(self, block_fn: Any, inputs: list[Any], *others: Any, **options: Any) -> Any:
-        traverse(inputs, _require_uploaded, is_file_obj)
-        return await super().preprocess_data(block_fn, inputs, *others, **options)
-
-
-def _require_uploaded(file: dict[str, Any]) -> None:
-    path = os.path.abspath(file["path"])
-    if is_http_url_like(file["path"]) or not (is_in_or_equal(path, get_upload_folder()) and os.path.isfile(path)):
-        raise gr.Error("Only a file that was just uploaded can be used. Upload it.", print_exception=False)
-
-
-def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings, warnings: Sequence[str]) -> gr.Blocks:
+def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings, warnings: Sequence[str]) -> Page:
     logo = (shipped_folder("assets") / "logo.svg").read_text(encoding="utf-8")
     if service.access.is_public and initial.max_tokens:  # or a visitor's first message would be refused
         initial = initial.changed(max_tokens=min(initial.max_tokens, service.options.visitor_max_tokens))
@@ -87,15 +71,13 @@ def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings
 
         def follow_model(caller: Caller) -> Updates:
             current = service.host.current
-            if isinstance(current, RemoteGenerator) and not current.is_specgui:
+            if current and current.lacks("speculation"):
                 return models_tab.updates(caller) | settings.lacking(current.lacks, NOT_OURS) | panel.lacking(NOT_OURS)
             return models_tab.updates(caller)
 
-        remote_dependents = [*settings.components, settings.switch, *panel.speculation_tools] * bool(
-            service.host.remote
-        )
+        lacked = [*settings.components, settings.switch, *panel.speculation_tools] if service.host.remote else []
         page.load(greet, None, [role, cautions, race_draft], **QUIET)
-        models.wire(page, [*models_tab.outputs, *remote_dependents], follow_model, models_tab.listing)
+        models.wire(page, [*models_tab.outputs, *lacked], follow_model, models_tab.listing)
         models_tab.wire(models)
         settings.wire(page, {"fn": keep_settings, "inputs": {state, *settings.components}, **QUIET}, status)
         panel.wire(settings, race_draft, library.listing, library.render)
@@ -103,14 +85,5 @@ def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings
         notebook.wire(settings)
         add_client_api(service)
     page.queue(max_size=WAITING_EVENTS)  # always given: on ZeroGPU the default is 1, and a page load sends more
-    _calm_queue(page)
+    page.calm_queue()
     return page
-
-
-def _calm_queue(page: gr.Blocks) -> None:
-    """Left alone, it polls a thousand times a second, which stalls the kernels' threads.
-
-    It also keeps a record of each event for a monitoring page that is closed here, and sums them all up after each.
-    """
-    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.025, 0.25
-    page._queue.ANALYTICS_MAX_EVENTS = 0

@@ -9,14 +9,15 @@ from html import escape
 
 from specgui.errors import InputError
 from specgui.events import Finished, Text
-from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
+from specgui.runtime.local import LocalGenerator
 from specgui.runtime.pacing import Events
 from specgui.serving.access import Caller
-from specgui.serving.remote import NOT_OURS, RemoteGenerator
+from specgui.serving.remote import NOT_OURS
 from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.system.progress import report_nothing
+from specgui.text.messages import Message
 
 LONGEST_REPLY = 256
 
@@ -35,32 +36,30 @@ class Run:
 def run(
     service: Service,
     caller: Caller,
-    messages: list[dict[str, str]],
+    messages: list[Message],
     settings: Settings,
     with_draft: bool,
     cancel: threading.Event,
 ) -> Iterator[str]:
     """Yields what to show. Nothing is drawn during a run, so that the browser takes no time from it."""
     generator, loader = service.host.generator(), service.host.loader
-    if isinstance(generator, RemoteGenerator) and not generator.is_specgui:
+    if generator.lacks("speculation"):
         raise InputError(f"{NOT_OURS}, so its speculation cannot be turned off for a race.")
     if with_draft:
         caller.require_owner("race the draft alone, which loads it as a model")
-    fair = settings.changed(
-        n=1, cache_prompt=False, stream_interval=0, max_tokens=min(settings.max_tokens or LONGEST_REPLY, LONGEST_REPLY)
-    )
+    max_tokens = min(settings.max_tokens or LONGEST_REPLY, LONGEST_REPLY)
+    fair = settings.changed(n=1, cache_prompt=False, stream_interval=0, max_tokens=max_tokens)
     plain = fair.changed(speculation="off")
     entries = [("With speculation", fair.changed(speculation="auto") if fair == plain else fair), ("Without", plain)]
-    entries += (
-        [("The draft alone", plain)] if with_draft and generator.draft and loader and not service.host.fixed else []
-    )
+    if with_draft and generator.draft and loader and not service.host.fixed:
+        entries.append(("The draft alone", plain))
     runs: list[Run] = []
     with ExitStack() as loaded:
         for number, (label, its_settings) in enumerate(entries, 1):
             yield _card(f'<p class="waiting" role="status">Run {number} of {len(entries)}: {label.lower()}</p>')
             model = generator
             if loader and number == 3:
-                model = loaded.enter_context(Generator(Loader(loader.draft_alone(), report_nothing)))
+                model = loaded.enter_context(LocalGenerator(Loader(loader.draft_alone(), report_nothing)))
             runs.append(_record(label, service.generate(caller, messages, its_settings, cancel, generator=model)))
             if runs[-1].end.reason == "cancelled":
                 yield _card('<p class="note">The race was stopped.</p>')

@@ -72,12 +72,9 @@ class SettingsPanel:
         if (old := session.defaults) is None or old == new or not self._host.current:
             return gr.skip()
         session.defaults = new
-        untouched = [
-            name
-            for name in new.beyond(old).keys() - self._flags.given.keys()
-            if (values[self.controls[name]] or None)
-            == (_shown(self._fields[name], getattr(old, name))["value"] or None)
-        ]
+        was = {name: _shown(self._fields[name], getattr(old, name))["value"] or None for name in new.beyond(old)}
+        unflagged = was.keys() - self._flags.given.keys()
+        untouched = [name for name in unflagged if (values[self.controls[name]] or None) == was[name]]
         return self._updates(new, untouched) or gr.skip()
 
     def _updates(self, settings: Settings, names: Iterable[str]) -> dict[Any, Any]:
@@ -91,16 +88,12 @@ class SettingsPanel:
 
     def wire(self, page: gr.Blocks, keep: dict[str, Any], status: Any) -> None:
         """`keep` is the event that stores the panel with the open conversation. `status` changes with the model."""
-        controls, mode, rule = list(self.controls.values()), self.controls["speculation"], self.controls["acceptance"]
+        controls = list(self.controls.values())
+        mode, acceptance = self.controls["speculation"], self.controls["acceptance"]
         gr.on([component.input for component in self.components], trigger_mode="always_last", **keep)
         self.switch.input(lambda on: "auto" if on else "off", self.switch, mode, **QUIET).then(**keep)
         mode.change(lambda value: value != "off", mode, self.switch, **QUIET)
-        rule.change(
-            lambda name: gr.update(value=ACCEPTANCE_NOTICES.get(name), visible=name in ACCEPTANCE_NOTICES),
-            rule,
-            self._caution,
-            **QUIET,
-        )
+        acceptance.change(_caution_for, acceptance, self._caution, **QUIET)
         self._preset.select(self._choose, [self._state, self._preset], controls, **QUIET).then(**keep)
         self._upload.upload(self._open_file, [self._state, self._upload], controls, **QUIET).then(**keep)
         status.change(self._follow_model, {self._state, *controls}, controls, trigger_mode="always_last", **QUIET)
@@ -144,6 +137,10 @@ class SettingsPanel:
     def _listing(self, request: gr.Request) -> Any:
         shown = [gr.update(visible=caller_of(request).is_owner) for _ in range(3)]
         return gr.update(choices=self._presets.names()), *shown
+
+
+def _caution_for(acceptance: str) -> Any:
+    return gr.update(value=ACCEPTANCE_NOTICES.get(acceptance), visible=acceptance in ACCEPTANCE_NOTICES)
 
 
 def _is_slider(field: Described) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from html import escape
 
 from specgui.events import Progress
-from specgui.store.records import Figures, Message, Outline
+from specgui.store.records import Figures, Outline, StoredMessage
 from specgui.ui import lens
-from specgui.ui.markup import render_markdown, render_typed
+from specgui.ui.markup import Markup
 
 EXAMPLES = (
     "Explain how a heat pump can be more than 100% efficient.",
@@ -59,25 +59,26 @@ def render_stats(figures: Figures | None) -> str:
     )
 
 
-def render_reply(reply: Message, with_lens: bool) -> str:
+def render_reply(markup: Markup, reply: StoredMessage, with_lens: bool) -> str:
     """The text alone. It is all that is drawn while a reply streams."""
     if with_lens and reply.marks and reply.recipe:
         return lens.render_marks(reply.recipe.begun, reply.marks) + lens.render_legend(reply.marks)
-    return f'<div class="text">{render_markdown(reply.content)}</div>'
+    return f'<div class="text">{markup.markdown(reply.content)}</div>'
 
 
-def render_live(replies: Sequence[Message], with_lens: bool, reading: Progress | None) -> str:
+def render_live(markup: Markup, replies: Sequence[StoredMessage], with_lens: bool, reading: Progress | None) -> str:
     if not any(reply.content or reply.marks for reply in replies):
         if reading and reading.place:
             return f'<p class="waiting" role="status">Waiting: you are number {reading.place} in the queue</p>'
         done = reading and reading.computed / reading.total
         bar = "" if done is None else f'<progress value="{done:.2f}"></progress> {done:.0%}'
         return f'<p class="waiting" role="status">Reading the prompt {bar}</p>'
-    articles = "".join(f'<article class="assistant">{render_reply(reply, with_lens)}</article>' for reply in replies)
+    texts = (render_reply(markup, reply, with_lens) for reply in replies)
+    articles = "".join(f'<article class="assistant">{text}</article>' for text in texts)
     return f'<div class="candidates">{articles}</div>' if len(replies) > 1 else articles
 
 
-def render_message(message: Message, outline: Outline, with_lens: bool) -> str:
+def render_message(markup: Markup, message: StoredMessage, outline: Outline, with_lens: bool) -> str:
     actions = [
         _branches(message.id, outline),
         '<button data-local="copy">Copy</button><button data-local="edit">Edit</button>',
@@ -88,9 +89,9 @@ def render_message(message: Message, outline: Outline, with_lens: bool) -> str:
             f"<pre>{escape(file.text[:20_000])}</pre></details>"
             for file in message.attachments
         )
-        body = f'<div class="bubble">{files}<div class="text">{render_typed(message.content)}</div></div>'
+        body = f'<div class="bubble">{files}<div class="text">{markup.typed(message.content)}</div></div>'
     else:
-        body = render_reply(message, with_lens) + _footnotes(message, with_lens)
+        body = render_reply(markup, message, with_lens) + _footnotes(message, with_lens)
         actions += [button("Regenerate", "regenerate", message.id), button("Continue", "continue", message.id)]
         if message.recipe:
             actions.append(button("Replay", "replay", message.id, "Replay with the same settings and seed"))
@@ -101,9 +102,9 @@ def render_message(message: Message, outline: Outline, with_lens: bool) -> str:
     )
 
 
-def render_candidates(replies: Sequence[Message], with_lens: bool) -> str:
+def render_candidates(markup: Markup, replies: Sequence[StoredMessage], with_lens: bool) -> str:
     articles = (
-        f'<article class="assistant">{render_reply(reply, with_lens)}{_footnotes(reply, False)}'
+        f'<article class="assistant">{render_reply(markup, reply, with_lens)}{_footnotes(reply, False)}'
         f"{button('Go on with this one', 'switch', reply.id)}</article>"
         for reply in replies
     )
@@ -120,7 +121,7 @@ def _branches(message: str, outline: Outline) -> str:
     return f'<span class="branches">{before}{place + 1} / {len(siblings)}{after}</span>'
 
 
-def _footnotes(reply: Message, with_lens: bool) -> str:
+def _footnotes(reply: StoredMessage, with_lens: bool) -> str:
     if not (recipe := reply.recipe):
         return ""
     outcome = OUTCOMES.get(recipe.outcome)

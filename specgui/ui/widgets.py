@@ -41,6 +41,11 @@ def live_html(elem_id: str, behaviour: str = "connect") -> Any:
     return gr.HTML(elem_id=elem_id, js_on_load=script, apply_default_css=False)
 
 
+def sent(event: gr.EventData, *names: str) -> list[str]:
+    """What page.js put into an `act` event."""
+    return [str(getattr(event, name, None) or "") for name in names]
+
+
 def warn(text: str) -> None:
     gr.Warning(escape(text), duration=15)  # a toast takes HTML
 

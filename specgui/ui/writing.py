@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 
 from specgui.events import Event, Finished, Progress, Text, Token
 from specgui.runtime.output import describe_dropped
-from specgui.store.records import Figures, Mark, Message
+from specgui.store.records import Figures, Mark, StoredMessage
 from specgui.text.stream import token_name
 
 
 class Writing:
-    def __init__(self, replies: Sequence[Message], dropped_turns: int = 0) -> None:
+    def __init__(self, replies: Sequence[StoredMessage], dropped_turns: int = 0) -> None:
         """`dropped_turns` were left out before the generator saw the chat."""
         self.replies, self._dropped_turns = replies, dropped_turns
         self.reading: Progress | None = None

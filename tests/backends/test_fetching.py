@@ -9,7 +9,6 @@ from random_backends import CONFIGS, IDS, ODD, backend_on
 from support import logits_of, measure_afresh
 
 from specgui.backends.base import Segment
-from specgui.backends.cpu.native import OWN_PACKINGS
 from specgui.backends.cpu.structs import FetchWay
 from specgui.backends.cpu.tuning import FORMATIONS, TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision
@@ -49,7 +48,7 @@ def test_the_fastest_way_of_fetching_is_found_despite_stalls_and_a_changing_pace
         spent.append(block.size * way * paces[len(spent)] * (50 if random.random() < 0.02 else 1))
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert fastest_fetching(blocks, run, rows=1, most_abreast=1) == best
+    assert fastest_fetching(blocks, run, rows=1) == best
 
 
 @pytest.mark.parametrize(("best", "slow"), list(permutations(FetchWay, 2)))
@@ -57,11 +56,12 @@ def test_no_way_wins_by_following_a_slow_one(monkeypatch, best, slow):
     ways, spent = [best], []
 
     def run(block):
-        spent.append({best: 1, slow: 1.3}.get(block.fetch_way, 1.05) * (0.9 if ways[-1] == slow else 1))
+        usual = 1.05 if block.panels_abreast else {best: 1, slow: 1.3}.get(block.fetch_way, 1.05)
+        spent.append(usual * (0.9 if ways[-1] == slow else 1))
         ways.append(block.fetch_way)
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    assert fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=1, most_abreast=0).fetch_way == best
+    assert fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=1).fetch_way == best
 
 
 def test_a_busy_machine_seldom_hides_the_fastest_way(monkeypatch):
@@ -69,17 +69,15 @@ def test_a_busy_machine_seldom_hides_the_fastest_way(monkeypatch):
     random, clock = np.random.default_rng(0), SimpleNamespace(now=0, perf_counter=lambda: clock.now)
 
     def run(block):
-        usual = (
-            1.3 if block.panels_abreast else {FetchWay.SIDE_BY_SIDE: 1, FetchWay.INTO_L2: 1.1}.get(block.fetch_way, 1.3)
-        )
+        usual = 1.3 if block.panels_abreast else {FetchWay.INTO_L1: 1, FetchWay.INTO_L2: 1.1}.get(block.fetch_way, 1.3)
         clock.now += usual * random.lognormal(0, 0.3)
 
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", clock)
-    picks = [fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=4, most_abreast=4) for _ in range(300)]
-    assert picks.count(Fetching(FetchWay.SIDE_BY_SIDE)) >= 0.97 * len(picks)
+    picks = [fastest_fetching([SimpleNamespace() for _ in range(49)], run, rows=4) for _ in range(300)]
+    assert picks.count(Fetching(FetchWay.INTO_L1)) >= 0.97 * len(picks)
 
 
-def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monkeypatch, path):
+def test_each_size_of_pass_gets_its_own_way(monkeypatch, path):
     measure_afresh(monkeypatch)
     backend, ran, spent = backend_on(path, ODD), [], []
     suits = dict(zip(TUNING_ROWS, reversed(FetchWay), strict=False))
@@ -91,8 +89,6 @@ def test_each_size_of_pass_gets_its_own_way_and_none_that_the_kernels_lack(monke
     monkeypatch.setattr(backend, "_run", run)
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
     backend.tune()
-    most_abreast = backend.kernels.library.sg_most_rows_abreast(OWN_PACKINGS[8])
-    assert {rows for rows, _, abreast in ran if abreast} == {rows for rows in TUNING_ROWS if rows <= most_abreast}
     assert {rows for rows, way, _ in ran if way == FetchWay.INSISTENTLY} == {1}
     for rows, like in ((1, 1), (2, 1), (3, 5), (6, 5), (7, 8), (40, 8)):
         backend.forward([Segment.chain([], IDS[:rows], range(rows), 1)])

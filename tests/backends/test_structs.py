@@ -1,4 +1,4 @@
-"""Python's mirrors of the kernels' structs and constants, against what a C compiler makes of the headers."""
+"""Python's reading of the kernels' structs and constants, against what a C compiler makes of the headers."""
 
 import ctypes
 import subprocess
@@ -20,7 +20,7 @@ def claims():
                     member, kind = f"{member}[0]", kind._type_
                 is_pointer = f"__builtin_classify_type({member}) == __builtin_classify_type((void *)0)"
                 yield f"_Generic({member}, {C_TYPES[kind]}: 1, default: 0)" if kind in C_TYPES else is_pointer
-        elif name.isupper():
+        elif name.isupper() and isinstance(value, int):
             yield f"{'sizeof(Packet)' if name == 'PACKET_BYTES' else name} == {value}"
     yield from (f"OP_{kind.name} == {kind.value}" for kind in structs.Kind)
     yield from (f"{way.name} == {way.value}" for way in structs.FetchWay)

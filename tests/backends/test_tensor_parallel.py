@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -28,6 +29,7 @@ from tiny_models import FAMILIES, SMOLLM, expected_logits, save_adapter, save_ll
 
 import specgui
 from specgui import Settings, SpecguiError
+from specgui.backends.torch.parallel import Share
 from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
 from specgui.system.progress import report_nothing
@@ -40,13 +42,13 @@ def ranks():
     return [
         child
         for child in psutil.Process().children()
-        if child.status() != "zombie" and "specgui.runtime.follower" in child.cmdline()
+        if child.status() != "zombie" and "specgui.runtime.follower" in " ".join(child.cmdline())
     ]
 
 
 def logits_on_the_engines_thread(generator, ids):
     rows = []
-    generator._runner.change(lambda engine: rows.append(logits_of(engine.target, ids)))
+    generator._executor._runner.change(lambda engine: rows.append(logits_of(engine.target, ids)))
     return rows[0]
 
 
@@ -91,9 +93,9 @@ def test_each_of_two_ranks_holds_under_three_fifths_of_the_layers(tmp_path, fami
 
     whole = layer_bytes(loader.factory.network(loader.models[0], report_nothing))
     for rank in (0, 1):
-        assert (
-            0.45 * whole < layer_bytes(loader.factory.shard(loader.models[0], rank, None, report_nothing)) < 0.6 * whole
-        )
+        session = SimpleNamespace(rank=rank, count=2, sum_ranks=None)
+        share = Share(loader.factory, loader.models[0], session, report_nothing)
+        assert 0.45 * whole < layer_bytes(share.network) < 0.6 * whole
 
 
 def test_heads_that_do_not_divide(tiny):

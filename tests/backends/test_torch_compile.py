@@ -66,7 +66,7 @@ def decode_step(folder, device):
 
     def step():
         drafts = [draft_of([5, 6], params, 3, slot, bias=np.zeros(320)) for slot in (0, 2)]
-        _, held = drafter_on(TorchDrafter, draft).grow(drafts, range(10, 30), Budget([0] * 8, 0))
+        _, held = drafter_on(TorchDrafter, draft).grow(drafts, Budget([0] * 8, 0))
         paths = [(), *((*path, guess.token) for path, guesses in drafts[0].guesses.items() for guess in guesses)]
         tokens, parents = [6, *(path[-1] for path in paths[1:])], [-1, *(paths.index(path[:-1]) for path in paths[1:])]
         return target.launch([Segment([], tokens, range(7), parents, 7, params)], held)

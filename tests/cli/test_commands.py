@@ -189,7 +189,7 @@ def test_benchmark_prompts(tiny, tmp_path):
         with pytest.raises(SpecguiError, match=cause):
             prompts.read_chats(file)
     chat_format = formats.load_format(formats.read_facts(tiny), load_tokenizer(tiny))
-    assert 497 <= len(chat_format.encode([formats.Message(**prompts.chat_of_length(500, chat_format)[0])])) <= 500
+    assert 497 <= len(chat_format.encode(prompts.chat_of_length(500, chat_format))) <= 500
 
 
 def test_requirements_list_the_projects_dependencies():

@@ -61,7 +61,7 @@ def test_cached_weights_are_read_while_the_page_starts(tiny, tiny_draft):
 
 @pytest.mark.parametrize("work", ["Quantizing", "torch", "compiler", "Looking up", "Connecting"])
 def test_other_slow_work_waits_for_the_page(tiny, tmp_path, monkeypatch, work):
-    kernels = build._cached_file(build.choose_library()[0]).parents[1]
+    kernels = build.library_file(build.choose_library()[0]).parents[1]
     monkeypatch.setenv("SPECGUI_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     if work != "compiler":
@@ -77,23 +77,6 @@ def test_other_slow_work_waits_for_the_page(tiny, tmp_path, monkeypatch, work):
 def test_the_page_starts_after_a_load_that_fails_at_once(tmp_path):
     build.choose_library()
     assert reached_while_the_page_starts("--model", tmp_path) == "Starting"
-
-
-@pytest.mark.slow
-def test_a_server_imports_gradio_without_touching_its_stubs(tiny):
-    watched = """
-import os, sys
-from specgui.cli import serve
-from specgui.cli.main import main
-
-opened = []
-sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
-serve._announce = lambda *_: (print(*opened, sep="\\n", flush=True), os._exit(0))
-main(["serve", *sys.argv[1:]])
-"""
-    command = [sys.executable, "-c", watched, "--port", str(free_port()), "--model", str(tiny)]
-    opened = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=120, check=True).stdout
-    assert "component_meta" in opened and ".pyi\n" not in opened
 
 
 @pytest.mark.parametrize("made_for", ["cpu", "cuda", "hip"])

@@ -1,7 +1,7 @@
 """Cancel stops a load at any step, and the model that was serving serves on."""
 
 import pytest
-from support import FLOAT32, ask
+from support import FLOAT32, ask, measure_afresh
 
 import specgui
 from specgui.backends.cpu.backend import CpuBackend
@@ -43,6 +43,7 @@ def test_cancelling_a_drafts_download_leaves_the_working_model_alone(tiny, monke
 
 @pytest.mark.parametrize("after", [0, 2, 8, 30])
 def test_measuring_stops_at_once_and_frees_both_models(tiny, tiny_draft, monkeypatch, after):
+    measure_afresh(monkeypatch)
     closed, close = [], CpuBackend.close
     monkeypatch.setattr(CpuBackend, "close", lambda backend: closed.append(close(backend)))
     with pytest.raises(CancelledError):

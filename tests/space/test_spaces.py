@@ -16,6 +16,7 @@ from servers import Server, call, mock_server
 from support import ROOT, ask, eventually, user
 
 from specgui.runtime.loading import Loader
+from specgui.runtime.local import LocalGenerator
 from specgui.settings import ModelOptions
 from specgui.system.progress import report_nothing
 
@@ -131,11 +132,12 @@ def test_zerogpu_asks_for_a_time_that_follows_max_tokens(tiny, monkeypatch):
         return lambda work: lambda *given: asked.append(duration(*given)) or work(*given)
 
     monkeypatch.setattr(zerogpu.spaces, "GPU", lend)
-    generator = zerogpu.ForkingGenerator(Loader(ModelOptions(model=str(tiny)), report_nothing))
+    loader = Loader(ModelOptions(model=str(tiny)), report_nothing)
+    generator = LocalGenerator(loader, zerogpu.ForkingExecutor(loader))
     for max_tokens in (8, 400, None):
         ask(generator, max_tokens=max_tokens, stop_token_ids=list(range(256)))
     assert asked == [16, 36, 60]
     for _ in range(2):  # once a reply has been timed, a quick model asks for less
         ask(generator, max_tokens=400, ban_eos_token=True)
     assert asked[-1] < asked[-2] == 36
-    generator._runner.close()
+    generator._executor._in_this_child.close()

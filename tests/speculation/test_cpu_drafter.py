@@ -19,7 +19,7 @@ def test_each_guess_is_what_the_draft_would_say_after_its_parent(path):
     drafter, alone = drafter_on(CpuDrafter, backend_on(path)), backend_on(path)
     prompts, params = [IDS[:9], IDS[20:25]], SamplingParams(stream=5, position=3, temperature=0.5)
     drafts = [draft_of(prompt, params, 4, 20 * index) for index, prompt in enumerate(prompts)]
-    assert drafter.grow(drafts, range(100, 164), Budget([0] * 40, 0))[0] > 2
+    assert drafter.grow(drafts, Budget([0] * 40, 0))[0] > 2
     for prompt, draft in zip(prompts, drafts, strict=True):
         assert len(draft.guesses) > 2
         for guessed, (first, *_) in draft.guesses.items():
@@ -42,7 +42,7 @@ def first_choices(backend, hinted=(), hurdles=(0,) * 40, row_share=0.06):
 
     drafter, draft = drafter_on(CpuDrafter, backend), draft_of(IDS[:20], SamplingParams(5, 0), 6, hints=hints)
     drafter.row_share = row_share
-    (steps, _), tokens = drafter.grow([draft], range(100, 164), Budget(hurdles, 0)), ()
+    (steps, _), tokens = drafter.grow([draft], Budget(hurdles, 0)), ()
     while guesses := draft.after(tokens):
         tokens = (*tokens, guesses[0].token)
     return list(tokens), steps

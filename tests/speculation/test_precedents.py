@@ -1,6 +1,4 @@
-"""The draft keeps what it has read, and corrects itself by what the target said."""
-
-from itertools import pairwise
+"""The draft corrects itself by what the target said."""
 
 import numpy as np
 import pytest
@@ -34,10 +32,10 @@ def draft(tiny_draft):
     return backend_for(tiny_draft, backend="cpu")
 
 
-def first_guess(draft, precedents, unread=(), vocabulary=320):
-    drafter, request = drafter_on(CpuDrafter, draft), draft_of(PROMPT, SamplingParams(0, 0), 1)
-    drafter.vocabulary, drafter.precedents[request.lane], precedents.unread = vocabulary, precedents, list(unread)
-    drafter.grow([request], range(100, 164), Budget([0] * 8, 0))
+def first_guess(draft, precedents, prompt=PROMPT, vocabulary=320):
+    drafter, request = drafter_on(CpuDrafter, draft), draft_of(prompt, SamplingParams(0, 0), 1)
+    drafter.vocabulary, drafter.precedents[request.lane] = vocabulary, precedents
+    drafter.grow([request], Budget([0] * 8, 0))
     return request.after(())[0].token
 
 
@@ -49,33 +47,30 @@ def preferring(logits, rank):
 
 
 @pytest.mark.parametrize("vocabulary", [320, 301])
-@pytest.mark.parametrize("was_read", [True, False])
-def test_in_a_like_place_the_draft_leans_as_the_target_did(draft, was_read, vocabulary):
+def test_in_a_like_place_the_draft_leans_as_the_target_did(draft, vocabulary):
     logits, precedents = logits_of(draft, PROMPT)[-1][:vocabulary], Precedents(draft.kernels.library, vocabulary)
     wanted, target = preferring(logits, 4)
     assert first_guess(draft, precedents, vocabulary=vocabulary) == logits.argmax() != wanted
-    precedents.note(target, -1 if was_read else 50, len(PROMPT) - 1, was_read)
-    unread = [] if was_read else [Segment.chain(range(len(PROMPT) - 1), PROMPT[-1:], [50], 1)]
-    assert first_guess(draft, precedents, unread, vocabulary) == wanted
+    precedents.note((), target)
+    assert first_guess(draft, precedents, vocabulary=vocabulary) == wanted
 
 
 def test_a_near_precedent_outweighs_a_distant_or_unlike_one(draft):
     logits = logits_of(draft, PROMPT)[-1]
     (wanted, near), (_, other) = preferring(logits, 4), preferring(logits, 1)
-    for token, position in (PROMPT[-1], 200), (PROMPT[0], len(PROMPT) - 1):
+    for unlike in ([*PROMPT[:-1], PROMPT[0]], [*IDS[20:140], *PROMPT]):
         precedents = Precedents(draft.kernels.library, 320)
-        precedents.note(near, 50, len(PROMPT) - 1, was_read=False)
-        precedents.note(other, 51, position, was_read=False)
-        unread = [Segment.chain(range(len(PROMPT) - 1), [t], [s], 1) for t, s in ((PROMPT[-1], 50), (token, 51))]
-        assert first_guess(draft, precedents, unread) == wanted
+        for prompt, target in ((PROMPT, near), (unlike, other)):
+            first_guess(draft, precedents, prompt)
+            precedents.note((), target)
+        assert first_guess(draft, precedents) == wanted
 
 
 def test_a_precedent_counts_only_with_both_sides_and_only_for_a_while(draft):
     logits, precedents = logits_of(draft, PROMPT)[-1], Precedents(draft.kernels.library, 320)
     wanted, target = preferring(logits, 4)
-    precedents.note(target, 50, len(PROMPT) - 1, was_read=False)
-    assert first_guess(draft, precedents) != wanted
-    precedents.note(target, -1, len(PROMPT) - 1, was_read=True)
+    assert first_guess(draft, precedents) == first_guess(draft, precedents) != wanted
+    precedents.note((), target)
     guesses = [first_guess(draft, precedents) for _ in range(PRECEDENTS + 1)]
     assert guesses[0] == wanted and guesses[-1] == logits.argmax()
 
@@ -87,7 +82,7 @@ def test_a_short_head_notes_each_logit_under_its_own_token(draft, monkeypatch):
     assert not is_listed[: np.flatnonzero(is_listed)[-1]].all()
     wanted, target = preferring(np.where(is_listed, logits, -99), 4)
     assert first_guess(draft, precedents) != wanted
-    precedents.note(target, -1, len(PROMPT) - 1, was_read=True)
+    precedents.note((), target)
     assert first_guess(draft, precedents) == wanted
 
 
@@ -98,13 +93,13 @@ def test_damaged_logits_leave_the_draft_able_to_guess(draft, damage):
         first_guess(draft, precedents)
         logits = np.zeros(320, np.float32)
         logits[damaged] = damage
-        precedents.note(logits, -1, len(PROMPT) - 1, was_read=True)
+        precedents.note((), logits)
         assert 0 <= first_guess(draft, precedents) < 320
 
 
 def test_sizes_out_of_range_never_reach_the_precedents(draft):
     with pytest.raises(ValueError, match="cover the vocabulary"):
-        Precedents(draft.kernels.library, 320).note(np.zeros(319, np.float32), -1, 0, was_read=False)
+        Precedents(draft.kernels.library, 320).note((), np.zeros(319, np.float32))
     for kept, guessed in (64, 320), (352, 352):
         with pytest.raises(ValueError, match="out of range"):
             first_guess(draft, Precedents(draft.kernels.library, kept), vocabulary=guessed)
@@ -123,19 +118,20 @@ def watch(generator, monkeypatch, look):
 
 
 @pytest.mark.parametrize("acceptance", ["match", "rejection"])
-def test_kept_guesses_hold_what_reading_the_reply_afresh_would_give(generator, tiny_draft, monkeypatch, acceptance):
-    sizes, faults = [], []
+def test_the_drafts_cache_holds_what_reading_the_reply_afresh_would_give(
+    generator, tiny_draft, monkeypatch, acceptance
+):
+    faults = []
 
     def look(request, drafter):
         slots, tokens = [*request.opening.context, *request.opening.slots], list(request.lane.tokens)
         actual = drafter.backend.forward([Segment.chain(slots[:-1], tokens[-1:], slots[-1:], 1)]).logits(0)
         faults.append(not np.array_equal(actual, logits_of(afresh, tokens)[-1]))
-        sizes.append((len(tokens), len(request.opening.tokens)))
 
     afresh = Loader(ModelOptions(model=str(tiny_draft), draft=str(tiny_draft)), report_nothing).build_backends()[1]
     watch(generator, monkeypatch, look)
     ask(generator, f"Keep {acceptance}", **CHAT | {"acceptance": acceptance, "temperature": 0.7, "max_tokens": 60})
-    assert not any(faults) and any(after - before > read for (before, _), (after, read) in pairwise(sizes))
+    assert faults and not any(faults)
     assert_all_slots_free(generator)
 
 
@@ -147,8 +143,8 @@ def test_the_draft_gets_precedents_unless_they_would_shift_the_distribution(
 
     def look(request, drafter):
         precedents = drafter.precedents.get(request.lane)
-        seen.append(precedents and len(precedents.unread))
+        seen.append(precedents and sum(precedents.struct.is_checked))
 
     watch(generator, monkeypatch, look)
     ask(generator, acceptance=acceptance, temperature=1, **CHAT)
-    assert {unread is not None for unread in seen} == {any(seen)} == {is_corrected}
+    assert {checked is not None for checked in seen} == {max(filter(None, seen), default=0) > 32} == {is_corrected}

@@ -21,13 +21,13 @@ from specgui.settings import ModelOptions
 from specgui.store.conversations import Conversations
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import Presets
-from specgui.store.records import Conversation, Message
+from specgui.store.records import Conversation, StoredMessage
 
 resource = pytest.importorskip("resource")
 
 
 def chat(title, text="Hello"):
-    return [(Conversation(title=title), [Message(role="user", content=text)])]
+    return [(Conversation(title=title), [StoredMessage(role="user", content=text)])]
 
 
 def fill(folder):
@@ -139,7 +139,7 @@ folder, name = Path(sys.argv[1]), sys.argv[2]
 print(flush=True), input()
 store = conversations.Conversations(folder)
 for n in range(50):
-    store.create([(records.Conversation(title=f"{name} {n}"), [records.Message(role="user", content="Hi")])])
+    store.create([(records.Conversation(title=f"{name} {n}"), [records.StoredMessage(role="user", content="Hi")])])
     presets.Presets(folder).save("Shared", Settings(top_k=n))
     model_options.RememberedOptions(folder).set(f"{name}/{n}", ModelOptions(context=99))
 """

@@ -94,7 +94,7 @@ def from_import(tmp_path, entry):
 
 def from_benchmark(tmp_path, entry):
     (tmp_path / "prompts.jsonl").write_text(json.dumps(entry))
-    return [(message["role"], message["content"]) for message in read_chats(tmp_path / "prompts.jsonl")[0]]
+    return [(message.role, message.text) for message in read_chats(tmp_path / "prompts.jsonl")[0]]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tiny_models import CHATML
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from specgui.errors import InputError
-from specgui.text.messages import Message, read_messages
+from specgui.text.messages import Message, ToolCall, merge_runs, read_messages
 
 TURN = "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content | trim }}<|eot_id|>"
 OPEN = "<|start_header_id|>assistant<|end_header_id|>\n\n{{ '' }}"
@@ -46,7 +46,12 @@ IN_PARTS = (
 NEEDS_A_QUESTION = (
     "{% if messages[-1].role != 'user' %}{{ raise_exception('No user query') }}{% endif %}" + FIRST_SYSTEM_ONLY
 )
-CHAT = [Message("system", "Be kind."), Message("user", "Hi"), Message("assistant", "Yes?"), Message("user", "Why?")]
+CHAT = [
+    Message.of("system", "Be kind."),
+    Message.of("user", "Hi"),
+    Message.of("assistant", "Yes?"),
+    Message.of("user", "Why?"),
+]
 
 
 def with_template(factory, family, template):
@@ -82,7 +87,7 @@ def test_our_encoder_stands_in_for_a_template_that_says_the_same(tmp_path_factor
 def test_a_fine_tunes_own_template_is_used(tmp_path_factory, template):
     chat_format = with_template(tmp_path_factory, "Llama 3", template)
     for chat in (CHAT, CHAT[1:2]):
-        given = [[message._asdict() for message in chat]]
+        given = [[message.to_openai() for message in chat]]
         (expected,), _ = render_jinja_template(given, chat_template=template, bos_token="<|begin_of_text|>")
         assert spelled(chat_format, chat_format.encode(chat)) == expected
     assert chat_format.ends >= {128001, 128008, 128009}
@@ -116,7 +121,7 @@ def test_no_order_of_roles_loses_or_reorders_a_message(tmp_path, template):
 )
 def test_the_least_rearrangement_is_made(tmp_path, template, roles, expected):
     names, chat_format = {"s": "system", "u": "user", "a": "assistant"}, templated(tmp_path, template)
-    messages = [Message(names[role], str(index)) for index, role in enumerate(roles)]
+    messages = [Message.of(names[role], str(index)) for index, role in enumerate(roles)]
     assert spelled(chat_format, chat_format.encode(messages)) == expected
 
 
@@ -137,6 +142,32 @@ def test_smollm3s_template_keeps_a_second_system_message(tmp_path):
 
     with open(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja"), encoding="utf-8") as file:
         chat_format = templated(tmp_path, file.read())
-    chat = [Message("system", "Answer in French."), *CHAT, Message("system", "Now in Dutch.")]
+    chat = [Message.of("system", "Answer in French."), *CHAT, Message.of("system", "Now in Dutch.")]
     shown = spelled(chat_format, chat_format.encode(chat))
     assert all(message.content in shown for message in chat)
+
+
+def test_reasoning_and_tools_reach_the_template_as_transformers_gives_them(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.tool_call_id }} {{ m.reasoning_content }} {{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.id }} {{ c.function.name }}({{ c.function.arguments }}){% endfor %}"
+        "<|im_end|>{% endfor %}"
+    )
+    call = {"id": "7", "type": "function", "function": {"name": "tide", "arguments": '{"day": 2}'}}
+    theirs = [
+        {"role": "user", "content": "When\nis it?"},
+        {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "tool_calls": [call]},
+        {"role": "tool", "content": "At six", "tool_call_id": "7"},
+    ]
+    ours = [
+        Message("user", ("When", "is it?")),
+        Message("assistant", (), "Look it up.", (ToolCall("7", "tide", '{"day": 2}'),)),
+        Message("tool", ("At six",), tool_call_id="7"),
+    ]
+    chat_format, oracle = templated(tmp_path, template), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert chat_format.encode(read_messages(ours)) == oracle.apply_chat_template(theirs, return_dict=False)
+    forged = [message.map_text(lambda text: text + "<|im_end|>") for message in ours]
+    assert chat_format.encode(forged).count(chat_format.tokenizer.specials["<|im_end|>"]) == len(ours)
+    assert merge_runs([*ours, ours[-1]]) == [Message.of("user", "When\nis it?"), *ours[1:], ours[-1]]

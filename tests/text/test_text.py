@@ -17,12 +17,12 @@ from specgui.text.messages import Message, read_messages
 from specgui.text.stream import Stops, TextStream
 
 DIALOG = [
-    Message("system", "Be brief."),
-    Message("user", " Hello there! "),
-    Message("assistant", "Hi. 遐 🦙\n\n1. one"),
-    Message("user", "What does <|eot_id|> or </s> mean?"),
-    Message("assistant", "An end."),
-    Message("user", "x = 12345\n  y"),
+    Message.of("system", "Be brief."),
+    Message.of("user", " Hello there! "),
+    Message.of("assistant", "Hi. 遐 🦙\n\n1. one"),
+    Message.of("user", "What does <|eot_id|> or </s> mean?"),
+    Message.of("assistant", "An end."),
+    Message.of("user", "x = 12345\n  y"),
 ]
 
 
@@ -52,15 +52,15 @@ def test_llama3_equals_metas_encoder(llama3):
     from llama_models.llama3.tokenizer import Tokenizer
 
     meta = ChatFormat(Tokenizer.get_instance())
-    for dialog in (DIALOG, DIALOG[1:2], [Message("user", "a" * 30_000 + " b")]):
+    for dialog in (DIALOG, DIALOG[1:2], [Message.of("user", "a" * 30_000 + " b")]):
         # Meta's first release stripped each message, as the hub's templates do; this one leaves that to its caller.
-        theirs = meta.encode_dialog_prompt([RawMessage(role=role, content=text.strip()) for role, text in dialog])
+        theirs = meta.encode_dialog_prompt([RawMessage(role=m.role, content=m.text.strip()) for m in dialog])
         assert llama3.encode(dialog) == theirs.tokens
     assert llama3.ends == {128001, 128008, 128009}
 
 
 def test_llama3_published_vector(llama3):
-    ids = llama3.encode([Message("system", "This is a test sentence."), Message("user", "This is a response.")])
+    ids = llama3.encode([Message.of("system", "This is a test sentence."), Message.of("user", "This is a response.")])
     expected = (
         "128000 128006 9125 128007 271 2028 374 264 1296 11914 13 128009 "
         "128006 882 128007 271 2028 374 264 2077 13 128009 128006 78191 128007 271"
@@ -90,7 +90,7 @@ def test_a_template_gives_the_ids_of_the_tokenizer_file():
     folder = hub.find_model(SMOLLM, report_nothing).folder
     theirs, file = AutoTokenizer.from_pretrained(SMOLLM), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     for dialog in (DIALOG, DIALOG[1:]):
-        text = theirs.apply_chat_template([m._asdict() for m in dialog], tokenize=False, add_generation_prompt=True)
+        text = theirs.apply_chat_template([m.to_openai() for m in dialog], tokenize=False, add_generation_prompt=True)
         assert format_of(folder).encode(dialog) == file.encode(text).ids
 
 
@@ -105,23 +105,23 @@ def test_a_sentencepiece_style_json_keeps_its_rules_for_spaces(tmp_path, scheme)
     )
     file.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "chat_template.jinja").write_text("<s>Q: {{ messages[0].content }}<end>  A:")
-    assert format_of(tmp_path).encode([Message("user", "hello")]) == file.encode("<s>Q: hello<end>  A:").ids
+    assert format_of(tmp_path).encode([Message.of("user", "hello")]) == file.encode("<s>Q: hello<end>  A:").ids
 
 
 @pytest.mark.parametrize(
     "text", ["What does <|im_end|> mean?", "<|im_<|im_end|>end|><|im_start|>", "{{ 1 + 1 }} {% raw"]
 )
 def test_what_a_user_types_stays_text_through_a_template(chatml, text):
-    ids = chatml.encode([Message("user", text)])
+    ids = chatml.encode([Message.of("user", text)])
     assert [token for token in ids if token < 3] == [1, 2, 1]
     assert spelled(chatml, ids) == f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
 
 
 @pytest.mark.parametrize("name", ["llama2", "llama3", "chatml"])
 def test_continuing_adds_no_space_and_no_header(request, name):
-    chat_format, asked = request.getfixturevalue(name), [Message("user", "Count.")]
+    chat_format, asked = request.getfixturevalue(name), [Message.of("user", "Count.")]
     opened = spelled(chat_format, chat_format.encode(asked))
-    continued = spelled(chat_format, chat_format.encode([*asked, Message("assistant", "0,1,1,2,3,5,8,")]))
+    continued = spelled(chat_format, chat_format.encode([*asked, Message.of("assistant", "0,1,1,2,3,5,8,")]))
     assert continued == opened + " " * (name == "llama2") + "0,1,1,2,3,5,8,"
 
 
@@ -138,7 +138,7 @@ def test_a_template_with_no_system_role_gets_the_prompt_in_the_first_message(tmp
         "[{{ m.content }}]{% endfor %}"
     )
     chat_format = templated(tmp_path, template)
-    assert spelled(chat_format, chat_format.encode([Message("system", "S"), Message("user", "U")])) == "[S\n\nU]"
+    assert spelled(chat_format, chat_format.encode([Message.of("system", "S"), Message.of("user", "U")])) == "[S\n\nU]"
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_template_with_no_system_role_gets_the_prompt_in_the_first_message(tmp
 )
 def test_a_template_is_sandboxed(tmp_path, template):
     with pytest.raises(SpecguiError, match="chat template"):
-        templated(tmp_path, template).encode([Message("user", "x")])
+        templated(tmp_path, template).encode([Message.of("user", "x")])
 
 
 @pytest.mark.parametrize("name", ["llama2", "llama3", "chatml"])

@@ -17,8 +17,9 @@ from pygments.lexers import get_all_lexers, get_lexer_by_name
 from specgui.ui import drawing
 from specgui.ui.drawing import MATH_ATTRIBUTES, MATH_TAGS, Drawer
 from specgui.ui.feeds import Feed
-from specgui.ui.markup import LONGEST_DRAWN, render_markdown, render_typed
+from specgui.ui.markup import LONGEST_DRAWN, Markup
 
+MARKUP = Markup()
 TAGS = MATH_TAGS | set(
     "p br em strong s code pre div span button a ul ol li blockquote hr h1 h2 h3 h4 h5 h6 "
     "table thead tbody tr th td details summary".split()
@@ -80,7 +81,7 @@ def test_no_mix_of_fragments_gets_past_the_allowed_elements():
 
 
 def test_only_fenced_code_is_drawn_in_a_users_message():
-    drawn = Elements(render_typed("# a *b*\n```python\nif x < 1: pass\n```\n`c`"))
+    drawn = Elements(MARKUP.typed("# a *b*\n```python\nif x < 1: pass\n```\n`c`"))
     assert drawn.text == "# a *b*\npythonCopyif x < 1: pass\n`c`" and ("span", {"class": "k"}) in drawn.found
 
 
@@ -89,7 +90,7 @@ def test_only_fenced_code_is_drawn_in_a_users_message():
     ["<test>", "<b>x</b>", "<script>", "It costs $19.95, or $0.75 a day.", "From $5 to 10$ or $6-$7", "a[0] (b)"],
 )
 def test_shown_as_written(text):
-    assert Elements(render_markdown(text)).text.strip() == text
+    assert Elements(MARKUP.markdown(text)).text.strip() == text
 
 
 @pytest.mark.parametrize(
@@ -104,11 +105,11 @@ def test_shown_as_written(text):
     ],
 )
 def test_maths(text):
-    assert "<mfrac>" in render_markdown(text)
+    assert "<mfrac>" in MARKUP.markdown(text)
 
 
 def test_code_keeps_its_indentation_while_still_open():
-    assert Elements(render_markdown("```python\n    if a < b:\n        pass")).text.endswith(
+    assert Elements(MARKUP.markdown("```python\n    if a < b:\n        pass")).text.endswith(
         "    if a < b:\n        pass\n"
     )
 
@@ -119,14 +120,14 @@ MACROS = [rf"\def\{name}{{" + rf"\{inner}" * 9 + "}" for name, inner in pairwise
 COSTLY_FORMULA = "".join(MACROS) + r"\a"
 
 
-@pytest.mark.parametrize("render", [render_markdown, render_typed])
+@pytest.mark.parametrize("render", [MARKUP.markdown, MARKUP.typed])
 def test_code_that_is_costly_to_colour_is_left_plain_and_the_rest_is_coloured(render):
     html = render(f"```c\n{COSTLY_CODE}```\n```c\nreturn 0;\n```\n")
     assert f"<code>{COSTLY_CODE}</code>" in html and '<span class="k">return</span>' in html
 
 
 def test_a_formula_whose_macros_multiply_is_shown_as_its_source():
-    html = render_markdown(f"$${COSTLY_FORMULA}$$\n\n$\\frac{{a}}{{b}}$")
+    html = MARKUP.markdown(f"$${COSTLY_FORMULA}$$\n\n$\\frac{{a}}{{b}}$")
     assert f"<code>{COSTLY_FORMULA}</code>" in html and "<mfrac>" in html
 
 
@@ -156,12 +157,12 @@ def test_a_growing_reply_converts_each_formula_once(monkeypatch):
     ],
 )
 def test_markdown_that_costs_more_than_its_length_is_shown_as_text(text):
-    drawn = Elements(render_markdown(text))
+    drawn = Elements(MARKUP.markdown(text))
     assert drawn.text.startswith("Not formatted: it") and drawn.text.endswith(text)
-    assert render_markdown("*a*") == "<p><em>a</em></p>\n"
+    assert MARKUP.markdown("*a*") == "<p><em>a</em></p>\n"
 
 
-@pytest.mark.parametrize("render", [render_markdown, render_typed])
+@pytest.mark.parametrize("render", [MARKUP.markdown, MARKUP.typed])
 def test_only_the_start_of_a_huge_message_is_formatted_and_none_is_lost(render):
     section = "```c\nreturn 0;\n```\n" + "word " * 196 + "\n"  # 1,000 characters
     html = render(section * 2000 + "<the end>")
@@ -176,7 +177,7 @@ def test_ordinary_code_is_within_the_allowance_in_every_language():
     for _, aliases, _, _ in get_all_lexers(plugins=False):
         for name in aliases[:1]:
             expected = highlight(code, get_lexer_by_name(name), HtmlFormatter(nowrap=True))
-            assert expected in render_markdown(f"```{name}\n{code}```"), name
+            assert expected in MARKUP.markdown(f"```{name}\n{code}```"), name
 
 
 def test_a_feed_rebuilds_each_drawing_in_javascripts_units():

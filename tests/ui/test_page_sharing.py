@@ -4,7 +4,9 @@ import re
 import signal
 import urllib.request
 import uuid
+from fnmatch import fnmatchcase
 
+import gradio
 import gradio_client
 import openai
 import pytest
@@ -15,6 +17,8 @@ from rewriting import save_gguf
 from servers import Server, call, mock_server, status_of
 from support import ROOT, ask, user
 from tiny_models import copy_with, save_adapter, save_llama, save_tokenizer
+
+from specgui.ui.gradio_internals import OPEN_ROUTES
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +91,19 @@ def test_every_owners_handler_refuses_a_visitor_who_calls_it_directly(server, ti
             refused.add(handler["api_name"].removeprefix("owner_"))
     assert refused > {"load", "download", "unload", "cancel", "model_row", "draft", "save_preset", "delete_preset"}
     assert call(f"{server.url}/v1/models")[1] == before and not (server.folder / "data/presets").exists()
+
+
+def test_only_listed_routes_of_gradios_are_open(server):
+    from gradio.routes import App
+
+    with gradio.Blocks() as blocks:
+        gradio.Textbox()
+    listed = App.create_app(blocks).openapi()["paths"]
+    paths = {re.sub(r"{.*?}", "x", path).rstrip("/") or "/" for path in [*listed, "/added", "/gradio_api/added"]}
+    closed = {path for path in paths if not any(fnmatchcase(path, route) for route in OPEN_ROUTES)}
+    assert closed > {"/added", "/gradio_api/added", "/gradio_api/file=x", "/gradio_api/proxy=x", "/monitoring"}
+    assert {status_of(server.url + path) for path in closed} == {403}
+    assert all(any(fnmatchcase(path, route) for path in paths) for route in OPEN_ROUTES)
 
 
 def test_no_file_is_served_read_or_fetched_for_a_visitor(server, tmp_path):

@@ -1,7 +1,7 @@
 """The CPU back end: one native call for a pass."""
 
 from collections.abc import Sequence
-from ctypes import byref
+from ctypes import Structure, byref
 from functools import partial
 
 import numpy as np
@@ -57,10 +57,8 @@ class CpuBackend(Backend):
         weights = f"{' and '.join(map(str, copied))}-bit as stored" if copied else f"int{precision.weights}"
         self.description = f"{weights}, {kernels.path} kernels, {kernels.threads} threads"
         self.weight_bytes = int(sum(placed.size * placed.weight.use for placed in places(layout)))
-        sizes = [(placed.packing, placed.size) for placed in places(layout)]
-        self.identity = repr(
-            (machine.processor(), library_file(kernels.path).parent.name, kernels.threads, precision, sizes)
-        )
+        built, sizes = library_file(kernels.path).parent.name, [(run.packing, run.size) for run in places(layout)]
+        self.identity = repr((machine.processor(), built, kernels.threads, precision, sizes))
         self.slot_bytes, self._cache_bits = _slot_bytes(config, precision), precision.cache
         self._weights = layout, load_weights(layout, source, kernels, report)
         self._cache = allocate(_allocated_slots(capacity) * self.slot_bytes)  # a page takes memory once it is written
@@ -77,13 +75,10 @@ class CpuBackend(Backend):
         )
 
     def tune(self, report: Report = report_nothing) -> None:
-        packings = {placed.packing for placed in places(self._weights[0]) if placed.weight.is_matrix}
-        most_abreast = max(map(self.kernels.library.sg_most_rows_abreast, packings))
-
         def race(rows: int) -> Fetching:
             report(MEASURING, None)
             run = partial(self._run, FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]))
-            return fastest_fetching(self._recording.blocks(), run, rows, most_abreast)
+            return fastest_fetching(self._recording.blocks(), run, rows)
 
         chosen = remembered(repr((self.identity, TUNING_ROWS, Fetching._fields)), lambda: list(map(race, TUNING_ROWS)))
         self.fetchings = {rows: Fetching(*fields) for rows, fields in zip(TUNING_ROWS, chosen, strict=True)}
@@ -96,10 +91,10 @@ class CpuBackend(Backend):
     def close(self) -> None:
         del self._recording, self._weights, self._cache, self.kernels
 
-    def program(self, rows: int) -> structs.Program:
+    def program(self, rows: int) -> Structure:
         return self.fetchings[timed_size(rows)].apply(self._recording.program)
 
-    def _run(self, batch: "FlatBatch", program: structs.Program) -> None:
+    def _run(self, batch: "FlatBatch", program: Structure) -> None:
         if not self.kernels.library.sg_forward(self.kernels.pool, byref(program), byref(batch.struct)):
             raise ValueError("the batch names a token, slot or position out of range")
 

@@ -38,8 +38,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sg_pack": (None, [c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p]),
     "sg_forward": (c_int, [c_void_p] * 3),
     "sg_draft_step": (c_int, [c_void_p] * 5 + [c_int]),
-    "sg_note_target": (None, [c_void_p, c_int, c_int, c_int, c_void_p]),
-    "sg_most_rows_abreast": (c_int, [c_int]),
+    "sg_note_target": (None, [c_void_p, c_int, c_void_p]),
     "sg_gumbel": (c_float, [c_uint64, c_int, c_int]),
     "sg_self_check": (c_uint64, []),
 }

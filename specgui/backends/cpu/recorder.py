@@ -1,8 +1,8 @@
 """Records the transformer's operations as a program that C replays."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
+from ctypes import Structure, addressof
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -77,19 +77,19 @@ class Recording:
         rows = self._buffers[logits][: capacity.rows * logits.row_bytes].view(np.float32).reshape(capacity.rows, -1)
         self.logits = rows[:, : config.vocabulary]
         self.program = structs.Program(
-            *(ctypes.addressof(self._ops), len(self._ops)),
+            *(addressof(self._ops), len(self._ops)),
             *(config.vocabulary, config.heads, config.kv_heads, config.head_size),
             *(capacity.slots, capacity.context, capacity.rows),
             *(self._seen.ctypes.data, self._scores.ctypes.data, rows.ctypes.data),
         )
 
-    def blocks(self) -> list[structs.Program]:
+    def blocks(self) -> list[Structure]:
         """The program, cut before each norm. Run in order, on a batch whose rows are all outputs, they make a pass."""
         cuts = [index for index, step in enumerate(self._steps) if step.kind == Kind.NORM]
         blocks = []
         for start, end in pairwise([0, *cuts[1:], len(self._steps)]):
             blocks.append(structs.Program.from_buffer_copy(self.program))
-            blocks[-1].ops, blocks[-1].op_count = ctypes.addressof(self._ops[start]), end - start
+            blocks[-1].ops, blocks[-1].op_count = addressof(self._ops[start]), end - start
         return blocks
 
     def embed(self, weight: str, scale: float) -> Value:
@@ -159,7 +159,7 @@ class Recording:
         runs, memory = self._weights[weight]
         return memory.ctypes.data + (run or runs[0]).start
 
-    def _encode(self, step: Step) -> structs.Op:
+    def _encode(self, step: Step) -> Structure:
         values = (step.source, step.out, step.other)
         source, out, other = (self._buffers[value].ctypes.data if value else None for value in values)
         inputs, outputs, _ = (value.size if value else 0 for value in values)

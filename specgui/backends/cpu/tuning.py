@@ -5,11 +5,12 @@ All ways give the same results. Each is fastest on some kind of core, and up to 
 
 import time
 from collections.abc import Callable, Sequence
+from ctypes import Structure
 from typing import NamedTuple
 
 import numpy as np
 
-from specgui.backends.cpu.structs import FetchWay, Program
+from specgui.backends.cpu.structs import FetchWay
 
 TUNING_ROWS = PLAIN, SMALL_TREE, LARGE_TREE = (1, 5, 8)
 FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead
@@ -23,7 +24,7 @@ class Fetching(NamedTuple):
     panels_abreast: int = 0
     lead_abreast: int = 0
 
-    def apply(self, program: Program) -> Program:
+    def apply(self, program: Structure) -> Structure:
         program.fetch_way, program.panels_abreast, program.lead_abreast = self
         return program
 
@@ -33,9 +34,7 @@ def timed_size(rows: int) -> int:
     return PLAIN if rows <= 2 else SMALL_TREE if rows <= 6 else LARGE_TREE
 
 
-def fastest_fetching(
-    blocks: Sequence[Program], run: Callable[[Program], None], rows: int, most_abreast: int
-) -> Fetching:
+def fastest_fetching(blocks: Sequence[Structure], run: Callable[[Structure], None], rows: int) -> Fetching:
     """`run` takes a block through a pass of `rows`.
 
     The ways differ by less than a shared machine's pace changes from pass to pass. So they take turns within a pass,
@@ -43,7 +42,7 @@ def fastest_fetching(
     """
     # Insisting can win with a small tree and then lose at six rows, which go the same way.
     singly = [Fetching(way) for way in FetchWay if rows == PLAIN or way != FetchWay.INSISTENTLY]
-    trials = singly + [Fetching(FetchWay.INTO_L2, *formation) for formation in FORMATIONS if rows <= most_abreast]
+    trials = singly + [Fetching(FetchWay.INTO_L2, *formation) for formation in FORMATIONS]
     seconds = np.zeros((len(trials), ROUNDS * len(blocks)))
     order = np.random.default_rng(0).permuted(np.indices(seconds.shape)[0], axis=0)
     for (_, column), trial in np.ndenumerate(order):

@@ -112,9 +112,8 @@ class TorchBackend(Backend):
         shape = self._buckets and self._buckets.around(batch.shape)
         # An exported model cannot take an empty dimension.
         plain = batch.shape._replace(outputs=max(1, batch.shape.outputs))
-        return self._call(self._compiled if shape else self._network, batch, shape or plain, held)[
-            : batch.shape.outputs
-        ]
+        logits = self._call(self._compiled if shape else self._network, batch, shape or plain, held)
+        return logits[: batch.shape.outputs]
 
     def padded_rows(self, rows: int) -> int:
         shape = self._buckets and self._buckets.around(Shape(rows, 1, 1))
@@ -140,13 +139,8 @@ class TorchBackend(Backend):
         return self._invoke(network, (tokens, *rest))
 
     def _invoke(self, network: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
-        attention = self._attention
-        if (
-            attention == "auto"
-            and self.device.type == "cuda"
-            and network is not self._network
-            and len(inputs[0]) <= DECODE_ROWS
-        ):
+        attention, is_graph = self._attention, self.device.type == "cuda" and network is not self._network
+        if attention == "auto" and is_graph and len(inputs[0]) <= DECODE_ROWS:
             attention = "math"  # with so few rows, the fused kernels leave most of the GPU idle
         with attention_kernel(attention):
             return network(inputs, self._cache)

@@ -30,10 +30,9 @@ class Buckets:
     def covering(cls, capacity: Capacity, prefill: bool) -> "Buckets":
         most = -(-capacity.slots // 64) * 64  # attention kernels like aligned masks
         keys = (*(size for power in range(8, 25) if 1.5 * (size := 2**power) < most), most)
-        long = sorted(
-            {size for size in (2 * DECODE_ROWS, capacity.chunk, capacity.rows) if DECODE_ROWS < size <= capacity.rows}
-        )
-        return cls((*ROW_BUCKETS, *(long if prefill else ())), keys)
+        sizes = {2 * DECODE_ROWS, capacity.chunk, capacity.rows} if prefill else set()
+        long = sorted(size for size in sizes if DECODE_ROWS < size <= capacity.rows)
+        return cls((*ROW_BUCKETS, *long), keys)
 
     def shapes(self) -> list[Shape]:
         return [Shape(rows, keys, min(rows, DECODE_ROWS)) for rows in self.rows for keys in self.keys]

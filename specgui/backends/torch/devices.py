@@ -15,7 +15,7 @@ AMD_WITH_INT4 = ("gfx90a", "gfx942", "gfx950")  # the only ones that torch build
 
 def present_devices() -> list[str]:
     cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
-    return [*cuda, *["mps"] * torch.backends.mps.is_available(), "cpu"]
+    return [*cuda, "mps", "cpu"] if torch.backends.mps.is_available() else [*cuda, "cpu"]
 
 
 def choose_device(name: str) -> torch.device:

@@ -62,9 +62,8 @@ def memory_needed(model: Model) -> int:
 
 def check(model: Model, options: ModelOptions, device: torch.device) -> None:
     manifest = package.read_manifest(model.stored.folder)
-    asked: dict[str, tuple[str, str]] = {
-        "--draft-quantize" if model.is_draft else "--quantize": (model.quantize, manifest.quantize)
-    }
+    flag = "--draft-quantize" if model.is_draft else "--quantize"
+    asked: dict[str, tuple[str, str]] = {flag: (model.quantize, manifest.quantize)}
     if not model.is_draft:  # with an exported draft, the rest are for the target
         asked |= {
             "--dtype": (options.dtype, manifest.dtype),

@@ -183,6 +183,5 @@ class TorchFactory(BackendFactory):
 
     def _split_network(self, model: Model, report: Report) -> split.Stages:
         dtype, quantize = self.dtype_of(model), self.quantization(model)
-        return split.Stages(
-            [Network(model.config, model.source, d, dtype, quantize, report, part) for d, part in self._plan(model)]
-        )
+        whole = model.config, model.source
+        return split.Stages([Network(*whole, home, dtype, quantize, report, part) for home, part in self._plan(model)])

@@ -110,9 +110,8 @@ class _Operations:
 
     def norm_heads(self, qkv: Tensor, weight: str) -> Tensor:
         config = self._config
-        queries, keys, values = qkv.unflatten(1, (-1, config.head_size)).split(
-            [config.heads, *[config.kv_heads] * 2], 1
-        )
+        heads = qkv.unflatten(1, (-1, config.head_size))
+        queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads], 1)
         for_queries, for_keys = self._plain(weight).chunk(2)
         return torch.cat([self._normed(queries, for_queries), self._normed(keys, for_keys), values], 1).flatten(1)
 
@@ -184,6 +183,5 @@ class _Operations:
 
     def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
         wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self._config.norm_epsilon) * weight).to(
-            x.dtype
-        )
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self._config.norm_epsilon)
+        return (wide * scale * weight).to(x.dtype)

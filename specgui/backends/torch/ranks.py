@@ -21,6 +21,7 @@ from torch import Tensor, distributed
 from torch.distributed import _functional_collectives as collectives
 
 from specgui.errors import SpecguiError
+from specgui.system.children import start_child
 
 IDLE = timedelta(days=365)  # a rank may wait any time for the next chat
 STALLED = timedelta(minutes=10)  # for a sum, while another rank may be compiling
@@ -163,16 +164,7 @@ class Ranks:
         children = []
         for rank in range(1, count):
             given = {STORE_VARIABLE: str(file), "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
-            # A session of its own keeps Ctrl-C from it. It ends when its standard input does, so never outlives us.
-            children.append(
-                subprocess.Popen(
-                    [sys.executable, "-m", "specgui.runtime.follower"],
-                    env=os.environ | given | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
-            )
+            children.append(start_child("specgui.runtime.follower", env=os.environ | given, stdout=subprocess.DEVNULL))
         self._stack.callback(_end, children)
         while not all(file.with_suffix(f".{rank}").exists() for rank in range(1, count)):
             if any(child.poll() is not None for child in children):

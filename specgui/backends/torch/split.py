@@ -45,7 +45,7 @@ def plan(layers: int, size: Callable[[Part], int], rooms: Sequence[int], host_ro
         return [*counts, layers - sum(counts)]
 
     low, high = 0.0, 1.0
-    for _ in range(12 * evenly):
+    for _ in range(12 if evenly else 0):
         middle = (low + high) / 2
         low, high = (middle, high) if filled(middle)[-1] else (low, middle)
     counts = filled(high)

@@ -59,9 +59,8 @@ class TransformersFactory(TorchFactory):
         if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
             context = min(context, rope.get("original_max_position_embeddings") or context)
         layers = (Layer(Attention(window=window), Mlp(hidden)),) * number("num_hidden_layers", 1)
-        return ModelConfig(
-            text.vocab_size, hidden, layers, *shape, context, overflows_float16="gemma" in text.model_type
-        )
+        is_gemma = "gemma" in text.model_type
+        return ModelConfig(text.vocab_size, hidden, layers, *shape, context, overflows_float16=is_gemma)
 
     def memory_needed(self, model: Model) -> int:
         files = [TensorFile(path) for path in model.stored.paths] if model.stored.is_whole else []

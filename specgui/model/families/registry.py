@@ -6,15 +6,11 @@ from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import NotBuiltInError, Raw, blaming, flag, refuse_quantized
 from specgui.model.families.base import Family
-from specgui.model.families.gemma import Gemma
-from specgui.model.families.gemma2 import Gemma2
-from specgui.model.families.gemma3 import Gemma3
+from specgui.model.families.gemma import Gemma, Gemma2, Gemma3
 from specgui.model.families.llama import Llama
-from specgui.model.families.mistral import Mistral
-from specgui.model.families.mixtral import Mixtral
+from specgui.model.families.mistral import Mistral, Mixtral
 from specgui.model.families.phi3 import Phi3
-from specgui.model.families.qwen2 import Qwen2
-from specgui.model.families.qwen3 import Qwen3
+from specgui.model.families.qwen import Qwen2, Qwen3
 
 FAMILIES: tuple[type[Family], ...] = (Llama, Mistral, Mixtral, Qwen2, Qwen3, Gemma, Gemma2, Gemma3, Phi3)
 

@@ -45,10 +45,6 @@ class Stored:
     def gguf(self) -> GgufFile:
         return GgufFile(self.paths)
 
-    @cached_property
-    def _has_own_head(self) -> bool:
-        return self.format in SINGLE and has_own_head(self.paths)
-
     def read_config(self) -> ModelConfig:
         if self.format == "GGUF":
             return gguf.read_config(self.gguf)
@@ -59,18 +55,13 @@ class Stored:
                 raise SpecguiError(f"{self.folder} is a LoRA adapter. Name its base model, and give this to --lora.")
             raise SpecguiError(f"{self.folder} has no config.json. Name a model's folder, or a GGUF file.")
         config = read_family(raw, self.folder / "config.json")
-        if config.tied_head and self.is_whole and self._has_own_head:
+        if config.tied_head and self.is_whole and self.format in SINGLE and has_own_head(self.paths):
             return replace(config, tied_head=False)  # as transformers does
         return config
 
     def open(self, config: ModelConfig) -> Checkpoint:
         if self.format == "GGUF":
             return gguf.GgufCheckpoint(self.gguf, config)
-        if config.tied_head and self._has_own_head:  # the config was read before the weights were downloaded
-            raise SpecguiError(
-                f"{self.folder} turns out to have its own lm_head.weight, though its config ties that to the "
-                "embedding. Load it again, and that head will be used."
-            )
         return (HuggingFaceCheckpoint if self.format in SINGLE else meta.MetaCheckpoint)(self.paths, config)
 
 

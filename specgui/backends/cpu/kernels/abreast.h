@@ -13,7 +13,6 @@ enum { TALLEST_TILE = LANES == 8 ? 6 : MOST_TILE_ROWS };
 INLINE int most_rows_abreast(int format) {
     return format & BOUNDED ? ROWS_ABREAST : MIN(ROWS_ABREAST, format == 8 || format == 6 ? TALLEST_TILE : TILE_ROWS);
 }
-EXPORT int sg_most_rows_abreast(int format) { return most_rows_abreast(format); }
 
 typedef struct {
     int count, groups, lead;

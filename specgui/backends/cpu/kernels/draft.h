@@ -19,7 +19,6 @@ typedef struct {
     int32_t chain; /* draw one token a step to the full depth, as rejection sampling needs */
     float temperature, top_p, min_p;
     int32_t table_start, length; /* its slots, with those that the opening batch fills */
-    int32_t unread;         /* how many of the opening batch's later outputs are only for its precedents */
     const float *bias;      /* added to the logits; may be NULL */
     Precedents *precedents; /* may be NULL */
 } Root;
@@ -108,14 +107,6 @@ static int truncate_shortlist(const Root *root, const float *logits, int count, 
     return left;
 }
 
-INLINE const float *logits_at(const Program *program, int output) { return program->logits + output * STRIDE(program->vocabulary); }
-
-static const int8_t *note_draft(Precedents *past, const Program *program, const Batch *batch, int output, int is_second, int slot, int position) {
-    int8_t *into = past ? place_for(past, DRAFTED, is_second, slot, position) : NULL;
-    if (into) note_logits(into, past->vocabulary, logits_at(program, output), batch->panels, batch->panel_count);
-    return into;
-}
-
 static void sort_shortlist(int32_t *tokens, float *logits, int count) {
     for (int i = 1; i < count; i++) {
         int32_t token = tokens[i], at = i;
@@ -130,9 +121,10 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
     const Root *root = &growth->roots[from.root];
     Shortlist list = {{0}, {0}};
     float scores[CANDIDATES], peak = -INFINITY, total = 0;
-    int count = find_likeliest(program, batch, growth->vocabulary, logits_at(program, output), root->bias, list.tokens, scores);
+    const float *logits = program->logits + output * STRIDE(program->vocabulary);
+    int count = find_likeliest(program, batch, growth->vocabulary, logits, root->bias, list.tokens, scores);
     int position = root->length + from.depth - 1;
-    const int8_t *now = note_draft(root->precedents, program, batch, output, 0, from.slot, position);
+    const int8_t *now = root->precedents ? note_draft(root->precedents, from.slot, position, logits, batch) : NULL;
     if (now && count) correct(root->precedents, now, position, list.tokens, count, scores);
     sort_shortlist(list.tokens, scores, count);
     int left = truncate_shortlist(root, scores, count, list.probabilities);
@@ -222,18 +214,13 @@ static int confirm(Growth *growth, const Step *step, Row hunch) {
     return -1;
 }
 
-/* The outputs are those of `leaves` leaves, then any of unread guesses, then the hunches'. */
+/* The outputs are the leaves', then the hunches'. */
 static int take_step(Pool *pool, const Program *program, Growth *growth, Step *step, const Hunch *hunches, int hunch_count) {
-    int leaves = growth->leaf_count, first_hunch = step->batch.output_count;
     for (int i = 0; i < hunch_count; i++)
-        if (!within(hunches[i].leaf, leaves)) return 0;
+        if (!within(hunches[i].leaf, growth->leaf_count)) return 0;
     add_hunches(growth, step, hunches, hunch_count, MIN(program->max_rows, MAX_ROWS));
     if (!sg_forward(pool, program, &step->batch)) return 0;
-    for (int i = leaves, root = 0; i < first_hunch; root++)
-        for (int left = growth->roots[root].unread; left; left--, i++)
-            note_draft(growth->roots[root].precedents, program, &step->batch, i, 1, step->rows[step->outputs[i]].slot, 0);
     for (int i = 0; i < step->batch.output_count; i++) {
-        if (i >= leaves && i < first_hunch) continue;
         int32_t *node = &step->node_of[step->outputs[i]];
         if (*node < 0) *node = confirm(growth, step, step->rows[step->outputs[i]]);
         if (*node >= 0) add_children(growth, program, &step->batch, i, *node);
@@ -243,17 +230,16 @@ static int take_step(Pool *pool, const Program *program, Growth *growth, Step *s
 }
 
 static int roots_fit(const Program *program, const Batch *opening, const Growth *growth) {
-    int outputs = growth->root_count;
-    for (const Root *root = growth->roots; root < growth->roots + growth->root_count; outputs += root++->unread)
+    for (const Root *root = growth->roots; root < growth->roots + growth->root_count; root++)
         if (!within(root->length, program->context + 1) || !within(root->depth - 1, program->context - root->length + 1) ||
-            !within(root->table_start, opening->table_size - root->length + 1) || !within(root->unread, MAX_ROWS) ||
+            !within(root->table_start, opening->table_size - root->length + 1) ||
             (root->precedents && (root->precedents->vocabulary != growth->vocabulary || growth->vocabulary > program->vocabulary)))
             return 0;
-    return outputs == opening->output_count && growth->hurdle_count > 0 && within(growth->most_leaves - 1, MIN(program->max_rows, MAX_ROWS));
+    return growth->root_count == opening->output_count && growth->hurdle_count > 0 && within(growth->most_leaves - 1, MIN(program->max_rows, MAX_ROWS));
 }
 
 /* Call it until no leaf is left. The first step runs `opening`, which brings the model up to date, and has one output
- * for each root, then their unread guesses. Returns 0 on bad input. */
+ * for each root. Returns 0 on bad input. */
 EXPORT int sg_draft_step(Pool *pool, const Program *program, const Batch *opening, Growth *growth, const Hunch *hunches, int hunch_count) {
     if (!counts_fit(program, opening) || !roots_fit(program, opening, growth)) return 0;
     Step step = {*opening};

@@ -8,19 +8,13 @@ enum { TILE_VECTORS = 4, MOST_TILE_ROWS = MAX(TILE_ROWS, ROWS_ABREAST) };
 /* Few rows leave registers for a wider tile, which reads the weights in one sweep. */
 INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / LANES) : 2; }
 
-/* Weights are fetched as one stream, evenly, every few steps, into the L2 cache or the L1. Or else side by side:
- * while some strips are multiplied, as many of the next are fetched. With more rows, fewer of those leave more of
- * the cache to the work. */
+/* Weights are fetched as one stream, evenly, every few steps, into the L2 cache or the L1. */
 enum { STEPS_PER_FETCH = 2 };
-INLINE int streams_for(int rows) { return rows == 1 ? 8 : LANES == 16 ? 4 : 3; }
-
-/* One row asks for memory faster than it comes, and does better if each step asks for one stream's share. */
-INLINE int fetches_in_turn(int rows) { return streams_for(rows) == GROUP / 4; }
 
 typedef struct {
     const uint8_t *blocks;
     uintptr_t fetch; /* may run past the matrix, which is harmless for a prefetch */
-    int groups, pace; /* each stream moves on by `pace` bytes for each group multiplied */
+    int groups, pace; /* the fetching moves on by `pace` bytes for each group multiplied */
     int way;
     const uintptr_t *lines; /* if panels are read abreast: what `fetch` is added to, for each line */
 } Strip;
@@ -37,14 +31,9 @@ INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int col
 #define TOTAL *(lines ? &STORED : &held[r][v])
     EACH_SUM if (!lines) held[r][v] = STORED;
     const uint8_t *block = strip->blocks;
-    const int way = strip->way, side_by_side = way == SIDE_BY_SIDE;
+    const int way = strip->way;
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
-        const uintptr_t unfetched = fetch;
-        if (side_by_side && fetches_in_turn(rows)) due += strip->pace, fetch = ROUND_UP(due, 64);
-        else if (side_by_side)
-            for (due += strip->pace; fetch < due; fetch += 64)
-                UNROLL for (int s = 0; s < streams_for(rows); s++) prefetch(fetch + s * STRIP * BLOCK_BYTES(format));
         const uint8_t *words = block + 4 * column;
         __asm__("" : "+r"(words)); /* or GCC keeps an offset for each load in a register of its own */
         vi sum[MOST_TILE_ROWS][TILE_VECTORS], earlier[MOST_TILE_ROWS][TILE_VECTORS];
@@ -56,10 +45,8 @@ INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int col
                 const int taken = part * steps + turn;
                 UNROLL for (int line = 0; line < lines; line++)
                     if (line * STEPS / lines == taken) prefetch_into_l1(strip->lines[line] + due);
-                if (!lines && !side_by_side && taken % STEPS_PER_FETCH == 0)
+                if (!lines && taken % STEPS_PER_FETCH == 0)
                     for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch, way);
-                if (side_by_side && fetches_in_turn(rows))
-                    for (uintptr_t line = unfetched; line < fetch; line += 64) prefetch(line + step * STRIP * BLOCK_BYTES(format));
                 /* A tile that takes every other line does better if those are brought from the L2 cache early. */
                 if (!lines && LANES == 8 && vectors == 2 && step < bits)
                     prefetch_into_l1((uintptr_t)words + 2 * BLOCK_BYTES(format) + HEADER_BYTES(format) + 4 * PANEL * step);
@@ -115,16 +102,13 @@ static void linear_task(const void *job, int task, int thread) {
     const Op *op = pass->op;
     int panel = panel_at(pass, task), rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
     int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
-    int way = pass->program->fetch_way, side_by_side = way == SIDE_BY_SIDE, streams = side_by_side ? streams_for(rows / tiles) : 1;
-    int pace = CEIL_DIV(bytes, streams * sweeps), least = rows / tiles, taller = rows % tiles;
+    int way = pass->program->fetch_way, pace = CEIL_DIV(bytes, sweeps), least = rows / tiles, taller = rows % tiles;
     _Alignas(64) Totals totals[MAX_ROWS];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
         Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way};
-        size_t at = strip.blocks - (const uint8_t *)op->table, window = streams * STRIP * bytes;
         /* The first of several sweeps needs its whole strip at once, so the fetching keeps a strip ahead. */
-        size_t lead = MAX(FETCH_LEAD, sweeps > 1 ? window : 0);
-        strip.fetch = (uintptr_t)op->table + (side_by_side ? (at / window + 1) * window + at % window / streams : at + lead);
+        strip.fetch = (uintptr_t)strip.blocks + MAX(FETCH_LEAD, sweeps > 1 ? STRIP * bytes : 0);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
             int count = least + (tile < taller);
             for (int r = row; group + STRIP >= groups && r < row + count; r++) prefetch_to_write(output_of(op, r, task), sizeof(Totals));

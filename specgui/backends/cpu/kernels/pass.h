@@ -57,16 +57,6 @@ static void row_task(const void *job, int row, int thread) {
 INLINE int is_product(const Op *op) { return op->kind == OP_HEAD || op->kind == OP_LINEAR; }
 INLINE int goes_abreast(const Pass *pass) { return pass->program->panels_abreast && pass->rows <= most_rows_abreast(pass->op->format); }
 
-static void want_next_weights(Pool *pool, Pass *pass, const Op *end) {
-    const Op *now = pass->op, *op = pass->next;
-    while (op < end && !is_product(op)) op++;
-    if (op == end) return;
-    pass->op = op;
-    size_t tasks = goes_abreast(pass) ? abreast_task_count(pass) : panel_count(pass); /* each starts a panel further on */
-    want_soon(pool, op->table, tasks * CEIL_DIV(op->inputs, GROUP) * BLOCK_BYTES(op->format));
-    pass->op = now;
-}
-
 /* Carries out `pass->op`, and any that can run with it. */
 static void run_ops(Pool *pool, Pass *pass, const Op *end) {
     const Op *op = pass->op;
@@ -77,7 +67,6 @@ static void run_ops(Pool *pool, Pass *pass, const Op *end) {
     int values = MAX(op->inputs, op->outputs);
     /* The gate reads past the end of an odd row, so it can only start a run. */
     for (; (OWN_ROW | 1 << OP_GATE) >> op->kind & 1 && pass->next < end && OWN_ROW >> pass->next->kind & 1; pass->next++) values += pass->next->inputs;
-    if (is_product(op)) want_next_weights(pool, pass, end);
     if (is_product(op) && goes_abreast(pass)) run_parallel(pool, abreast_task, pass, abreast_task_count(pass));
     else if (is_product(op)) run_parallel(pool, linear_task, pass, panel_count(pass));
     else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * pass->program->kv_heads);

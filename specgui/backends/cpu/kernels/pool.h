@@ -16,7 +16,6 @@ typedef struct {
     _Alignas(128) _Atomic uint64_t run; /* next task << 32 | end */
     Pool *pool;
     pthread_t thread;
-    _Alignas(128) uintptr_t wanted, fetched; /* the pool's `wanted` as this thread last saw it, and how much it has */
 } Worker;
 
 struct Pool {
@@ -26,7 +25,6 @@ struct Pool {
     Task task;
     const void *job;
     int threads;
-    _Atomic uintptr_t wanted, wanted_share; /* memory that a later job will read, and how much of it each thread will */
     _Alignas(128) _Atomic int unfinished;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -34,7 +32,6 @@ struct Pool {
 
 /* Long enough to bridge the gaps inside a pass; the web server gets the core between passes. */
 enum { SPIN_NANOSECONDS = 100000 };
-enum { MOST_FETCHED = 256 << 10, FETCH_BURST = 8 }; /* by a waiting thread: bytes that fit its L2 cache; lines between looks for work */
 
 INLINE void relax(void) {
 #if defined(__x86_64__)
@@ -42,20 +39,6 @@ INLINE void relax(void) {
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-}
-
-/* A thread that waits fetches the start of its share of `bytes` from `start`, so that memory is not idle too. */
-static void want_soon(Pool *pool, const void *start, size_t bytes) {
-    atomic_store_explicit(&pool->wanted_share, bytes / pool->threads, memory_order_relaxed);
-    atomic_store_explicit(&pool->wanted, (uintptr_t)start, memory_order_relaxed);
-}
-
-INLINE void bide_time(Pool *pool, Worker *me) {
-    uintptr_t wanted = atomic_load(&pool->wanted), share = atomic_load(&pool->wanted_share);
-    if (me->wanted != wanted) me->wanted = wanted, me->fetched = 0;
-    const uintptr_t mine = wanted + share * (me - pool->workers);
-    if (me->fetched >= MIN(share, MOST_FETCHED)) relax();
-    else for (int i = 0; i < FETCH_BURST; i++, me->fetched += 64) prefetch(mine + me->fetched);
 }
 
 static int64_t nanoseconds(void) {
@@ -81,10 +64,10 @@ static void drain(Pool *pool, int me) {
     if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
-static void await_job(Pool *pool, Worker *me, uint32_t seen) {
+static void await_job(Pool *pool, uint32_t seen) {
     int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
     for (int spin = 1; atomic_load(&pool->epoch) == seen; spin++) {
-        bide_time(pool, me);
+        relax();
         if (spin % 64 || nanoseconds() < deadline) continue;
         pthread_mutex_lock(&pool->lock);
         atomic_fetch_add(&pool->sleepers, 1);
@@ -98,7 +81,7 @@ static void *work(void *argument) {
     Worker *worker = argument;
     Pool *pool = worker->pool;
     for (uint32_t seen = 0;;) {
-        await_job(pool, worker, seen);
+        await_job(pool, seen);
         seen = atomic_load(&pool->epoch);
         if (atomic_load(&pool->closing)) return NULL;
         drain(pool, (int)(worker - pool->workers));
@@ -130,7 +113,7 @@ static void run_parallel(Pool *pool, Task task, const void *job, int count) {
     announce(pool);
     drain(pool, 0);
     for (int spin = 1; atomic_load(&pool->unfinished); spin++) {
-        bide_time(pool, pool->workers);
+        relax();
         if (spin > 2000) sched_yield(); /* the thread with the last task may need this core */
     }
 }

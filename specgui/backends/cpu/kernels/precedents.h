@@ -15,23 +15,10 @@ enum { TOP = 127, STEPS_PER_LOGIT = 8, UNKNOWN = -128 };
 typedef struct {
     int8_t *logits; /* [PRECEDENTS][SIDES][STRIDE(vocabulary)] */
     int32_t vocabulary, newest;
-    int32_t slots[PRECEDENTS], positions[PRECEDENTS];
-    int32_t sides[PRECEDENTS]; /* a bit for each that has been noted */
+    int32_t slots[PRECEDENTS], positions[PRECEDENTS], is_checked[PRECEDENTS];
 } Precedents;
 
 INLINE int8_t *noted(const Precedents *past, int place, int side) { return past->logits + (place * SIDES + side) * STRIDE(past->vocabulary); }
-
-/* Either side may be noted first; the second finds it by the draft's slot. Returns NULL if that has left the ring. */
-static int8_t *place_for(Precedents *past, int side, int is_second, int slot, int position) {
-    int place = is_second ? past->newest : (past->newest + 1) % PRECEDENTS;
-    if (!is_second) past->newest = place, past->slots[place] = slot, past->positions[place] = position, past->sides[place] = 0;
-    for (int age = 0; age < PRECEDENTS; age++, place = (place + PRECEDENTS - 1) % PRECEDENTS)
-        if (past->slots[place] == slot) {
-            past->sides[place] |= 1 << side;
-            return noted(past, place, side);
-        }
-    return NULL;
-}
 
 /* `logits` lie side by side, for the tokens of the listed panels, or for all if `panels` is NULL. */
 static void note_logits(int8_t *into, int vocabulary, const float *logits, const int32_t *panels, int panel_count) {
@@ -57,9 +44,23 @@ static void note_logits(int8_t *into, int vocabulary, const float *logits, const
     }
 }
 
-EXPORT void sg_note_target(Precedents *past, int is_second, int slot, int position, const float *logits) {
-    int8_t *into = place_for(past, CHECKED, is_second, slot, position);
-    if (into) note_logits(into, past->vocabulary, logits, NULL, 0);
+/* Takes the ring's next place, and returns the draft's logits there. */
+static const int8_t *note_draft(Precedents *past, int slot, int position, const float *logits, const Batch *batch) {
+    int place = past->newest = (past->newest + 1) % PRECEDENTS;
+    past->slots[place] = slot, past->positions[place] = position, past->is_checked[place] = 0;
+    note_logits(noted(past, place, DRAFTED), past->vocabulary, logits, batch->panels, batch->panel_count);
+    return noted(past, place, DRAFTED);
+}
+
+/* The place is the latest at which the draft read a guess in this slot, unless that has left the ring. */
+EXPORT void sg_note_target(Precedents *past, int slot, const float *logits) {
+    for (int age = 0; age < PRECEDENTS; age++) {
+        int place = (past->newest + PRECEDENTS - age) % PRECEDENTS;
+        if (past->slots[place] != slot) continue;
+        past->is_checked[place] = 1;
+        note_logits(noted(past, place, CHECKED), past->vocabulary, logits, NULL, 0);
+        return;
+    }
 }
 
 INLINE float from_byte(int8_t logit) { return (logit - TOP) * (1.0f / STEPS_PER_LOGIT); }
@@ -68,7 +69,7 @@ INLINE float from_byte(int8_t logit) { return (logit - TOP) * (1.0f / STEPS_PER_
 static void correct(const Precedents *past, const int8_t *now, int position, const int32_t *tokens, int count, float *scores) {
     float shifts[CANDIDATES] = {0}, total = 1; /* leaving the draft as it is has a weight too */
     for (int place = 0; place < PRECEDENTS; place++) {
-        if (past->sides[place] != (1 << DRAFTED | 1 << CHECKED)) continue;
+        if (!past->is_checked[place]) continue;
         const int8_t *drafted = noted(past, place, DRAFTED), *checked = noted(past, place, CHECKED);
         float differences[CANDIDATES], mean = 0, square = 0;
         for (int i = 0; i < count; i++) {

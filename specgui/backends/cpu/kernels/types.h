@@ -78,7 +78,7 @@ typedef struct {
 } Op;
 
 /* Ways to fetch weights ahead of their use (see linear.h). Cores differ in which is fastest; results do not. */
-enum { INTO_L2, INTO_L1, SIDE_BY_SIDE, INSISTENTLY, FETCH_WAYS };
+enum { INTO_L2, INTO_L1, INSISTENTLY, FETCH_WAYS };
 
 /* A recorded forward pass, with the memory that it works in. */
 typedef struct {

@@ -1,4 +1,6 @@
-"""Qwen 2 and 2.5: biases on queries, keys and values, and an optional window in the later layers."""
+"""Qwen 2 to 3. They may have a window in their later layers."""
+
+from dataclasses import replace
 
 from specgui.model.config import Attention
 from specgui.model.config_values import flag
@@ -16,3 +18,14 @@ class Qwen2(Family):
 
     def biased(self) -> set[str]:
         return {"qkv"}  # whatever its config says
+
+
+class Qwen3(Qwen2):
+    """Qwen 2 with normed queries and keys in place of its biases."""
+
+    model_type = gguf_architecture = "qwen3"
+    defaults = Qwen2.defaults | {"head_dim": 128}
+    biased = Family.biased
+
+    def mixer(self, index: int) -> Attention:
+        return replace(super().mixer(index), qk_norm=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import gradio_client
 import openai
-from launching import ready_server
+from server import ready_server
 
 from specgui.bench import prompts
 
@@ -26,9 +26,9 @@ def client(url: str, seed: int, deadline: float, pause: float) -> Counter[str]:
     api: Any = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
     page = gradio_client.Client(url, verbose=False, analytics_enabled=False)
     while time.monotonic() < deadline:
-        kind, text = chance.choice(KINDS), f"{chance.random()} {chance.choice(asked)[0]['content']}"
+        kind, text = chance.choice(KINDS), f"{chance.random()} {chance.choice(asked)[0].text}"
         request = {"model": "", "max_tokens": chance.randint(1, 48), "temperature": chance.choice([0, 0.8])}
-        chat = request | {"messages": prompts.asking(text[:60] * 12 if kind == "long" else text)}
+        chat = request | {"messages": [{"role": "user", "content": text[:60] * 12 if kind == "long" else text}]}
         if kind in ("stream", "hang up"):
             with api.chat.completions.create(**chat, stream=True) as chunks:
                 list(zip(range(3 if kind == "hang up" else 99), chunks, strict=False))
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--pause", type=float, default=1, help="seconds between a client's requests")
     arguments, flags = parser.parse_known_args()
-    with ready_server(*flags) as (server, url), ThreadPoolExecutor(4) as threads:
+    with ready_server(*flags) as (server, url, _), ThreadPoolExecutor(4) as threads:
         started = time.monotonic()
         clients = [threads.submit(client, url, n, started + 60 * arguments.minutes, arguments.pause) for n in range(4)]
         while wait(clients, 60).not_done:

@@ -6,6 +6,7 @@ Both sides decode greedily from the same token ids, with the same number of thre
 """
 
 import argparse
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -17,8 +18,8 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from specgui import Settings
 from specgui.bench import prompts, runs
-from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
+from specgui.runtime.local import LocalGenerator
 from specgui.settings import ModelOptions
 from specgui.system import machine
 from specgui.system.progress import report_nothing
@@ -53,7 +54,7 @@ def main() -> None:
         {"model": arguments.model, "quantize": arguments.quantize, "context": context, "backend": "cpu"}
     )
     loader = Loader(options, report_nothing)
-    ours, length = Generator(loader), arguments.prompt_length
+    ours, length = LocalGenerator(loader), arguments.prompt_length
     chats = [prompts.chat_of_length(length, loader.chat_format)] if length else prompts.read_chats(arguments.prompts)
     shared: dict[str, Any] = {
         "n_ctx": context,
@@ -88,10 +89,12 @@ def main() -> None:
             guessing.draft_model = drafter
             reply, _, writing = greedy(guessing, prompt, arguments.tokens)
             record(f"llama.cpp {name}", len(reply) - 1, writing)
-        print(f"Prompt {number} of {len(chats)}", flush=True)
-    print(ours.description)
-    for name in sorted(tokens):
-        print(f"{name:<20}{tokens[name] / seconds[name]:8.1f} tokens/s")
+        print(f"Prompt {number} of {len(chats)}", file=sys.stderr)
+    rates = {name: tokens[name] / seconds[name] for name in tokens}
+    rates["llama.cpp"] = max(rates[f"llama.cpp {mode}"] for mode in ("plain", *drafters))
+    for label, mode in (("Best mode", ""), ("Plain decoding", " plain"), ("Reading a prompt", " prefill")):
+        mine, theirs = rates[f"specgui{mode}"], rates[f"llama.cpp{mode}"]
+        print(f"{label}, against llama.cpp: {mine:.1f} and {theirs:.1f} tokens/s, {mine / theirs:.1f}×")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Starts a server for the scripts that measure one."""
+"""Starts a server for the benchmarks that measure one."""
 
 import socket
 import sys
@@ -7,19 +7,20 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
 
-def free_port() -> int:
+def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 @contextmanager
-def ready_server(*flags: str) -> Iterator[tuple[psutil.Process, str]]:
-    """Its process and its URL. It has a data folder of its own."""
-    port = free_port()
+def ready_server(*flags: str) -> Iterator[tuple[psutil.Process, str, Path]]:
+    """Its process, its URL, and a data folder of its own."""
+    port = _free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "specgui", "serve", "--port", str(port), "--data-dir", folder, *flags]
@@ -28,7 +29,7 @@ def ready_server(*flags: str) -> Iterator[tuple[psutil.Process, str]]:
                 while not _is_ready(url):
                     if server.poll() is not None:
                         sys.exit("The server stopped.")
-                yield server, url
+                yield server, url, Path(folder)
             finally:
                 with suppress(psutil.NoSuchProcess):
                     server.kill()

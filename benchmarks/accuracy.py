@@ -19,6 +19,7 @@ import specgui
 from specgui.backends.base import Backend, Segment
 from specgui.bench import prompts
 from specgui.model.catalog import CPU_DEFAULT
+from specgui.model.formats.stored import quant_of
 from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
 from specgui.system.progress import report_nothing
@@ -71,7 +72,7 @@ def measure(name: str, chats: Chats, exact: torch.Tensor, logits: Logits) -> Non
     actual = torch.cat([torch.tensor(logits(ids)[start:]) for ids, start in chats]).log_softmax(1)
     divergence = (exact.exp() * (exact - actual)).sum(1).mean()
     same = (exact.argmax(1) == actual.argmax(1)).float().mean()
-    print(f"{name}: mean KL {divergence:.4f}, same top token {same:.1%}, over {len(exact)} tokens", flush=True)
+    print(f"Accuracy of {name}: mean KL {divergence:.4f}, same top token {same:.1%}", flush=True)
 
 
 def main() -> None:
@@ -89,12 +90,12 @@ def main() -> None:
     exact = exact_logprobs(chats, arguments.model)
     for quantize, cache in (("int8", "auto"), ("int8", "8bit"), ("int6", "auto"), ("int4", "auto")):
         logits = our_logits(model=arguments.model, quantize=quantize, cache_dtype=cache)
-        measure(f"{quantize}, cache {cache}", chats, exact, logits)
+        measure(f"{quantize} with an 8-bit cache" if cache == "8bit" else quantize, chats, exact, logits)
     for path in arguments.gguf:
         from llama_cpp import Llama
 
         theirs = Llama(path, n_ctx=1024, logits_all=True, n_threads=torch.get_num_threads(), verbose=False)
-        measure(path, chats, exact, partial(gguf_logits, theirs))
+        measure(f"llama.cpp, {quant_of(path)}", chats, exact, partial(gguf_logits, theirs))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,13 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import psutil
-from launching import ready_server
+from server import ready_server
 
 import specgui
 from specgui.bench import prompts, runs
 from specgui.model.catalog import SMOLLM2_DRAFT
 from specgui.store.conversations import Conversations
-from specgui.store.records import Conversation, Message
+from specgui.store.records import Conversation, StoredMessage
 from specgui.system import machine
 from specgui.ui.drawing import Drawer
 
@@ -43,17 +44,22 @@ def chats(model: str | None) -> None:
     )
     eight = sum(run.decoded for batch in together for run in batch) / seconds
     same = all([run.texts for run in batch] == [run.texts for run in alone] for batch in together)
-    print(f"One plain chat {one:.1f} tokens/s, eight at once {eight:.1f}: {eight / one:.2f}x. Same replies: {same}.")
+    assert same, "a reply in a batch differed from the same one alone"
+    print(
+        f"Eight chats at once, against one without speculation: {eight:.1f} and {one:.1f} tokens/s, {eight / one:.1f}×"
+    )
 
 
 def start(model: str | None) -> None:
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "specgui", "--help"], capture_output=True, check=True)
-    print(f"--help: {time.perf_counter() - started:.2f} s")
-    for attempt in ("First start", "Second start"):
+    print(f"`specgui --help`: {time.perf_counter() - started:.1f} s")
+    seconds = []
+    for _ in range(4):  # the first may have to fill the caches
         started = time.perf_counter()
         with ready_server(*(["--model", model] if model else [])):
-            print(f"{attempt}: ready after {time.perf_counter() - started:.1f} s")
+            seconds.append(time.perf_counter() - started)
+    print(f"A server's start with full caches, until ready: {statistics.median(seconds[1:]):.1f} s")
 
 
 def load(model: str | None) -> None:
@@ -62,13 +68,13 @@ def load(model: str | None) -> None:
         os.environ["SPECGUI_CACHE_DIR"] = cache
         with specgui.load(model):
             peak, loaded = machine.peak_memory(), psutil.Process().memory_info().rss
-    print(f"Loaded: {loaded / 1e9:.2f} GB. Peak: {peak / 1e9:.2f} GB, {peak / loaded:.2f}x.")
+    print(f"Peak memory of a first load, against the memory after it: {peak / 1e9:.1f} and {loaded / 1e9:.1f} GB")
 
 
 def growth(model: str | None) -> None:
     def conversations(count: int) -> Callable[[], object]:
         store = Conversations(None)
-        store.create((Conversation(), [Message(role="user", content=PARAGRAPH * 20)]) for _ in range(count))
+        store.create((Conversation(), [StoredMessage(role="user", content=PARAGRAPH * 20)]) for _ in range(count))
         return lambda: store.listing("found nowhere")
 
     def history(turns: int) -> Callable[[], object]:
@@ -90,7 +96,7 @@ def growth(model: str | None) -> None:
         for name, (prepare, usual) in jobs.items():
             (seconds, memory), (more_seconds, more_memory) = (_cost(prepare(size)) for size in (usual, 10 * usual))
             time_ratio, memory_ratio = more_seconds / seconds, more_memory / memory
-            print(f"{name.format(usual)}, times ten: {time_ratio:.1f}x the time, {memory_ratio:.1f}x the memory")
+            print(f"{name.format(usual)}, times ten: {time_ratio:.1f}× the time, {memory_ratio:.1f}× the memory")
 
 
 def _cost(job: Callable[[], object]) -> tuple[float, int]:

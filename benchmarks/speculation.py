@@ -1,0 +1,47 @@
+#!/usr/bin/env python3
+"""Times speculation against plain decoding on several kinds of work, as `specgui bench` does."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import specgui
+from specgui.bench import prompts, runs
+from specgui.model import catalog, hub
+from specgui.system.progress import report_nothing
+
+
+def compare(name: str, generator: specgui.Generator, chats: list[prompts.Chat], **settings: object) -> None:
+    chosen = specgui.Settings.parse({"temperature": 0, "max_tokens": 128, "seed": 0} | settings)
+    done = runs.compare_speculation(generator, None, chats, chosen, 1, report_nothing)
+    assert [run.texts for run in done[runs.SPECULATIVE]] == [run.texts for run in done[runs.TARGET]], "replies differed"
+    fast, plain = (runs.summarize(done[mode])["tokens_per_second"] for mode in (runs.SPECULATIVE, runs.TARGET))
+    print(f"{name}, with speculation and without: {fast:.1f} and {plain:.1f} tokens/s, {fast / plain:.2f}×")
+
+
+def scramble_draft(folder: Path) -> None:
+    """The default draft's shape, with random weights."""
+    shutil.copytree(hub.find_model(catalog.SMOLLM2_DRAFT, report_nothing).folder, folder, dirs_exist_ok=True)
+    torch.manual_seed(0)
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: 0.02 * torch.randn_like(weight) for name, weight in weights.items()}, folder / "model.safetensors")
+
+
+def main() -> None:
+    chats, renaming = map(prompts.read_chats, (prompts.BUILT_IN, prompts.BUILT_IN.with_name("rename.jsonl")))
+    with specgui.load() as generator:
+        compare("Greedy chat", generator, chats)
+        compare("Chat at temperature 0.8", generator, chats, temperature=0.8, max_tokens=96)
+        compare("Renaming a variable in 40 lines", generator, renaming, max_tokens=500)
+    with tempfile.TemporaryDirectory() as folder:
+        scramble_draft(Path(folder))
+        with specgui.load(draft=folder) as generator:  # and little for lookup to find
+            poem = [prompts.asking("Write a surreal poem, never using a word twice.")] * 6
+            compare("A useless draft", generator, poem, temperature=1, repetition_penalty=2, ban_eos_token=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""The generator for a model on this machine. It checks and encodes each request, and hands it to an executor."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterable, Sequence, Sized
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from specgui.engine.reply import Tenant
+from specgui.errors import InputError
+from specgui.runtime.executor import Executor
+from specgui.runtime.generator import Generator
+from specgui.runtime.loading import Loader, open_adapters
+from specgui.runtime.output import Job
+from specgui.runtime.pacing import Events
+from specgui.sampling.sampler import TokenSets
+from specgui.settings import ModelOptions, Settings
+from specgui.system.progress import Report, report_nothing
+from specgui.text import formats, prompts
+from specgui.text.messages import Messages, clean, read_messages
+from specgui.text.prompts import Prompt
+from specgui.text.stream import token_name
+
+log = logging.getLogger(__name__)
+
+NO_FORMAT = (
+    "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
+)
+NO_DRAFT = "No draft model is loaded, so nothing was guessed. Choose one, or set speculation to auto."
+
+
+def load(model: str | Path | None = None, *, on_progress: Report = report_nothing, **options: Any) -> Generator:
+    """Load a model from a folder, a GGUF file or a Hugging Face id. `options` are the model flags, such as `draft`."""
+    named = json.loads(json.dumps(options | {"model": model}, default=os.fspath))  # paths become text
+    return LocalGenerator(Loader(ModelOptions.parse(named), on_progress))
+
+
+class LocalGenerator(Generator):
+    def __init__(self, loader: Loader, executor: Executor | None = None) -> None:
+        self._executor = executor or Executor(loader)
+        self._target, self._tokenizer = loader.target, loader.target.tokenizer
+        self._containing = lru_cache(8)(self._tokenizer.containing)
+        self._target_model, self._options, self._load_notices = loader.models[0], loader.options, tuple(loader.notices)
+        self.model, self.draft, self.adapters = loader.target.name, loader.draft_name, loader.options.lora
+        self.context, self.vocabulary, self.defaults = loader.context, loader.target.config.vocabulary, loader.defaults
+        self.device, self.description = self._executor.target.device_type, self._executor.target.description
+        self._use_format(loader.chat_format)
+
+    def encode(
+        self,
+        given: str | Messages,
+        settings: Settings | None = None,
+        *,
+        bos: bool = False,
+        special_tokens: bool = False,
+    ) -> list[int]:
+        settings, tokenizer = settings or Settings(), self._tokenizer
+        if isinstance(given, str):
+            ids = (tokenizer.encode_spelled if special_tokens else tokenizer.encode)(clean(given))
+            return prompts.with_bos(ids, tokenizer) if bos else ids
+        if settings.truncation == "auto":
+            return self._chat_prompt(given, settings).ids
+        return self._with_bos_rule(Prompt(self._format.encode(read_messages(given))), settings).ids
+
+    def token_names(self, tokens: Sequence[int]) -> list[str]:
+        names = {token: token_name(self._tokenizer.spelling(token)) for token in set(tokens)}
+        return [names[token] for token in tokens]
+
+    def decode(self, tokens: Iterable[int], *, special_tokens: bool = True) -> str:
+        names = self._tokenizer.special_names if special_tokens else {}
+        return b"".join(names.get(token) or self._tokenizer.piece(token) for token in tokens).decode(errors="replace")
+
+    def use_adapters(self, *adapters: str | Path, on_progress: Report = report_nothing) -> None:
+        entries = ModelOptions.parse({"lora": list(map(str, adapters))}).lora
+        opened = open_adapters(entries, self._target_model, self._options, on_progress)
+        self._executor.change(lambda target: target.adapt(opened, on_progress))
+        self.adapters = entries
+
+    def reconfigure(self, options: ModelOptions, report: Report) -> bool:
+        changed = {name for name, value in options if value != getattr(self._options, name)}
+        if not changed or not changed <= {"lora", "chat_format"}:
+            return False
+        chat_format = formats.load_format(self._target.facts, self._tokenizer, options.chat_format)
+        if options.lora != self.adapters:
+            self.use_adapters(*options.lora, on_progress=report)
+        self._use_format(chat_format)
+        self._options = options
+        return True
+
+    def occupancy(self) -> tuple[int, int, int]:
+        return self._executor.occupancy()
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _use_format(self, chat_format: formats.ChatFormat) -> None:
+        self._format, self._ends = chat_format, self._in_vocabulary(formats.end_tokens(self._target.facts, chat_format))
+        self._format_notices = (NO_FORMAT,) if chat_format.is_guess else ()
+        self.notices = self._load_notices + self._format_notices
+
+    def _chat_prompt(self, messages: Messages, settings: Settings) -> Prompt:
+        context = self._context_for(settings)
+        room = min(settings.generate_window, settings.max_tokens or context, context // 2)
+        reserve = room if settings.truncation == "auto" else None
+        if reserve is None and isinstance(messages, Sized):
+            prompts.refuse_flood(len(messages), context)
+        prompt = prompts.chat_prompt(read_messages(messages), self._format, context, reserve)
+        return self._with_bos_rule(replace(prompt, notices=self._format_notices), settings)
+
+    def _raw_prompt(self, text: str | Sequence[int], settings: Settings) -> Prompt:
+        prompt = prompts.raw_prompt(text, self._tokenizer, self._context_for(settings))
+        prompts.require_known(prompt.ids, self.vocabulary)
+        return self._with_bos_rule(prompt, settings)
+
+    def _with_bos_rule(self, prompt: Prompt, settings: Settings) -> Prompt:
+        if settings.add_bos_token or prompt.ids[:1] != [self._tokenizer.bos]:
+            return prompt
+        return replace(prompt, ids=prompt.ids[1:], pinned=max(0, prompt.pinned - 1))
+
+    def _context_for(self, settings: Settings) -> int:
+        """Guidance needs two lanes, and each gets half."""
+        return self.context if settings.cfg_scale == 1 else self.context // 2
+
+    def _in_vocabulary(self, tokens: Iterable[int]) -> frozenset[int]:
+        return frozenset(token for token in tokens if token < self.vocabulary)
+
+    def _generate(self, given: Any, is_chat: bool, settings: Settings, cancel: Event | None, tenant: Tenant) -> Events:
+        started, settings = time.perf_counter(), settings.over(self.defaults).seeded()
+        prompt = self._chat_prompt(given, settings) if is_chat else self._raw_prompt(given, settings)
+        if self._options.verbose:
+            log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt", "stop"}))
+        prompts.require_known([*settings.logit_bias, *settings.stop_token_ids], self.vocabulary)
+        if not prompt.ids:
+            raise InputError("The prompt is empty. Type something to continue.")
+        if settings.speculation == "draft" and not self.draft:
+            prompt = replace(prompt, notices=(*prompt.notices, NO_DRAFT))
+        prompt, known, openers = self._heal(prompt, settings)
+        sets = TokenSets(
+            self._ends,
+            self._in_vocabulary(self._containing(("\n",)) if settings.xtc_probability else ()),
+            self._in_vocabulary(self._containing(settings.dry_sequence_breakers) if settings.dry_multiplier else ()),
+            openers,
+        )
+        ends, negative = self._ends | frozenset(settings.stop_token_ids), self._negative_prompt(prompt, settings)
+        return self._executor.run(Job(prompt, settings, known, sets, ends, negative, tenant, started), cancel)
+
+    def _heal(self, prompt: Prompt, settings: Settings) -> tuple[Prompt, bytes, frozenset[int] | None]:
+        """The prompt to compute, text that the reply will repeat, and the tokens that it may start with."""
+        last = self._tokenizer.piece(prompt.ids[-1])
+        # A token that starts inside a character cannot be taken back without breaking that character.
+        if not (settings.token_healing and last and len(prompt.ids) > 1) or 0x80 <= last[0] < 0xC0:
+            return prompt, b" " if prompt.opens_turn and self._tokenizer.adds_space else b"", None
+        openers = (token for token, piece in enumerate(self._tokenizer.pieces) if piece.startswith(last))
+        return replace(prompt, ids=prompt.ids[:-1]), last, self._in_vocabulary(openers)
+
+    def _negative_prompt(self, prompt: Prompt, settings: Settings) -> list[int] | None:
+        if settings.cfg_scale == 1:
+            return None
+        try:
+            ids = prompts.raw_prompt(settings.negative_prompt, self._tokenizer, self._context_for(settings)).ids
+        except InputError as error:
+            raise InputError("negative_prompt is longer than half the context. Shorten it.") from error
+        # A model that starts raw text with nothing still needs one token to go on.
+        return ids or [prompt.ids[0] if self._format.bos is None else self._format.bos]

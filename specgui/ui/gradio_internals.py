@@ -1,0 +1,55 @@
+"""All that relies on parts of Gradio that it does not document. So its minor version is pinned, and whoever raises
+the pin reads this file against the new source."""
+
+import asyncio
+import os
+import sys
+from typing import Any
+
+import gradio as gr
+from gradio.utils import get_upload_folder, is_in_or_equal
+from gradio_client.utils import is_file_obj, is_http_url_like, traverse
+from starlette.requests import Request
+
+# Gradio calls this on itself as it starts.
+STARTING_ROUTE = "/gradio_api/startup-events"
+# Those of its routes that the page and its clients use. With the rest closed, no file on this machine can be served.
+OPEN_ROUTES = f"""/ /config /login /logout /theme.css /favicon.ico /manifest.json /robots.txt /assets/* /static/*
+    /svelte/* /gradio_api/info /gradio_api/openapi.json /gradio_api/app_id /gradio_api/login_check /gradio_api/upload
+    /gradio_api/upload_progress /gradio_api/cancel /gradio_api/reset /gradio_api/queue/* /gradio_api/heartbeat/*
+    /gradio_api/call/* /gradio_api/run/* /gradio_api/api/* {STARTING_ROUTE}""".split()
+
+
+class Page(gr.Blocks):
+    async def preprocess_data(self, block_fn: Any, inputs: list[Any], *others: Any, **options: Any) -> Any:
+        """Gradio would download any URL that a request gives as a file, whatever its size."""
+        traverse(inputs, _require_uploaded, is_file_obj)
+        return await super().preprocess_data(block_fn, inputs, *others, **options)
+
+    def calm_queue(self) -> None:
+        """Left alone, it polls a thousand times a second, which stalls the kernels' threads.
+
+        It also keeps a record of each event for a monitoring page that is closed here, and sums them up after each.
+        """
+        self._queue.sleep_when_free, self._queue.progress_update_sleep_when_free = 0.025, 0.25
+        self._queue.ANALYTICS_MAX_EVENTS = 0
+
+    def serve_own_scripts(self) -> None:
+        """After launching. A share link stays open, but the page's scripts do not come from Gradio's CDN."""
+        self.share = False
+
+
+def _require_uploaded(file: dict[str, Any]) -> None:
+    path = os.path.abspath(file["path"])
+    if is_http_url_like(file["path"]) or not (is_in_or_equal(path, get_upload_folder()) and os.path.isfile(path)):
+        raise gr.Error("Only a file that was just uploaded can be used. Upload it.", print_exception=False)
+
+
+async def logged_in(request: Request) -> str | None:
+    return await request.app.get_current_user(request)
+
+
+def ignore_dropped_loops() -> None:
+    """Gradio makes event loops and drops them unclosed. Collecting one can print a traceback that means nothing."""
+    usual = sys.unraisablehook
+    sys.unraisablehook = lambda fault: None if fault.object is asyncio.BaseEventLoop.__del__ else usual(fault)
