@@ -84,9 +84,9 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "-qs",
         "-p",
         "no:cacheprovider",
-        "tests/test_kernels.py",
-        "tests/test_draft_growth.py",
-        "tests/test_precedents.py",
+        "tests/backends/test_kernels.py",
+        "tests/speculation/test_cpu_drafter.py",
+        "tests/speculation/test_precedents.py",
         "-k",
         chosen,
     ]

@@ -144,7 +144,7 @@ def test_smollm3s_template_keeps_a_second_system_message(tmp_path):
         chat_format = templated(tmp_path, file.read())
     chat = [Message.of("system", "Answer in French."), *CHAT, Message.of("system", "Now in Dutch.")]
     shown = spelled(chat_format, chat_format.encode(chat))
-    assert all(message.content in shown for message in chat)
+    assert all(message.text in shown for message in chat)
 
 
 def test_reasoning_and_tools_reach_the_template_as_transformers_gives_them(tmp_path):
