@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from specgui.backends.cpu.build import choose_library
+from specgui.model.catalog import SMOLLM3
 from specgui.system import machine
 
 HERE = Path(__file__).resolve().parent
@@ -22,10 +23,12 @@ def main() -> None:
     parser.add_argument("--cpu", required=True, help="what to call this processor")
     parser.add_argument("target_gguf", help="the default model at Q8_0, for llama.cpp")
     parser.add_argument("draft_gguf", help="its draft, likewise")
+    parser.add_argument("smollm3_gguf", help="SmolLM3-3B, likewise")
     arguments = parser.parse_args()
     commands = [
         ["speculation.py"],
         ["llama_cpp_race.py", arguments.target_gguf, arguments.draft_gguf],
+        ["llama_cpp_race.py", arguments.smollm3_gguf, "--model", SMOLLM3, "--name=SmolLM3", "--system=/no_think"],
         *(["serving.py", measure] for measure in ("chats", "start", "load", "growth")),
         ["page.py"],
         ["accuracy.py", "--gguf", arguments.target_gguf],

@@ -23,6 +23,7 @@ from specgui.runtime.local import LocalGenerator
 from specgui.settings import ModelOptions
 from specgui.system import machine
 from specgui.system.progress import report_nothing
+from specgui.text.messages import Message
 
 GUESSES = 3
 
@@ -41,7 +42,9 @@ def greedy(model: Llama, prompt: list[int], most: int) -> tuple[list[int], float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target_gguf")
-    parser.add_argument("draft_gguf")
+    parser.add_argument("draft_gguf", nargs="?", help="it must have the target's vocabulary")
+    parser.add_argument("--system", help="a system prompt for every chat")
+    parser.add_argument("--name", default="SmolLM2", help="what to call the model")
     parser.add_argument("--model", help="specgui's model; the default is its CPU default")
     parser.add_argument("--quantize", default="auto")
     parser.add_argument("--prompts", type=Path, default=prompts.BUILT_IN)
@@ -56,6 +59,8 @@ def main() -> None:
     loader = Loader(options, report_nothing)
     ours, length = LocalGenerator(loader), arguments.prompt_length
     chats = [prompts.chat_of_length(length, loader.chat_format)] if length else prompts.read_chats(arguments.prompts)
+    if arguments.system:
+        chats = [[Message.of("system", arguments.system), *chat] for chat in chats]
     shared: dict[str, Any] = {
         "n_ctx": context,
         "n_threads": threads,
@@ -63,10 +68,15 @@ def main() -> None:
         "flash_attn": True,
         "verbose": False,
     }
-    plain, small = Llama(arguments.target_gguf, **shared), Llama(arguments.draft_gguf, **shared)
+    plain, small = (
+        Llama(arguments.target_gguf, **shared),
+        arguments.draft_gguf and Llama(arguments.draft_gguf, **shared),
+    )
     lookup = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=GUESSES)
     guessing = Llama(arguments.target_gguf, draft_model=lookup, logits_all=True, **shared)
-    drafters = {"lookup": lookup, "draft": lambda seen: np.array(greedy(small, seen.tolist(), GUESSES)[0], np.intc)}
+    drafters: dict[str, Any] = {"lookup": lookup}
+    if small:
+        drafters["draft"] = lambda seen: np.array(greedy(small, seen.tolist(), GUESSES)[0], np.intc)
     tokens, seconds = Counter[str](), dict[str, float]()
 
     def record(name: str, count: int, spent: float) -> None:
@@ -84,7 +94,8 @@ def main() -> None:
             run = runs.timed(ours, chat, settings.changed(speculation=mode))
             record("specgui prefill", len(prompt), run.stats[0].time_to_first_token)
             record(name, run.decoded, run.decode_seconds)
-        greedy(small, prompt, 1)  # in llama.cpp's favour, its draft reads the prompt off the clock
+        if small:
+            greedy(small, prompt, 1)  # in llama.cpp's favour, its draft reads the prompt off the clock
         for name, drafter in drafters.items():
             guessing.draft_model = drafter
             reply, _, writing = greedy(guessing, prompt, arguments.tokens)
@@ -92,9 +103,11 @@ def main() -> None:
         print(f"Prompt {number} of {len(chats)}", file=sys.stderr)
     rates = {name: tokens[name] / seconds[name] for name in tokens}
     rates["llama.cpp"] = max(rates[f"llama.cpp {mode}"] for mode in ("plain", *drafters))
-    for label, mode in (("Best mode", ""), ("Plain decoding", " plain"), ("Reading a prompt", " prefill")):
+    for label, mode in (("best mode", ""), ("plain decoding", " plain"), ("reading a prompt", " prefill")):
         mine, theirs = rates[f"specgui{mode}"], rates[f"llama.cpp{mode}"]
-        print(f"{label}, against llama.cpp: {mine:.1f} and {theirs:.1f} tokens/s, {mine / theirs:.1f}×")
+        print(
+            f"{arguments.name}, {label}, against llama.cpp: {mine:.1f} and {theirs:.1f} tokens/s, {mine / theirs:.1f}×"
+        )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ import specgui
 from specgui.bench import prompts, runs
 from specgui.model import catalog, hub
 from specgui.system.progress import report_nothing
+from specgui.text.messages import Message
+
+# Model-written. The draft knows almost no Chinese.
+CHINESE = ("用中文介绍一下茶的历史。", "请解释潮汐是怎样形成的。", "写一段关于冬天的散文。")
 
 
 def compare(name: str, generator: specgui.Generator, chats: list[prompts.Chat], **settings: object) -> None:
@@ -20,6 +24,10 @@ def compare(name: str, generator: specgui.Generator, chats: list[prompts.Chat], 
     assert [run.texts for run in done[runs.SPECULATIVE]] == [run.texts for run in done[runs.TARGET]], "replies differed"
     fast, plain = (runs.summarize(done[mode])["tokens_per_second"] for mode in (runs.SPECULATIVE, runs.TARGET))
     print(f"{name}, with speculation and without: {fast:.1f} and {plain:.1f} tokens/s, {fast / plain:.2f}×")
+
+
+def without_thinking(chats: list[prompts.Chat]) -> list[prompts.Chat]:
+    return [[Message.of("system", "/no_think"), *chat] for chat in chats]
 
 
 def scramble_draft(folder: Path) -> None:
@@ -41,6 +49,11 @@ def main() -> None:
         with specgui.load(draft=folder) as generator:  # and little for lookup to find
             poem = [prompts.asking("Write a surreal poem, never using a word twice.")] * 6
             compare("A useless draft", generator, poem, temperature=1, repetition_penalty=2, ban_eos_token=True)
+    with specgui.load(catalog.SMOLLM3) as generator:
+        compare("SmolLM3, greedy chat", generator, without_thinking(chats), max_tokens=96)
+        compare("SmolLM3 at temperature 0.7", generator, without_thinking(chats[::2]), temperature=0.7, max_tokens=96)
+        compare("SmolLM3, thinking", generator, chats[1::2], max_tokens=96)
+        compare("SmolLM3 in Chinese", generator, without_thinking(list(map(prompts.asking, CHINESE))), max_tokens=96)
 
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ def save_gguf(source, path, add_vocabulary=None, edit=None, **writing):
         weights[re.sub(r"model\.(.*)block_sparse_moe.experts.0", r"\1feed_forward.experts", name)] = torch.stack(stack)
     tensors = {}
     for name, weight in weights.items():
-        weight = interleaved(name, weight, size) if architecture == "llama" else weight
+        weight = interleaved(name, weight, size) if architecture in ("llama", "smollm3") else weight
         weight = weight.float() + (architecture.startswith("gemma") and name.endswith("norm.weight"))
         tensors[names.get_name(name, (".weight", ".bias"))] = weight.numpy()
     if edit:

@@ -5,6 +5,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from specgui.model.formats.stored import recognise
 from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
 from specgui.speculation.costs import PassCosts
-from specgui.speculation.draft_model import Draft
+from specgui.speculation.draft_lane import Draft
 from specgui.system.progress import report_nothing
 
 ROOT = Path(__file__).parent.parent
@@ -74,7 +75,8 @@ def draft_model_of(generator):
 
 
 def drafter_on(kind, backend, vocabulary=320):
-    return kind(backend, PassCosts([1 + 0.06 * rows for rows in range(65)]), vocabulary)
+    target = SimpleNamespace(config=SimpleNamespace(vocabulary=vocabulary), weight_bytes=0)
+    return kind(backend, PassCosts([1 + 0.06 * rows for rows in range(65)]), target)
 
 
 def draft_of(prompt, params, depth, first_slot=0, **others):

@@ -47,6 +47,7 @@ FAMILIES = {
     "Gemma": {"family": "gemma", "head_dim": 32, "num_key_value_heads": 1},
     "Gemma 2": {"family": "gemma2", "attn_logit_softcapping": 5.0, "final_logit_softcapping": 4.0} | _LOCAL,
     "Gemma 3": {"family": "gemma3_text", "num_hidden_layers": 6} | _LOCAL,
+    "SmolLM3": {"family": "smollm3", "num_hidden_layers": 5, "pad_token_id": 0},
     "Phi-3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 24},
 }
 

@@ -3,13 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specgui.model.config import ModelConfig
+from specgui.model.heads.base import DraftHead
 from specgui.model.lora import Adapters
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import SamplingParams
 from specgui.system import machine
 from specgui.system.progress import Report, report_nothing
+
+Rows = Any  # an array of the back end's own kind, on its device. It can be sliced
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,10 @@ class Backend(ABC):
     def adapt(self, adapters: Adapters | None, report: Report) -> None:
         """Replace the LoRA adapters. What the cache holds is stale afterwards."""
 
+    @abstractmethod
+    def states(self, slots: Sequence[int]) -> list[Rows]:
+        """For each of the config's `kept_states`, what entered that layer for the tokens in these slots."""
+
     def tune(self, report: Report = report_nothing) -> None:  # noqa: B027
         """Choose by timing among ways that give the same results. It may write to any slot."""
 
@@ -93,3 +104,25 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free the weights and the cache."""
+
+
+class HeadBackend(ABC):
+    """One loaded draft head with its KV cache. It is of the same kind as its target's back end."""
+
+    head: DraftHead
+    capacity: Capacity
+    token_ids: NDArray[np.int64]  # the target's, for each of the head's logits
+
+    @abstractmethod
+    def run(self, stage: str, segments: Sequence[Segment], *inputs: Rows) -> list[Rows]:
+        """Each input has a row for each of the segments', and each result for each of their outputs."""
+
+    @abstractmethod
+    def stack(self, rows: Sequence[Rows]) -> Rows: ...
+
+    @abstractmethod
+    def largest(self, rows: Rows, count: int) -> tuple[NDArray[np.int64], Floats]:
+        """The places of each row's largest values, from the largest, and those values."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from specgui.backends.base import Backend, Capacity
+from specgui.backends.base import Backend, Capacity, HeadBackend
 from specgui.model import catalog
 from specgui.model.config import ModelConfig
 from specgui.model.formats.checkpoint import Checkpoint
+from specgui.model.formats.head import HeadCheckpoint
+from specgui.model.formats.huggingface import OuterWeights
 from specgui.model.formats.stored import SINGLE, Stored
-from specgui.model.weights import weights_of
+from specgui.model.heads.base import DraftHead
+from specgui.model.weights import Part, Weight, weights_of
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine, memory
 from specgui.system.progress import Report
@@ -31,6 +34,9 @@ class Model:
     def source(self) -> Checkpoint:
         return self.stored.open(self.config)
 
+    def weights(self, part: Part | None = None) -> list[Weight]:
+        return weights_of(self.config, part)
+
     @property
     def known_source(self) -> Checkpoint | None:
         """Formats that can hold quantized weights are on disk by now. The others may be yet to be fetched."""
@@ -38,12 +44,29 @@ class Model:
 
     @property
     def is_packed(self) -> bool:
-        source, matrices = self.known_source, (weight for weight in weights_of(self.config) if weight.is_matrix)
+        source, matrices = self.known_source, (weight for weight in self.weights() if weight.is_matrix)
         return source is not None and any(source.packing(part) for weight in matrices for part in weight.parts)
+
+
+@dataclass(frozen=True)
+class HeadModel(Model):
+    head: DraftHead
+    target: Model
+
+    @cached_property
+    def source(self) -> HeadCheckpoint:
+        stored, config = self.target.stored, self.target.config
+        lender = OuterWeights(stored.paths, config) if stored.format in SINGLE else self.target.source
+        return HeadCheckpoint(self.stored.paths, self.head, lender)
+
+    def weights(self, part: Part | None = None) -> list[Weight]:
+        return self.head.weights()
 
 
 class BackendFactory(ABC):
     """One for each kind of back end. It answers what loading must know before any weights are read."""
+
+    on_cpu = True
 
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
@@ -84,3 +107,6 @@ class BackendFactory(ABC):
 
     @abstractmethod
     def build(self, model: Model, report: Report) -> Backend: ...
+
+    @abstractmethod
+    def build_head(self, model: HeadModel, report: Report) -> HeadBackend: ...

@@ -98,6 +98,7 @@ class Lane:
         for slot in slots:
             self.slots.append(self.pool.publish(*self.frontier, slot))
 
-    def release(self) -> None:
-        self.pool.release(self.slots)
-        self.slots = array("i")
+    def release(self, start: int = 0) -> None:
+        """The tokens from `start` on become pending again."""
+        self.pool.release(self.slots[start:])
+        self.slots = self.slots[:start]

@@ -53,8 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
         if settings.n > 1:
             done = runs.compare_sharing(generator, chats, settings, arguments.burn_in, progress)
         else:
-            alone = Loader(loader.draft_alone(), progress) if generator.draft else None
-            draft = loaded.enter_context(LocalGenerator(alone)) if alone else None
+            alone = loader.draft_alone()
+            draft = loaded.enter_context(LocalGenerator(Loader(alone, progress))) if alone else None
             done = runs.compare_speculation(generator, draft, chats, settings, arguments.burn_in, progress)
     progress.clear()
     texts = {mode: [run.texts for run in its_runs] for mode, its_runs in done.items()}

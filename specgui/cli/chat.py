@@ -43,7 +43,8 @@ CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(cod
 
 
 def run(arguments: argparse.Namespace) -> None:
-    loader, settings = Loader(read_flags(arguments, ModelOptions), ProgressLine()), read_settings(arguments)
+    loader = Loader(read_flags(arguments, ModelOptions), ProgressLine(), defers_draft=True)
+    settings = read_settings(arguments)
     presets = Presets(data_folder(read_flags(arguments, ServerOptions).data_dir))
     with ExitStack() as loaded:
         chat = TerminalChat(loader, loaded, settings, presets, arguments.system_prompt)
@@ -145,8 +146,7 @@ class TerminalChat:
         plain = self._settings.seeded().changed(speculation="off", cache_prompt=False, n=1)
         mode = "auto" if self._settings.speculation == "off" else self._settings.speculation
         runs = [("speculative", self._generator, plain.changed(speculation=mode)), ("target", self._generator, plain)]
-        if self._generator.draft:
-            alone = self._loader.draft_alone()
+        if self._generator.draft and (alone := self._loader.draft_alone()):
             self._draft = self._draft or self._loaded.enter_context(LocalGenerator(Loader(alone, ProgressLine())))
             runs.append(("draft", self._draft, plain))
         results = []

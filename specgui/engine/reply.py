@@ -71,6 +71,7 @@ class Reply:
     pinned: int = 0  # leading tokens that stay when the window rolls
     namespace: Hashable = None  # of the cache
     tenant: str = ""
+    draft_prompt: Sequence[int] | None = None
 
     waited: int = 0  # steps in which there was no room for it
     cancel_signals: list[threading.Event] = field(default_factory=list)

@@ -1,12 +1,15 @@
-"""Default models, and which small model drafts for which large one."""
+"""Default models, and which draft suits which model."""
 
+import re
 from dataclasses import dataclass
 
 from specgui.model.config import ModelConfig
+from specgui.model.weights import weights_of
 
 CPU_DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLLM2_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SUGGESTED = (CPU_DEFAULT, "HuggingFaceTB/SmolLM2-360M-Instruct", SMOLLM2_DRAFT)
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+SUGGESTED = (CPU_DEFAULT, SMOLLM3, "HuggingFaceTB/SmolLM2-360M-Instruct", SMOLLM2_DRAFT)
 
 # Ungated models and their weight counts, largest first.
 GPU_DEFAULTS = (
@@ -17,7 +20,7 @@ GPU_DEFAULTS = (
 
 
 @dataclass(frozen=True)
-class KnownDraft:
+class Sibling:
     """Recognised by its vocabulary, so that fine-tunes and renamed folders count too."""
 
     vocabulary: int
@@ -27,13 +30,33 @@ class KnownDraft:
     least_hidden_size: int  # a narrower model is too close to the draft in cost
 
 
-KNOWN_DRAFTS = (
-    KnownDraft(49152, "<|im_end|>", 2, SMOLLM2_DRAFT, 900),
-    KnownDraft(128256, "<|eot_id|>", 128009, "unsloth/Llama-3.2-1B-Instruct", 3000),
-    KnownDraft(151936, "<|im_end|>", 151645, "Qwen/Qwen3-0.6B", 2500),
-    KnownDraft(152064, "<|im_end|>", 151645, "Qwen/Qwen2.5-0.5B-Instruct", 3000),
-    KnownDraft(32000, "</s>", 2, "TinyLlama/TinyLlama-1.1B-Chat-v1.0", 4096),
+SIBLINGS = (
+    Sibling(49152, "<|im_end|>", 2, SMOLLM2_DRAFT, 900),
+    Sibling(128256, "<|eot_id|>", 128009, "unsloth/Llama-3.2-1B-Instruct", 3000),
+    Sibling(151936, "<|im_end|>", 151645, "Qwen/Qwen3-0.6B", 2500),
+    Sibling(152064, "<|im_end|>", 151645, "Qwen/Qwen2.5-0.5B-Instruct", 3000),
+    Sibling(32000, "</s>", 2, "TinyLlama/TinyLlama-1.1B-Chat-v1.0", 4096),
 )
+
+# Draft heads, as their makers list them, by the plain name of their target. Each suits only the weights that it was
+# trained for, so a fine-tune gets none.
+HEADS = {
+    "qwen3-1.7b": "AngelSlim/Qwen3-1.7B_eagle3",
+    "qwen3-4b": "deepseek-ai/dspark_qwen3_4b_block7",
+    "qwen3-8b": "deepseek-ai/dspark_qwen3_8b_block7",
+    "qwen3-14b": "deepseek-ai/dspark_qwen3_14b_block7",
+    "qwen3-32b": "AngelSlim/Qwen3-32B_eagle3",
+    "llama-3.1-8b-instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "llama-3.3-70b-instruct": "yuhuili/EAGLE3-LLaMA3.3-Instruct-70B",
+    "deepseek-r1-distill-llama-8b": "yuhuili/EAGLE3-DeepSeek-R1-Distill-LLaMA-8B",
+}
+# What a copy's name has around its model's: a folder or owner, and a format or quantization.
+WRAPPING = re.compile(r"^(.*[/\\])?([a-z-]+_(?=[a-z]))?(meta-)?|([-._](gguf|ud|i?q\d\w*|b?f16|f32|\d{5}-of-\d{5}))*$")
+
+GENERAL_DRAFT = SMOLLM2_DRAFT
+# The weights that a token must read, for a draft with another vocabulary to pay. On a GPU, a small model's step costs
+# its kernels' launches more than its weights.
+WORTH_A_DRAFT_ON_CPU, WORTH_A_DRAFT_ON_GPU = 1e9, 6e9
 
 
 def gpu_default(free_bytes: int, bytes_per_weight: float) -> str:
@@ -42,8 +65,15 @@ def gpu_default(free_bytes: int, bytes_per_weight: float) -> str:
     return next(fitting, CPU_DEFAULT)
 
 
-def known_draft(config: ModelConfig, specials: dict[str, int]) -> str | None:
-    for known in KNOWN_DRAFTS:
-        if (config.vocabulary, specials.get(known.token)) == (known.vocabulary, known.token_id):
-            return known.draft if config.hidden_size >= known.least_hidden_size else None
-    return None
+def drafts_for(name: str, config: ModelConfig, specials: dict[str, int], on_cpu: bool) -> list[str]:
+    """What `--draft auto` tries, best first."""
+    plain = re.sub(r"(?<=..)[:@].*", "", name.lower()).rstrip("/\\")  # a drive's letter has a colon too
+    drafts = [HEADS.get(WRAPPING.sub("", plain))]
+    for sibling in SIBLINGS:
+        is_kin = (config.vocabulary, specials.get(sibling.token)) == (sibling.vocabulary, sibling.token_id)
+        if is_kin and config.hidden_size >= sibling.least_hidden_size:
+            drafts.append(sibling.draft)
+    weights = sum(weight.size * weight.use for weight in weights_of(config))
+    if weights >= (WORTH_A_DRAFT_ON_CPU if on_cpu else WORTH_A_DRAFT_ON_GPU):
+        drafts.append(GENERAL_DRAFT)
+    return list(dict.fromkeys(filter(None, drafts)))

@@ -28,6 +28,7 @@ class Attention:
     qk_norm: bool = False  # on each query and key head
     scale: float | None = None  # of scores, if not 1 over the root of the head size
     score_cap: float = 0
+    causal: bool = True  # if not, a row also sees the rest of its chain in the batch
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class ModelConfig:
     logit_cap: float = 0
     overflows_float16: bool = False  # whether its activations pass 65,504
     names: TensorNames = field(default_factory=LLAMA_NAMES.copy)
+    kept_states: tuple[int, ...] = ()  # layers whose input is kept in each slot, for a draft head to read
     shards: int = 1  # above 1, the heads and the MLPs here are one rank's share
 
     @property
@@ -110,3 +112,6 @@ class ModelConfig:
 
     def cache_values(self, slots: int) -> int:
         return 2 * self.layer_count * self.kv_heads * self.head_size * slots
+
+    def state_values(self, slots: int) -> int:
+        return len(self.kept_states) * self.hidden_size * slots

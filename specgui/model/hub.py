@@ -69,7 +69,7 @@ def find_local(name: str) -> Stored | None:
     if folder := hub_name.cached():
         with suppress(SpecguiError):  # the hub may have what the cache lacks
             found = stored.among(folder, names_in(folder), hub_name.quant)
-            if found.is_whole and (found.format == "GGUF" or _has_tokenizer(folder)):
+            if found.is_whole and (found.format == "GGUF" or _has_tokenizer(folder) or found.is_head):
                 return found
     return None
 

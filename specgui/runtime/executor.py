@@ -3,27 +3,28 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-from specgui.backends.base import Backend
+from specgui.backends.base import Backend, HeadBackend
 from specgui.engine.reply import Reply
 from specgui.errors import SpecguiError
-from specgui.runtime.loading import Loader
+from specgui.runtime.loading import Backends, Loader
 from specgui.runtime.output import Job, OutputProcessor
 from specgui.runtime.pacing import EventQueue, Events, paced
 from specgui.runtime.runner import Runner
 from specgui.sampling.sampler import Sampler
+from specgui.system.progress import Report
 from specgui.text.stream import Stops
 
 
 class Executor:
-    def __init__(self, loader: Loader, built: Sequence[Backend] = ()) -> None:
+    def __init__(self, loader: Loader, built: Backends | None = None) -> None:
         """It builds the loader's back ends, unless they are `built` already."""
         trace = Path(loader.options.profile) if loader.options.profile else None
         if trace and (trace.is_dir() or not trace.parent.is_dir()):
             raise SpecguiError(f"Cannot write a trace to {trace}. Name a file in a folder that exists.")
-        self._runner = Runner(lambda: built or loader.build_backends(), loader.report, trace)
+        self._runner = Runner(lambda: built or loader.build_backends(), loader.translator(), loader.report, trace)
         # Also at exit: a thread that is killed inside torch aborts the process.
         weakref.finalize(self, self._runner.close)
         self.target, self._tokenizer = self._runner.engine.target, loader.target.tokenizer
@@ -41,11 +42,15 @@ class Executor:
             sampler = Sampler(settings, settings.seed, sample, prompt.ids, target.config.vocabulary, job.sets)
             reply = Reply(prompt.ids, sampler, output, output.tally, job.ends, job.negative, prompt.pinned, namespace)
             reply.tenant, reply.cancel_signals = job.tenant.name, [closed, cancel] if cancel else [closed]
+            reply.draft_prompt = job.draft_prompt
             replies.append(reply)
         return paced(lambda: self._runner.submit(replies), events, settings, closed)
 
     def change(self, action: Callable[[Backend], None]) -> None:
         self._runner.change(lambda engine: action(engine.target))
+
+    def add_draft(self, build: Callable[[Report], Backend | HeadBackend]) -> None:
+        self._runner.add_draft(build)
 
     def occupancy(self) -> tuple[int, int, int]:
         engine = self._runner.engine

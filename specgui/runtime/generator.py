@@ -24,6 +24,7 @@ class Generator(ABC):
     defaults: Settings  # the model's own, for whatever a request leaves out
     context: int = 0  # in tokens; 0 if that is not known, and likewise the vocabulary
     vocabulary: int = 0
+    awaited_draft: str | None = None  # one that is still downloading; it then becomes `draft`
     adapters: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
 

@@ -4,59 +4,36 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from specgui.backends import choice
-from specgui.backends.base import Backend
-from specgui.backends.factory import Model
+from specgui.backends.base import Backend, HeadBackend
+from specgui.backends.factory import HeadModel, Model
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
-from specgui.model.config import ModelConfig
 from specgui.model.formats.stored import Stored
 from specgui.model.generation_defaults import read_defaults
+from specgui.model.heads.registry import read_head
 from specgui.model.lora import Adapters
 from specgui.runtime import sizing
+from specgui.runtime.files import SIBLING, STRANGER, Files, HeadFiles
 from specgui.settings import ModelOptions
+from specgui.speculation.translation import Translator
 from specgui.system.progress import Report
-from specgui.text import formats, gguf_tokenizer
-from specgui.text.tokenizer import Tokenizer, load_tokenizer, mismatch
+from specgui.text import formats
+from specgui.text.tokenizer import is_same_vocabulary
 
 log = logging.getLogger(__name__)
 
 PREPARING = "Preparing the kernels"
+NO_DRAFT = "Running without a draft model."
+LOOKUP_SECONDS = 15  # for which a load waits on the hub, for drafts that nobody asked for
 DRAFT_CONTEXT = 2048  # the draft reads only part of a longer chat
 
-
-@dataclass(frozen=True)
-class Files:
-    """A model as far as it is known without its weights."""
-
-    name: str
-    stored: Stored
-    config: ModelConfig
-    tokenizer: Tokenizer
-    facts: formats.ChatFacts
-
-    @classmethod
-    def read(cls, name: str, stored: Stored, config: ModelConfig, tokenizer_place: Path | None = None) -> "Files":
-        gguf = stored.gguf.metadata if stored.format == "GGUF" else None
-        if gguf and not tokenizer_place:
-            tokenizer = gguf_tokenizer.read_tokenizer(gguf, name)
-        else:
-            tokenizer = load_tokenizer(tokenizer_place or stored.folder)
-        facts = gguf_tokenizer.read_facts(gguf, tokenizer) if gguf else formats.read_facts(stored.folder)
-        if tokenizer_place:
-            beside = formats.read_facts(tokenizer_place if tokenizer_place.is_dir() else tokenizer_place.parent)
-            ends = facts.end_ids | beside.end_ids
-            facts = formats.ChatFacts(facts.template or beside.template, beside.names | facts.names, ends)
-        # A model may pad its vocabulary, but not by much; a tokenizer may have special tokens to spare.
-        if any(tokenizer.pieces[config.vocabulary :]) or len(tokenizer.pieces) < 0.9 * config.vocabulary - 64:
-            raise SpecguiError(
-                f"The tokenizer has {len(tokenizer.pieces):,} tokens, but {name} has {config.vocabulary:,}. "
-                "Put the model's own tokenizer in its folder, or name it with --tokenizer."
-            )
-        return cls(name, stored, config, tokenizer, facts)
+Backends = tuple[Backend, Backend | HeadBackend | None]  # the target's, and the draft's
+Found = TypeVar("Found", bound=Files | HeadFiles)
 
 
 def open_adapters(entries: Sequence[str], model: Model, options: ModelOptions, report: Report) -> Adapters | None:
@@ -71,9 +48,23 @@ def open_adapters(entries: Sequence[str], model: Model, options: ModelOptions, r
 class Loader:
     """Constructing it checks the options and fetches the files; `build_backends` takes the memory."""
 
-    def __init__(self, options: ModelOptions, report: Report, reclaimable: int = 0, chats: int = sizing.CHATS) -> None:
-        """`reclaimable` is memory that will be freed before `build_backends`. `chats` may run at once."""
-        self.options, self.report = options, report
+    def __init__(
+        self,
+        options: ModelOptions,
+        report: Report,
+        reclaimable: int = 0,
+        chats: int = sizing.CHATS,
+        defers_draft: bool = False,
+    ) -> None:
+        """`reclaimable` is memory that will be freed before `build_backends`. `chats` may run at once.
+
+        With `defers_draft`, the weights of a draft that `auto` has chosen are left for `fetch_draft`.
+        """
+        self.options, self.report, self._reclaimable = options, report, reclaimable
+        self.draft: Files | HeadFiles | None = None
+        self.draft_kind = ""
+        self.draft_format: formats.ChatFormat | None = None  # of a draft with another tokenizer
+        self.is_draft_deferred = False
         if not choice.is_quick(options):
             report(PREPARING, None)
         self.factory = choice.choose(options)
@@ -81,46 +72,65 @@ class Loader:
         tokenizer = options.tokenizer and hub.find_extra(
             options.tokenizer, "a tokenizer's file or folder", hub.TOKENIZER_FILES, hub.TOKENIZER_FILES[:2], report
         )
-        self.target = self._find(options.model or self.factory.default_model(), tokenizer or None)
+        name = options.model or self.factory.default_model()
+        self.target = self._read(name, hub.find_model(name, report), tokenizer or None)
         self.chat_format = formats.load_format(self.target.facts, self.target.tokenizer, options.chat_format)
         if options.lora:  # so that a wrong one is refused before the model's weights are fetched
             Adapters(options.lora, self.target.config, report)
         self.defaults, faults = read_defaults(self.target.stored)
         self.notices += faults
         self.context = sizing.least_context(options, self.target.config)
-        self.models = [self._target_model(options.cache_tokens or self.context)]
-        self.target = self._download(self.target, reclaimable)
-        self.models = [self._target_model(options.cache_tokens or self.context)]
+        self._size(options.cache_tokens or self.context)
+        self._require_room()
+        self.target = self._fetched(self.target, report)
+        self._size(options.cache_tokens or self.context)
         self.factory.check_weights(self.models[0])
         self.adapters = open_adapters(options.lora, self.models[0], options, report)
-        self.draft_name: str | None = None
-        try:
-            self._add_draft(reclaimable)
-        except SpecguiError as error:
-            if options.draft != "auto" or isinstance(error, CancelledError):
-                raise
-            self.models, self.draft_name = self.models[:1], None
-            self.notices.append(f"Running without a draft model. {error}")
-        self._grow(reclaimable, chats)
+        if options.draft == "auto":
+            self._choose_draft(defers_draft)
+        elif options.draft != "none":
+            self._add_draft(options.draft, report, defers=False)
+        self._grow(chats)
         self.memory = sum(map(self.factory.memory_needed, self.models))
 
-    def build_backends(self) -> list[Backend]:
+    @property
+    def draft_name(self) -> str | None:
+        if self.options.draft == "self":
+            return "self"
+        return self.draft.name if self.draft else None
+
+    def build_backends(self) -> Backends:
         started = time.perf_counter()
         with ExitStack() as on_failure:
-            backends = []
-            for model in self.models:
-                backends.append(self.factory.build(model, self._report_on(model)))
-                on_failure.callback(backends[-1].close)
+            target = self.factory.build(self.models[0], _naming(self.models[0], self.report))
+            on_failure.callback(target.close)
             if self.adapters:
-                backends[0].adapt(self.adapters, self.report)
+                target.adapt(self.adapters, self.report)
+            draft = self.build_draft(self.report) if self.draft and not self.is_draft_deferred else None
             on_failure.pop_all()
-        log.info("Loaded %s (%s) in %.1f s", self.target.name, backends[0].description, time.perf_counter() - started)
-        return backends
+        log.info("Loaded %s (%s) in %.1f s", self.target.name, target.description, time.perf_counter() - started)
+        return target, draft
 
-    def draft_alone(self) -> ModelOptions:
-        """The options that load the draft as a model in its own right, for comparison."""
-        if not self.draft_name:
-            raise SpecguiError("No draft model is loaded. Choose one first.")
+    def fetch_draft(self, report: Report) -> None:
+        assert self.draft
+        self.draft = self._fetched(self.draft, report)
+        self._size(self.models[0].capacity.cache_tokens)
+        self.factory.check_weights(self.models[1])
+
+    def build_draft(self, report: Report) -> Backend | HeadBackend:
+        if isinstance(model := self.models[1], HeadModel):
+            return self.factory.build_head(model, _naming(model, report))
+        return self.factory.build(model, _naming(model, report))
+
+    def translator(self) -> Translator | None:
+        if not (self.draft_format and isinstance(self.draft, Files)):
+            return None
+        return Translator(self.target.vocabulary(self.chat_format), self.draft.vocabulary(self.draft_format))
+
+    def draft_alone(self) -> ModelOptions | None:
+        """The options that load the draft as a model in its own right, for comparison. A head is not one."""
+        if not isinstance(self.draft, Files):
+            return None
         options, draft = self.options, self.models[1]
         shared = options.model_dump(include={"device", "backend", "dtype", "threads", "kernels", "trust_export"})
         quantize = "auto" if draft.stored.format == "export" else self.factory.quantization(draft)
@@ -130,12 +140,60 @@ class Loader:
         stretch = {"rope_scale": options.draft_rope_scale, "rope_alpha": options.draft_rope_alpha}
         return ModelOptions.parse(shared | own | stretch | {"compile": options.compile})
 
-    def _find(self, name: str, tokenizer: Path | None) -> Files:
-        stored = hub.find_model(name, self.report)
+    def _read(self, name: str, stored: Stored, tokenizer: Path | None = None) -> Files:
         return Files.read(name, stored, self.factory.read_config(stored), tokenizer)
 
-    def _report_on(self, model: Model) -> Report:
-        return lambda activity, fraction: self.report(f"{activity}: {model.name}", fraction)
+    def _choose_draft(self, defers: bool) -> None:
+        """The best that can be had, or else none."""
+        target, fault, deadline = self.target, None, time.monotonic() + LOOKUP_SECONDS
+
+        def impatiently(activity: str, fraction: float | None) -> None:
+            self.report(activity, fraction)
+            if time.monotonic() > deadline:
+                raise SpecguiError("Hugging Face did not answer in time. Name a --draft to wait for it, or use none.")
+
+        for name in catalog.drafts_for(target.name, target.config, target.tokenizer.specials, self.factory.on_cpu):
+            try:
+                self._add_draft(name, impatiently, defers)
+                break
+            except CancelledError:
+                raise
+            except SpecguiError as error:
+                self.draft, self.draft_kind, self.draft_format, fault = None, "", None, fault or error
+                self._size(self.models[0].capacity.cache_tokens)
+        if fault:
+            outcome = f"Drafting with {self.draft.name}, the next best." if self.draft else NO_DRAFT
+            self.notices.append(f"{outcome} {fault}")
+
+    def _add_draft(self, name: str, looking: Report, defers: bool) -> None:
+        stored = self.target.stored if name == "self" else hub.find_model(name, looking)
+        if stored.is_head:
+            if self.target.stored.format == "export":
+                raise SpecguiError(
+                    f"{name} reads hidden states, which an exported model does not give. Name the original model."
+                )
+            head = read_head(stored.folder, self.target.config)
+            self.draft, self.draft_kind = HeadFiles(name, stored, head), f"{head.kind} head"
+        else:
+            self.draft = draft = self.target if name == "self" else self._read(name, stored)
+            self.draft_kind = SIBLING
+            if not is_same_vocabulary(self.target.tokenizer.pieces, draft.tokenizer.pieces):
+                self.draft_kind, self.draft_format = STRANGER, formats.load_format(draft.facts, draft.tokenizer)
+        self._size(self.models[0].capacity.cache_tokens)
+        self._require_room()
+        self.is_draft_deferred = defers and not stored.is_whole
+        if not self.is_draft_deferred:
+            self.fetch_draft(self.report)
+
+    def _size(self, cache_tokens: int) -> None:
+        self.models = [self._target_model(cache_tokens)]
+        if isinstance(draft := self.draft, HeadFiles):
+            # A head's last block may reach past the end of the context.
+            capacity = self.factory.capacity(self.context + draft.head.block_size, cache_tokens)
+            shape = draft.head.config, capacity, self.options.draft_quantize
+            self.models.append(HeadModel(draft.name, draft.stored, *shape, True, draft.head, self.models[0]))
+        elif draft:
+            self.models.append(self._draft_model(draft, self.models[0]))
 
     def _target_model(self, cache_tokens: int) -> Model:
         options, config = self.options, self.target.config
@@ -147,31 +205,13 @@ class Loader:
             if wanted > config.experts:
                 raise SpecguiError(f"The model has {config.experts or 'no'} experts. Change --experts-per-token.")
             config = config.with_mlps(lambda mlp: replace(mlp, experts_per_token=wanted))
+        if isinstance(self.draft, HeadFiles):
+            config = replace(config, kept_states=self.draft.head.taps)
         config = config.stretched(self.context, options.rope_scale, options.rope_alpha)
         return Model(self.target.name, self.target.stored, config, capacity, options.quantize, is_draft=False)
 
-    def _add_draft(self, reclaimable: int) -> None:
-        options, target = self.options, self.models[0]
-        name = options.draft
-        if name == "auto":
-            name = catalog.known_draft(self.target.config, self.target.tokenizer.specials) or "none"
-        if name == "none":
-            return
-        files = self.target if name == "self" else self._find(name, None)
-        if reason := mismatch(self.target.tokenizer.pieces, files.tokenizer.pieces):
-            raise SpecguiError(
-                f"{name} cannot draft for {target.name}, because it has another tokenizer: {reason}. "
-                "Choose a draft from the same family, or none."
-            )
-        self._draft_files = files
-        self.models.append(self._draft_model(target))
-        self._draft_files = self._download(files, reclaimable)
-        self.models[1] = self._draft_model(target)
-        self.factory.check_weights(self.models[1])
-        self.draft_name = name
-
-    def _draft_model(self, target: Model) -> Model:
-        options, files = self.options, self._draft_files
+    def _draft_model(self, files: Files, target: Model) -> Model:
+        options = self.options
         stretch = options.draft_rope_scale * (options.draft_rope_alpha or 1)
         context = max(16, min(self.context, DRAFT_CONTEXT, int(files.config.trained_context * stretch)))
         config = files.config.stretched(context, options.draft_rope_scale, options.draft_rope_alpha)
@@ -181,30 +221,35 @@ class Loader:
         capacity = self.factory.capacity(context, slots)
         return Model(files.name, files.stored, config, capacity, quantize, is_draft=True)
 
-    def _with_cache(self, cache_tokens: int) -> list[Model]:
-        target = self._target_model(cache_tokens)
-        return [target, self._draft_model(target)] if self.draft_name else [target]
-
-    def _grow(self, reclaimable: int, chats: int) -> None:
+    def _grow(self, chats: int) -> None:
         """The models fit at the least context. Give them what more the memory allows."""
         held, more = self.models[0].capacity.cache_tokens, sizing.LONGEST_CONTEXT
-        needed = sum(map(self.factory.memory_needed, self.models))
-        with_more = sum(map(self.factory.memory_needed, self._with_cache(held + more)))
-        spare_tokens = held + more * self.factory.spare_memory(self.models, reclaimable) / (with_more - needed)
+        needed, spare = (
+            sum(map(self.factory.memory_needed, self.models)),
+            self.factory.spare_memory(self.models, self._reclaimable),
+        )
+        self._size(held + more)
+        spare_tokens = held + more * spare / (sum(map(self.factory.memory_needed, self.models)) - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)
-        self.models = self._with_cache(cache_tokens)
+        self._size(cache_tokens)
         if self.context < (wanted := sizing.wanted_context(self.options, self.target.config)):
             self.notices.append(
                 f"Free memory allows a context of {self.context:,} tokens, of the model's {wanted:,}. "
                 "--cache-dtype 8bit would make room for more."
             )
 
-    def _download(self, files: Files, reclaimable: int) -> Files:
-        """Get the latest model's weights, if there is room for all so far."""
-        self.factory.require_memory(self.models, reclaimable)
+    def _require_room(self) -> None:
+        """For all the models so far, before the latest one's weights are fetched."""
+        self.factory.require_memory(self.models, self._reclaimable)
         self.factory.check_options(self.models[-1])
+
+    def _fetched(self, files: Found, report: Report) -> Found:
         if files.stored.is_whole:
             return files
-        hub.fetch_weights(files.name, files.stored, self.report)
-        # Only the weights show whether a head that is said to be tied is one of its own.
-        return replace(files, config=self.factory.read_config(files.stored))
+        hub.fetch_weights(files.name, files.stored, report)
+        # Only the weights show whether an output head that is said to be tied is one of its own.
+        return replace(files, config=self.factory.read_config(files.stored)) if isinstance(files, Files) else files
+
+
+def _naming(model: Model, report: Report) -> Report:
+    return lambda activity, fraction: report(f"{activity}: {model.name}", fraction)

@@ -5,17 +5,18 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Sequence, Sized
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from threading import Event
+from threading import Event, Thread
 from typing import Any
 
 from specgui.engine.reply import Tenant
-from specgui.errors import InputError
+from specgui.errors import CancelledError, InputError, SpecguiError
 from specgui.runtime.executor import Executor
 from specgui.runtime.generator import Generator
-from specgui.runtime.loading import Loader, open_adapters
+from specgui.runtime.loading import NO_DRAFT, Loader, open_adapters
 from specgui.runtime.output import Job
 from specgui.runtime.pacing import Events
 from specgui.sampling.sampler import TokenSets
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 NO_FORMAT = (
     "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
 )
-NO_DRAFT = "No draft model is loaded, so nothing was guessed. Choose one, or set speculation to auto."
+NOT_GUESSED = "No draft model is loaded, so nothing was guessed. Choose one, or set speculation to auto."
 
 
 def load(model: str | Path | None = None, *, on_progress: Report = report_nothing, **options: Any) -> Generator:
@@ -50,6 +51,10 @@ class LocalGenerator(Generator):
         self.context, self.vocabulary, self.defaults = loader.context, loader.target.config.vocabulary, loader.defaults
         self.device, self.description = self._executor.target.device_type, self._executor.target.description
         self._use_format(loader.chat_format)
+        self._draft_format, self._closed = loader.draft_format, Event()
+        if loader.is_draft_deferred:
+            self.draft, self.awaited_draft = None, loader.draft_name
+            Thread(target=self._await_draft, args=(loader,), name="specgui-draft", daemon=True).start()
 
     def encode(
         self,
@@ -96,7 +101,32 @@ class LocalGenerator(Generator):
         return self._executor.occupancy()
 
     def close(self) -> None:
+        self._closed.set()
         self._executor.close()
+
+    def _await_draft(self, loader: Loader) -> None:
+        def stop_if_closed(activity: str, fraction: float | None) -> None:
+            if self._closed.is_set():
+                raise CancelledError("Cancelled.")
+
+        try:
+            log.info("Downloading the draft %s. The model answers meanwhile.", self.awaited_draft)
+            loader.fetch_draft(stop_if_closed)
+            self._executor.add_draft(loader.build_draft)
+            self.draft = self.awaited_draft
+        except SpecguiError as error:
+            if not self._closed.is_set():
+                loader.notices.append(f"{NO_DRAFT} {error}")
+                log.warning("%s", loader.notices[-1])
+        finally:
+            self._load_notices = tuple(loader.notices)
+            self.notices, self.awaited_draft = self._load_notices + self._format_notices, None
+
+    def _draft_prompt(self, prompt: Prompt, settings: Settings) -> list[int] | None:
+        if self._draft_format and prompt.messages and settings.speculation in ("auto", "draft"):
+            with suppress(InputError):  # if its template refuses the chat, it reads the model's prompt as text
+                return self._draft_format.encode(prompt.messages)
+        return None
 
     def _use_format(self, chat_format: formats.ChatFormat) -> None:
         self._format, self._ends = chat_format, self._in_vocabulary(formats.end_tokens(self._target.facts, chat_format))
@@ -138,7 +168,7 @@ class LocalGenerator(Generator):
         if not prompt.ids:
             raise InputError("The prompt is empty. Type something to continue.")
         if settings.speculation == "draft" and not self.draft:
-            prompt = replace(prompt, notices=(*prompt.notices, NO_DRAFT))
+            prompt = replace(prompt, notices=(*prompt.notices, NOT_GUESSED))
         prompt, known, openers = self._heal(prompt, settings)
         sets = TokenSets(
             self._ends,
@@ -147,7 +177,8 @@ class LocalGenerator(Generator):
             openers,
         )
         ends, negative = self._ends | frozenset(settings.stop_token_ids), self._negative_prompt(prompt, settings)
-        return self._executor.run(Job(prompt, settings, known, sets, ends, negative, tenant, started), cancel)
+        job = Job(prompt, settings, known, sets, ends, negative, tenant, started, self._draft_prompt(prompt, settings))
+        return self._executor.run(job, cancel)
 
     def _heal(self, prompt: Prompt, settings: Settings) -> tuple[Prompt, bytes, frozenset[int] | None]:
         """The prompt to compute, text that the reply will repeat, and the tokens that it may start with."""

@@ -37,6 +37,7 @@ class Job:
     negative: list[int] | None
     tenant: Tenant
     started: float
+    draft_prompt: list[int] | None = None
 
 
 class OutputProcessor:

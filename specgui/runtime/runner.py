@@ -8,12 +8,14 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from specgui.backends.base import Backend
+from specgui.backends.base import Backend, HeadBackend
 from specgui.engine.engine import Engine
 from specgui.engine.reply import Reply
-from specgui.errors import BusyError, NotReadyError, SpecguiError
+from specgui.errors import BusyError, CancelledError, NotReadyError, SpecguiError
+from specgui.runtime.loading import Backends
 from specgui.runtime.tracing import chrome_trace
-from specgui.speculation.choice import speculator_for
+from specgui.speculation.choice import drafter_for, speculator_for
+from specgui.speculation.translation import Translator
 from specgui.system.memory import OUT_OF_MEMORY, is_out_of_memory, return_memory
 from specgui.system.progress import Report
 
@@ -27,13 +29,15 @@ class Runner:
 
     engine: Engine
 
-    def __init__(self, build: Callable[[], Sequence[Backend]], report: Report, trace: Path | None = None) -> None:
+    def __init__(
+        self, build: Callable[[], Backends], translator: Translator | None, report: Report, trace: Path | None = None
+    ) -> None:
         """Returns once `build` has made the target and any draft on the new thread, or raises what it raised."""
         self._inbox: queue.SimpleQueue[Sequence[Reply] | Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._closed = False
         self._unadmitted = 0
-        self._trace = trace
+        self._trace, self._translator, self._loaded = trace, translator, ExitStack()
         built: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(build, report, built), name="specgui-engine", daemon=True
@@ -55,12 +59,36 @@ class Runner:
 
     def change(self, action: Callable[[Engine], None]) -> None:
         """End the replies in progress, forget the cache, and run `action` on the engine's thread."""
-        done: Future[None] = Future()
 
         def run() -> None:
             self.engine.abort("cancelled")
+            action(self.engine)
+
+        self._call(run)
+
+    def add_draft(self, build: Callable[[Report], Backend | HeadBackend]) -> None:
+        """Returns when it is in use. Replies come first: it is built only while there are none."""
+
+        def give_way(activity: str, fraction: float | None) -> None:
+            while self.engine.replies or not self._inbox.empty():
+                if not self._admit(waits=False):
+                    self._inbox.put(None)
+                    raise CancelledError("Cancelled.")
+                self._step()
+
+        def run() -> None:
+            give_way("", None)
+            draft = self._loaded.enter_context(closing(build(give_way)))
+            self.engine.speculator.add(drafter_for(self.engine.target, draft, self._translator, give_way))
+
+        self._call(run)
+
+    def _call(self, action: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+
+        def run() -> None:
             try:
-                action(self.engine)
+                action()
                 done.set_result(None)
             except Exception as error:
                 done.set_exception(SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error)
@@ -78,12 +106,14 @@ class Runner:
         if threading.current_thread() is not self._thread:  # the garbage collector can call from any
             self._thread.join()
 
-    def _run(self, build: Callable[[], Sequence[Backend]], report: Report, built: "Future[None]") -> None:
+    def _run(self, build: Callable[[], Backends], report: Report, built: "Future[None]") -> None:
         failure = None
-        with ExitStack() as loaded:
+        with self._loaded as loaded:
             try:
-                backends = [loaded.enter_context(closing(backend)) for backend in build()]
-                self.engine = Engine(backends[0], speculator_for(*backends, report=report))
+                target, draft = build()
+                for backend in filter(None, (target, draft)):
+                    loaded.callback(backend.close)
+                self.engine = Engine(target, speculator_for(target, draft, self._translator, report))
             except Exception as error:
                 failure = SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error
             else:
@@ -104,9 +134,9 @@ class Runner:
                 if not self.engine.replies:
                     tracing.close()
 
-    def _admit(self) -> bool:
-        """Take in new replies, waiting if there is nothing to do. False means that it is time to stop."""
-        while not (self.engine.replies and self._inbox.empty()):
+    def _admit(self, waits: bool = True) -> bool:
+        """Take in new replies, and wait if there is nothing to do. False means that it is time to stop."""
+        while not self._inbox.empty() or (waits and not self.engine.replies):
             if (replies := self._inbox.get()) is None:
                 return False
             if callable(replies):

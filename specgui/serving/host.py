@@ -158,7 +158,7 @@ class ModelHost:
             self.current = opened
         elif not (self.current and self.current.reconfigure(options, self._progress)):
             # The old model serves on while the new one is checked and downloaded.
-            loader = Loader(options, self._progress, self.reclaimable)
+            loader = Loader(options, self._progress, self.reclaimable, defers_draft=True)
             self._stop_if_cancelled()  # the last moment at which that costs nothing
             self.close()
             self.current, self.loader = LocalGenerator(loader), loader

@@ -15,10 +15,12 @@ from specgui.model.config import ModelConfig
 from specgui.model.config_values import NotBuiltInError
 from specgui.model.formats import stored
 from specgui.model.formats.stored import Stored
+from specgui.model.heads.base import OtherTargetError
+from specgui.model.heads.registry import read_head
 from specgui.runtime import sizing
-from specgui.runtime.loading import Files
+from specgui.runtime.files import SIBLING, STRANGER, Files
 from specgui.serving.host import ModelHost
-from specgui.text.tokenizer import mismatch
+from specgui.text.tokenizer import is_same_vocabulary
 
 DEPTH = 3  # of folders under --models-dir: publisher, model, variant
 STRIDE = 61  # a sample of each vocabulary is enough to list drafts by; loading compares all of it
@@ -34,6 +36,7 @@ class Entry:
     pieces: tuple[bytes, ...] = ()
     fault: str | None = None
     needs_transformers: bool = False
+    head_folder: Path | None = None  # if it is a draft head
 
 
 class Library:
@@ -42,31 +45,37 @@ class Library:
         self._described = lru_cache(256)(self._describe)
 
     def entries(self) -> list[Entry]:
-        found = [*self._in_folder(self.folder, DEPTH), *self._in_hub_cache()] if self.folder else self._in_hub_cache()
-        return [entry for entry in map(self._entry, found) if entry]
+        return [entry for entry in self._models_and_heads() if not entry.head_folder]
 
     def fits(self, entry: Entry) -> bool:
         """In place of the model that is loaded."""
         return entry.needed + WORKING_MEMORY <= self._factory.available_memory() + self._host.reclaimable
 
-    def drafts(self) -> list[tuple[str, str | None]]:
-        """Each model with the reason against it as the loaded one's draft. Those with none come first."""
+    def drafts(self) -> list[tuple[str, str]]:
+        """Each with its kind, as a draft for the loaded model; and then the others, with the reason against them."""
         loader = self._host.loader
         if not loader:
             return []
         target, pieces = loader.target, loader.target.tokenizer.pieces[::STRIDE]
 
-        def objection(entry: Entry) -> str | None:
+        def judged(entry: Entry) -> tuple[bool, str]:
+            if entry.head_folder:
+                return _judged_head(entry.head_folder, target.config)
             if entry.needs_transformers:
-                return None if loader.options.backend == "transformers" else "needs the transformers back end"
+                is_loadable = loader.options.backend == "transformers"
+                return is_loadable, "through transformers" if is_loadable else "needs the transformers back end"
             if entry.fault:
-                return "cannot be read"
-            if mismatch(pieces, entry.pieces, STRIDE):
-                return "another tokenizer"
-            return "no smaller than the model" if entry.weights >= _rough_size(target.config) else None
+                return False, "cannot be read"
+            if entry.weights >= _rough_size(target.config):
+                return False, "no smaller than the model"
+            return True, SIBLING if is_same_vocabulary(pieces, entry.pieces) else STRANGER
 
-        others = sorted((entry for entry in self.entries() if entry.name != target.name), key=lambda e: e.size)
-        return sorted(((entry.name, objection(entry)) for entry in others), key=lambda pair: pair[1] is not None)
+        others = {entry: judged(entry) for entry in self._models_and_heads() if entry.name != target.name}
+        return [(entry.name, others[entry][1]) for entry in sorted(others, key=lambda e: (not others[e][0], e.size))]
+
+    def _models_and_heads(self) -> list[Entry]:
+        found = [*self._in_folder(self.folder, DEPTH), *self._in_hub_cache()] if self.folder else self._in_hub_cache()
+        return [entry for entry in map(self._entry, found) if entry]
 
     @cached_property
     def _factory(self) -> BackendFactory:
@@ -88,6 +97,8 @@ class Library:
         found, size = Stored(folder, kind, names), sum(size for size, _ in stamps)
         label = f"GGUF {quant}" if kind == "GGUF" and (quant := stored.quant_of(names[0])) != names[0] else kind
         try:
+            if found.is_head:
+                return Entry(name, label, size, head_folder=folder)
             files = Files.read(name, found, found.read_config())
             if kind != "export":
                 found.open(files.config)
@@ -121,6 +132,13 @@ class Library:
             yield from (f"{repo}:{q if quants.count(q) == 1 else file}" for q, file in zip(quants, files, strict=True))
             if not files and ("config.json" in names or "params.json" in names):
                 yield repo
+
+
+def _judged_head(folder: Path, target: ModelConfig) -> tuple[bool, str]:
+    try:
+        return True, f"{read_head(folder, target).kind} head"
+    except SpecguiError as error:
+        return False, "a head for another model" if isinstance(error, OtherTargetError) else "cannot be read"
 
 
 def _rough_size(config: ModelConfig) -> int:

@@ -1,8 +1,9 @@
 """The price of a tree. Everything is counted in tokens: a guess is worth its chance of being accepted, and time
 costs the tokens that it would otherwise have given."""
 
+import math
 from bisect import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 LEAST_VALUE = 0.005  # a row is never quite free
@@ -16,6 +17,15 @@ class Budget:
     hurdles: Sequence[float]  # what the best guess must be worth to get a row, then the second best, and so on
     tokens_per_second: float  # the price of the drafter's own time
     chance_of: Callable[[float], float] = float  # how often a guess with this confidence has been right lately
+
+    def entry_value(self, values: Iterable[float]) -> float:
+        """What one more guess must be worth to get a row, by ousting one of these or by paying for its own."""
+        best = math.inf
+        for value, hurdle in zip([*sorted(values, reverse=True), 0], self.hurdles, strict=False):
+            if value <= hurdle:
+                return min(best, hurdle)
+            best = value
+        return best
 
 
 class Prices:

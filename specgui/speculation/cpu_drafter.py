@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from specgui.backends.base import Backend
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.backend import CpuBackend, FlatBatch
 from specgui.backends.cpu.native import allocate
@@ -15,8 +16,10 @@ from specgui.backends.cpu.tuning import SMALL_TREE
 from specgui.sampling.filters import Floats
 from specgui.speculation.budget import Budget
 from specgui.speculation.costs import PassCosts
-from specgui.speculation.draft_model import Draft, DraftLane, DraftModel
+from specgui.speculation.draft_lane import Draft, DraftLane
+from specgui.speculation.draft_model import DraftModel
 from specgui.speculation.drafter import Guess, Outcome, Path, Request
+from specgui.speculation.translation import Translator
 
 # Tokenizers number their tokens roughly by frequency, so a draft's head can stop here, and add
 # whatever else the conversation has used.
@@ -43,8 +46,10 @@ class Precedents:
 class CpuDrafter(DraftModel):
     backend: CpuBackend
 
-    def __init__(self, backend: CpuBackend, costs: PassCosts, target_vocabulary: int) -> None:
-        super().__init__(backend, costs, target_vocabulary)
+    def __init__(
+        self, backend: CpuBackend, costs: PassCosts, target: Backend, translator: Translator | None = None
+    ) -> None:
+        super().__init__(backend, costs, target, translator)
         self.row_share = (costs.seconds(8, 0) / costs.seconds(2, 0) - 1) / 6  # of a step, for one more row
         self.precedents: WeakKeyDictionary[DraftLane, Precedents] = WeakKeyDictionary()
         self._nodes = np.zeros(structs.MAX_NODES, structs.Node)
@@ -54,7 +59,7 @@ class CpuDrafter(DraftModel):
         kernels, most_leaves = self.backend.kernels, min(len(self.spare_slots), LEAVES_PER_STEP + len(drafts) - 1)
         pasts = [self._precedents_of(draft) for draft in drafts]
         opening = FlatBatch([draft.opening for draft in drafts], self._head_panels(drafts))
-        biases = [None if draft.bias is None else self._padded(draft.bias) for draft in drafts]
+        biases = [(self._padded(draft.bias), self._padded(draft.opening_bias)) for draft in drafts]
         roots = (structs.Root * len(drafts))(*map(_root, drafts, opening.table_starts, biases, pasts))
         spare, hurdles = np.array(self.spare_slots, np.int32), np.array(budget.hurdles, np.float32)
         growth = structs.Growth(
@@ -73,6 +78,8 @@ class CpuDrafter(DraftModel):
                 raise ValueError("the draft names a token, slot or position out of range")
             self._read_new_nodes(drafts, paths, growth.node_count)
             leaves, steps = growth.leaves[: growth.leaf_count], steps + 1
+            for leaf in leaves if self.translator else ():
+                self._nodes["advance"][leaf] = drafts[self._nodes["root"][leaf]].advance(paths[leaf])
         for path, (root, slot) in zip(paths, self._nodes[["root", "slot"]][: len(paths)].tolist(), strict=True):
             if (past := pasts[root]) and not path:  # roots come first
                 past.slots = {path: slot}
@@ -81,10 +88,10 @@ class CpuDrafter(DraftModel):
         return steps, None
 
     def observe(self, request: Request, outcome: Outcome) -> None:
-        past = self.precedents.get(self._lanes[request])
-        for row, path in enumerate(outcome.checked):
-            if past and path in past.slots:
-                past.note(path, outcome.logits(row))
+        lane = self._lanes[request]
+        if past := self.precedents.get(lane):
+            for path, logits in lane.verdicts(outcome, past.slots):
+                past.note(path, logits)
 
     def _precedents_of(self, draft: Draft) -> Precedents | None:
         # A chain gets none: they bear traces of the noise that drew rejected guesses, which is used again.
@@ -103,7 +110,7 @@ class CpuDrafter(DraftModel):
                 yield place, path[-1]
 
     def _read_new_nodes(self, drafts: Sequence[Draft], paths: list[Path], node_count: int) -> None:
-        for root, parent, token, _, _, confidence, _ in self._nodes[len(paths) : node_count].tolist():
+        for root, parent, token, *_, confidence, _ in self._nodes[len(paths) : node_count].tolist():
             drawn_with = None
             if drafts[root].is_chain:
                 tokens, probabilities = self._shortlists[len(paths)].tolist()
@@ -118,17 +125,19 @@ class CpuDrafter(DraftModel):
             wanted[np.array(draft.lane.tokens) // PANEL] = True
         return np.flatnonzero(wanted).astype(np.int32)
 
-    def _padded(self, bias: Floats) -> NDArray[np.float32]:
+    def _padded(self, bias: Floats | None) -> Floats | None:
+        if bias is None:
+            return None
         padded = np.zeros(round_up(self.backend.config.vocabulary, PANEL), np.float32)
         padded[: len(bias)] = bias[: len(padded)]
         return padded
 
 
-def _root(draft: Draft, table_start: int, bias: Floats | None, past: Precedents | None) -> Structure:
+def _root(draft: Draft, table_start: int, biases: Sequence[Floats | None], past: Precedents | None) -> Structure:
     params, length = draft.params, len(draft.opening.context) + len(draft.opening.slots)
     return structs.Root(
         *(params.stream, params.position, draft.depth, params.top_k, draft.is_chain),
         *(params.temperature, params.top_p, params.min_p, table_start, length),
-        None if bias is None else bias.ctypes.data,
+        *(None if array is None else array.ctypes.data for array in (*biases, draft.noise_ids)),
         addressof(past.struct) if past else None,
     )

@@ -1,69 +1,42 @@
-"""A small model as a drafter: its view of each reply, and its own cache. Each kind of back end grows its own trees."""
+"""A small model as a drafter: its lanes, and its own cache. Each kind of back end grows its own trees."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from specgui.backends.base import Backend, Segment
 from specgui.cache.slots import Lane, SlotPool
 from specgui.events import Origin
-from specgui.sampling.filters import Floats
 from specgui.sampling.noise import Purpose
-from specgui.sampling.sampler import SamplingParams
 from specgui.speculation.budget import Budget
 from specgui.speculation.costs import PassCosts
-from specgui.speculation.drafter import Guess, Guesses, Outcome, Path, Proposal, Request, is_optional
+from specgui.speculation.draft_lane import Draft, DraftLane, SiblingLane
+from specgui.speculation.drafter import Guesses, Outcome, Proposal, Request, is_optional
+from specgui.speculation.translation import TranslatedLane, Translator
 
 # Of a long prompt the draft reads this many tokens at each end: the opening says what is asked. More would help it a
-# little, but the reply stands still meanwhile.
-VIEW = 128
+# little, but the reply stands still meanwhile. So it reads twice as many only if it is much smaller than its target.
+VIEW, MUCH_SMALLER = 128, 24
 FIRST_CHOICE = 0.7  # about how often a fair draft's best guess is right
 LIKELY_REPLY = 200  # tokens over which the reading of a prompt has to pay off
 OPENING_ROWS = 16  # a longer backlog is read in passes of its own
 
 
-class DraftLane(Lane):
-    """The draft's view of one reply."""
-
-    def __init__(self, pool: SlotPool, request: Request, vocabulary: int, view: int) -> None:
-        self._history, self._seen, self._vocabulary = request.sampler.history, len(request.sampler.history), vocabulary
-        tokens = request.lanes[0].tokens
-        super().__init__(pool, map(self._known, tokens[:view] + tokens[view:][-view:]), request.namespace)
-
-    def _known(self, token: int) -> int:
-        """Models may pad one vocabulary to different sizes."""
-        return token if token < self._vocabulary else 0
-
-    def follow(self) -> None:
-        self.tokens.extend(map(self._known, self._history[self._seen :]))
-        self._seen = len(self._history)
-
-
-@dataclass
-class Draft:
-    """One request's part in a proposal. `grow` fills in its guesses."""
-
-    lane: DraftLane
-    opening: Segment  # brings the lane up to date; it has one output
-    params: SamplingParams
-    depth: int
-    is_chain: bool = False  # draw exactly `depth` tokens in a line, and say from what
-    bias: Floats | None = None
-    hints: Guesses | None = None
-    guesses: dict[Path, list[Guess]] = field(default_factory=dict)
-
-    def after(self, path: Path) -> Sequence[Guess]:
-        return self.guesses.get(path, ())
-
-
 class DraftModel(ABC):
     origin: Origin = "draft"
 
-    def __init__(self, backend: Backend, costs: PassCosts, target_vocabulary: int) -> None:
+    def __init__(
+        self, backend: Backend, costs: PassCosts, target: Backend, translator: Translator | None = None
+    ) -> None:
+        """With no `translator`, the two models share a vocabulary."""
         self.backend, self.costs, self.pool = backend, costs, SlotPool(backend.capacity.cache_tokens)
         self.spare_slots = range(self.pool.size, backend.capacity.slots)  # in which guesses are read
-        self.vocabulary = min(target_vocabulary, backend.config.vocabulary)
+        self.translator, own = translator, backend.config.vocabulary
+        self.vocabulary = own if translator else min(own, target.config.vocabulary)
+        self.view = min(
+            VIEW * (2 if target.weight_bytes > MUCH_SMALLER * backend.weight_bytes else 1),
+            backend.capacity.context // 4,
+        )
         self._lanes: dict[Request, DraftLane] = {}
 
     @abstractmethod
@@ -114,11 +87,20 @@ class DraftModel(ABC):
         context = self.backend.capacity.context
         if lane := self._lanes.get(request):
             lane.follow()
-        if not lane or len(lane.tokens) >= context or lane.pending > 2 * VIEW:
-            self.release(request)
-            lane = self._lanes[request] = DraftLane(self.pool, request, self.vocabulary, min(VIEW, context // 4))
-        lane.take_up_cached()
+            lane.take_up_cached()
+        # A chat's earlier turns are often in the cache, and then it costs nothing to see more of it.
+        for view in (context * 3 // 8, self.view):
+            if not lane or len(lane.tokens) >= context or lane.pending > 2 * max(VIEW, self.view):
+                self.release(request)
+                lane = self._lanes[request] = self._new_lane(request, view)
+                lane.take_up_cached()
+        assert lane
         return lane
+
+    def _new_lane(self, request: Request, view: int) -> DraftLane:
+        if self.translator:
+            return TranslatedLane(self.pool, request, self.translator, view)
+        return SiblingLane(self.pool, request, self.vocabulary, view)
 
     def _is_worth_reading(self, request: Request, lane: Lane, budget: Budget) -> bool:
         reading = self.costs.seconds(lane.pending, len(lane.tokens) / 2) - self.costs.seconds(1, 0)
@@ -140,7 +122,9 @@ class DraftModel(ABC):
         for lane in lanes.values():
             self._catch_up(lane, max(1, min(capacity.chunk, OPENING_ROWS) // len(lanes)))
         for request, lane in lanes.items():
-            sampler, is_chain = request.sampler, request.sampler.settings.acceptance == "rejection"
+            sampler = request.sampler
+            # The chance of a translated guess is not known exactly, so it is checked as lookup's are.
+            is_chain = sampler.settings.acceptance == "rejection" and not self.translator
             planned = self.chain_depth(list(lanes.values()), budget) if is_chain else len(budget.hurdles)
             room = min(request.guess_depth, capacity.context - len(lane.tokens))
             depth = min(room, sampler.settings.draft_tokens or planned)
@@ -148,6 +132,7 @@ class DraftModel(ABC):
             # Rejection sampling needs the draft's draw to be independent of the target's.
             params = sampler.params(Purpose.PROPOSE if is_chain else Purpose.DRAW)
             drafts[request] = Draft(lane, opening, params, depth, is_chain, sampler.adjustment, hints.get(request))
+            lane.prepare(drafts[request])
         started = time.perf_counter()
         steps, held = self.grow(list(drafts.values()), budget)
         elapsed, is_done = time.perf_counter() - started, self.backend.device_type == "cpu"
@@ -155,7 +140,8 @@ class DraftModel(ABC):
             self.costs.observe(*shape, elapsed / steps)
         for draft in drafts.values():
             draft.lane.commit(draft.opening.slots)
-        usual, guesses = steps * self.costs.seconds(*shape), {request: draft.after for request, draft in drafts.items()}
+        guesses = {request: draft.lane.guesses_for_target(draft) for request, draft in drafts.items()}
+        usual = steps * self.costs.seconds(*shape)
         return Proposal(guesses, usual, 0 if is_done else max(0, usual - elapsed), held)
 
 

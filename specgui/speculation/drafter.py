@@ -21,6 +21,7 @@ class Request(Protocol):
     namespace: Hashable  # whatever a drafter caches may be reused only under the same one
     tenant: str
     max_tokens: int
+    draft_prompt: Sequence[int] | None  # the chat in the format and tokens of a draft with another vocabulary
 
     @property
     def guess_depth(self) -> int: ...
@@ -59,7 +60,7 @@ class Outcome:
 
 
 class Drafter(Protocol):
-    """All calls come from the engine's thread, and every token in them is one of the target's.
+    """All calls come from the engine's thread, and every guess and outcome is in the target's tokens.
 
     So a drafter with another vocabulary translates on its own side. One that reads the target's hidden states finds
     them by the slots in a request's lane, as attention finds keys.

@@ -44,9 +44,12 @@ class Speculator:
         """`drafters` go from the cheapest and weakest to the strongest."""
         self.drafters = {drafter.origin: drafter for drafter in drafters}
         self._target, self._costs, self._odds = target, costs, Odds()
-        self._accounts = {origin: Account() for origin in self.drafters}
+        self._accounts = defaultdict[Origin, Account](Account)
         self._gain = 1.5  # lately: tokens a second, as a multiple of plain decoding's
         self._steps = 0
+
+    def add(self, strongest: Drafter) -> None:
+        self.drafters[strongest.origin] = strongest
 
     def guess(self, requests: Sequence[Request], free_slots: int) -> Round:
         """`requests` are all that are in the next pass, each with one row for each of its lanes."""

@@ -20,19 +20,21 @@ class Prompt:
     opens_turn: bool = False  # whether the reply starts a message, rather than going on with one
     notices: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()
+    messages: Sequence[Message] = ()  # those that it was made of
 
 
 def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: int, reserve: int | None) -> Prompt:
     """A chat that fits is never cut. One that does not is refused, unless there is a `reserve`: then the system
     prompt stays, and the oldest whole turns go until that many tokens are free."""
     tokenizer, (system, turns), dropped = chat_format.tokenizer, split_turns(messages), 0
-    fewest = _fewest_tokens((message.text for message in messages), tokenizer)
+    kept, fewest = messages, _fewest_tokens((message.text for message in messages), tokenizer)
     ids = chat_format.encode(messages) if fewest < context else None
     if reserve is not None and len(turns) > 1 and (ids is None or len(ids) >= context):
         ids, fewest = None, _fewest_tokens((message.text for message in system + turns[-1]), tokenizer)
         if fewest < context:
             for dropped in _cuts(turns, tokenizer, context - reserve):
-                ids = chat_format.encode(system + [message for turn in turns[dropped:] for message in turn])
+                kept = system + [message for turn in turns[dropped:] for message in turn]
+                ids = chat_format.encode(kept)
                 if len(ids) <= context - reserve:
                     break
     if ids is None or len(ids) >= context:
@@ -41,7 +43,7 @@ def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: i
     probes = (chat_format.encode([*system, Message.of("user", text)]) for text in "ab")
     pinned = len(os.path.commonprefix([ids, *probes]))
     opens_turn = messages[-1].role != "assistant" or not messages[-1].text
-    return Prompt(ids, pinned, dropped, opens_turn, stops=chat_format.stops)
+    return Prompt(ids, pinned, dropped, opens_turn, stops=chat_format.stops, messages=kept)
 
 
 def refuse_flood(messages: int, context: int) -> None:

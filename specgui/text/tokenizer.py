@@ -20,6 +20,7 @@ from specgui.text.added_tokens import MARKER, Added, Additions, read_additions
 
 # The library takes hundreds of bytes for each token, so texts of more characters than this take turns.
 LONG_TEXT = 100_000
+BROKEN_CHARACTERS = re.compile("([\udc80-\udcff]+)")  # as the surrogateescape handler shows them
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -52,6 +53,41 @@ class Tokenizer(ABC):
         """Here, and only here, a special token's spelling stands for the token."""
         parts = enumerate(self.special_pattern.split(text))
         return self.encode_parts(self.specials[part] if index % 2 else part for index, part in parts)
+
+    def encode_bytes(self, text: bytes) -> list[int]:
+        """Tokens whose pieces make just this text, in the middle of a longer one. It may have parts of characters."""
+        ids: list[int] = []
+        for index, run in enumerate(BROKEN_CHARACTERS.split(text.decode(errors="surrogateescape"))):
+            wanted = run.encode(errors="surrogateescape")
+            usual = self.encode(self._lead + run)[self._lead_size :] if run and not index % 2 else []
+            # A tokenizer may normalize the text, or strip it.
+            ids += usual if b"".join(map(self.piece, usual)) == wanted else self._longest_pieces(wanted)
+        return ids
+
+    @cached_property
+    def _lead(self) -> str:
+        """Takes the space that would be put before the text."""
+        return "\n" if self.adds_space else ""
+
+    @cached_property
+    def _lead_size(self) -> int:
+        return len(self.encode(self._lead))
+
+    def _longest_pieces(self, text: bytes) -> list[int]:
+        """A byte that no token has is left out."""
+        ids, start = [], 0
+        while start < len(text):
+            ends = range(min(len(text), start + self.longest_piece), start, -1)
+            end = next((end for end in ends if text[start:end] in self.ids), start + 1)
+            if text[start:end] in self.ids:
+                ids.append(self.ids[text[start:end]])
+            start = end
+        return ids
+
+    @cached_property
+    def ids(self) -> dict[bytes, int]:
+        """By piece. SentencePiece has a byte token for each letter too, and lists those first."""
+        return {piece: token for token, piece in enumerate(self.pieces) if piece}
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
@@ -298,14 +334,8 @@ def _read_json(path: Path, additions: Additions) -> Any:
     return model
 
 
-def mismatch(target: Sequence[bytes], draft: Sequence[bytes], stride: int = 1) -> str | None:
-    """Why a draft with these pieces cannot guess for the target, or None if it can. Special tokens may differ.
-
-    With a `stride`, the pieces are samples at that interval.
-    """
-    for index, (ours, theirs) in enumerate(zip(target, draft, strict=False)):
-        if ours != theirs and ours and theirs:
-            there, here = theirs.decode(errors="replace"), ours.decode(errors="replace")
-            return f"token {index * stride} is {there!r} there, and {here!r} in the model"
-    sizes = len(target) * stride, len(draft) * stride
-    return f"it has {sizes[1]:,} tokens, and the model has {sizes[0]:,}" if min(sizes) < 0.95 * max(sizes) else None
+def is_same_vocabulary(ours: Sequence[bytes], theirs: Sequence[bytes]) -> bool:
+    """Whether an id means the same to both. Special tokens may differ."""
+    if min(len(ours), len(theirs)) < 0.95 * max(len(ours), len(theirs)):
+        return False
+    return all(one == other or not (one and other) for one, other in zip(ours, theirs, strict=False))

@@ -40,7 +40,7 @@ class ModelPanel:
         is_local_owner, can_change = caller.is_owner and not host.remote, not (loading or host.fixed)
         yield self._update_dependents(caller) | {
             self._status: self._describe(caller),
-            self._timer: gr.Timer(active=loading),
+            self._timer: gr.Timer(active=self._is_changing()),
             self._model: gr.update(
                 value=model or None,
                 interactive=can_change and (caller.is_owner or bool(self._service.options.visitor_models)),
@@ -49,7 +49,7 @@ class ModelPanel:
             self._draft: gr.update(
                 value=draft,
                 interactive=can_change and is_local_owner,
-                info="The remote server chooses its draft." if host.remote else None,
+                info=self._about_draft(),
             ),
         }
         if loading:  # reading every tokenizer on the disk would slow the load, and spoil its timings
@@ -57,7 +57,7 @@ class ModelPanel:
         suggested = catalog.SUGGESTED if is_local_owner else ()
         names = [*suggested, *self._service.models_for(caller), *filter(None, [model])]
         drafts = self._service.library.drafts() if is_local_owner else []
-        labelled = ((f"{name} ({against})" if against else name, name) for name, against in drafts)
+        labelled = ((f"{name} ({kind})", name) for name, kind in drafts)
         yield self._list_elsewhere(caller) | {
             self._model: gr.update(choices=list(dict.fromkeys(names))),
             self._draft: gr.update(choices=[*DRAFT_WORDS, *labelled]),
@@ -71,7 +71,7 @@ class ModelPanel:
 
     def _tick(self, request: gr.Request) -> Iterator[Updates]:
         caller = caller_of(request)
-        yield from [{self._status: self._describe(caller)}] if self._host.status.loading else self.refresh(caller)
+        yield from [{self._status: self._describe(caller)}] if self._is_changing() else self.refresh(caller)
 
     def _choose_model(self, name: str | None, request: gr.Request) -> Iterator[Any]:
         name = (name or "").strip()
@@ -90,6 +90,20 @@ class ModelPanel:
                 return
             self._service.load(caller_of(request), None, {"draft": name})
         yield from self._show(request)
+
+    def _is_changing(self) -> bool:
+        current = self._host.current
+        return self._host.status.loading or bool(current and current.awaited_draft)
+
+    def _about_draft(self) -> str:
+        current, loader = self._host.current, self._host.loader
+        if self._host.remote:
+            return "The remote server chooses its draft."
+        if not (current and loader):
+            return ""
+        if current.draft or current.awaited_draft:
+            return f"Guesses come from lookup, and from this draft ({loader.draft_kind})."
+        return "Guesses come from lookup alone."
 
     def _selected(self) -> tuple[str, str]:
         host = self._host
@@ -113,6 +127,8 @@ class ModelPanel:
             advice = " Choose a model under Settings." if caller.is_owner else ""
             return render_alert((error or "No model is loaded.") + advice)
         model, draft = (escape(short_name(name or "none")) for name in (generator.model, generator.draft))
+        if awaited := generator.awaited_draft:
+            draft = f"{escape(short_name(awaited))} (downloading)"
         adapters = f" · LoRA: {escape(', '.join(map(short_name, generator.adapters)))}" if generator.adapters else ""
         return (
             f'<p class="state ready" role="status">'

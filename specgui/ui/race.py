@@ -51,15 +51,16 @@ def run(
     fair = settings.changed(n=1, cache_prompt=False, stream_interval=0, max_tokens=max_tokens)
     plain = fair.changed(speculation="off")
     entries = [("With speculation", fair.changed(speculation="auto") if fair == plain else fair), ("Without", plain)]
-    if with_draft and generator.draft and loader and not service.host.fixed:
+    alone = loader.draft_alone() if with_draft and generator.draft and loader and not service.host.fixed else None
+    if alone:
         entries.append(("The draft alone", plain))
     runs: list[Run] = []
     with ExitStack() as loaded:
         for number, (label, its_settings) in enumerate(entries, 1):
             yield _card(f'<p class="waiting" role="status">Run {number} of {len(entries)}: {label.lower()}</p>')
             model = generator
-            if loader and number == 3:
-                model = loaded.enter_context(LocalGenerator(Loader(loader.draft_alone(), report_nothing)))
+            if alone and number == 3:
+                model = loaded.enter_context(LocalGenerator(Loader(alone, report_nothing)))
             runs.append(_record(label, service.generate(caller, messages, its_settings, cancel, generator=model)))
             if runs[-1].end.reason == "cancelled":
                 yield _card('<p class="note">The race was stopped.</p>')
@@ -67,6 +68,8 @@ def run(
     notices = [*generator.notices, *runs[0].end.notices]
     if not generator.draft:
         notices.append("No draft model is loaded, so guesses came from lookup alone.")
+    elif with_draft and loader and not loader.draft_alone():
+        notices.append("A draft head cannot write by itself, so it has no run of its own.")
     yield _card(_result(runs, list(dict.fromkeys(notices))))
 
 

@@ -9,6 +9,7 @@ from random_backends import CONFIGS, IDS, ODD, backend_on
 from support import logits_of, measure_afresh
 
 from specgui.backends.base import Segment
+from specgui.backends.cpu.backend import FlatBatch
 from specgui.backends.cpu.structs import FetchWay
 from specgui.backends.cpu.tuning import FORMATIONS, TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision
@@ -82,11 +83,11 @@ def test_each_size_of_pass_gets_its_own_way(monkeypatch, path):
     backend, ran, spent = backend_on(path, ODD), [], []
     suits = dict(zip(TUNING_ROWS, reversed(FetchWay), strict=False))
 
-    def run(batch, program):
+    def run(batch, kernels, program):
         ran.append((batch.struct.row_count, program.fetch_way, program.panels_abreast))
         spent.append(1 if ran[-1][1:] == (suits.get(ran[-1][0]), 0) else 2)
 
-    monkeypatch.setattr(backend, "_run", run)
+    monkeypatch.setattr(FlatBatch, "run", run)
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
     backend.tune()
     assert {rows for rows, way, _ in ran if way == FetchWay.INSISTENTLY} == {1}
@@ -102,4 +103,4 @@ def test_the_blocks_that_are_timed_make_up_a_pass(monkeypatch, config):
     expected = logits_of(backend, [0] * 4)
     logits_of(backend, IDS[:4])
     backend.tune()
-    assert np.array_equal(backend._recording.logits[:4], expected)
+    assert np.array_equal(backend._recording.results[0][:4], expected)

@@ -76,7 +76,7 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "SPECGUI_CFLAGS": "-Og -fsanitize=address,undefined -fno-sanitize-recover=all",
     }
     chosen = "matches_the_reference or (any_tree and 0) or out_of_range or each_guess or fewer_steps or quantizing"
-    chosen += " or test_precedents"
+    chosen += " or test_precedents or (renumbered and cpu) or (makers and DSpark)"
     command = [
         sys.executable,
         "-c",
@@ -87,6 +87,8 @@ def test_every_path_under_the_address_and_undefined_behaviour_sanitizers():
         "tests/backends/test_kernels.py",
         "tests/speculation/test_cpu_drafter.py",
         "tests/speculation/test_precedents.py",
+        "tests/speculation/test_translation.py",
+        "tests/speculation/test_heads.py",
         "-k",
         chosen,
     ]

@@ -13,6 +13,7 @@ from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.native import OWN_PACKINGS, PACKINGS, Kernels, allocate, packed_size
 from specgui.backends.cpu.weights import Precision
 from specgui.model import transformer
+from specgui.model.config import Attention
 from specgui.model.weights import SHIFTED, Packed, WeightSource, bits_of, weights_of
 
 
@@ -86,7 +87,10 @@ class Reference:
         heads[:, :turning] = np.concatenate([turned.real, turned.imag], 2)
         return heads
 
-    def attend(self, heads, layer, window, scale, cap):
+    def store(self, heads, layer):
+        pass
+
+    def attend(self, heads, layer, window, scale, cap, causal):
         config = self.config
         queries, keys, values = np.split(heads, [config.heads, config.heads + config.kv_heads], 1)
         if self.precision.cache == 16:
@@ -95,7 +99,9 @@ class Reference:
             stored = rounded_to_bytes(keys, 256), rounded_to_bytes(values, 256)
         keys, values = (part.repeat(config.heads // config.kv_heads, 1) for part in stored)
         queries = rounded_to_shorts(queries)
-        weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", queries, keys) / config.head_size**0.5))
+        weights = np.exp(np.einsum("ihd,jhd->hij", queries, keys) / config.head_size**0.5)
+        weights = np.tril(weights) if causal else weights
+        weights = np.triu(weights, 1 - window) if window else weights
         return np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True), values).reshape(len(heads), -1)
 
     def gate(self, gate_up, gelu):
@@ -113,6 +119,22 @@ def test_a_pass_matches_the_reference(path, config, precision):
     expected = transformer.forward(Reference(config, backend.kernels, precision, IDS), config)
     errors = np.abs(logits_of(backend, IDS, 77) - expected).max(1)
     # Now and then float32 rounds an activation the other way, which moves that row a little.
+    assert np.median(errors) < 1e-4 and errors.max() < 0.1
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_a_block_that_is_not_causal_matches_the_reference(path, window):
+    """Two blocks share a pass and a context, and each sees all of itself and none of the other."""
+    config = replace(ODD, layers=(replace(ODD.layers[0], mixer=Attention(window=window, causal=False)),))
+    backend, blocks = backend_on(path, config), [IDS[40:56], IDS[60:76]]
+    logits_of(backend, IDS[:40])
+    segments = [
+        Segment.chain(range(40), block, range(slot, slot + 16), 16)
+        for block, slot in zip(blocks, (100, 200), strict=True)
+    ]
+    references = (Reference(config, backend.kernels, Precision(), IDS[:40] + block) for block in blocks)
+    expected = np.concatenate([transformer.forward(reference, config)[40:] for reference in references])
+    errors = np.abs(rows_of(backend, segments) - expected).max(1)
     assert np.median(errors) < 1e-4 and errors.max() < 0.1
 
 

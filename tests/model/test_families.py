@@ -8,11 +8,10 @@ from tiny_models import FAMILIES, copy_with, expected_logits, oracle, save_llama
 
 import specgui
 from specgui import Settings, SpecguiError
-from specgui.model.config import Attention
-from specgui.model.families import registry
-from specgui.model.families.base import Family
 
 VARIATIONS = {
+    "SmolLM3, with a window": FAMILIES["SmolLM3"]
+    | {"no_rope_layers": [0, 1, 1, 0, 1], "use_sliding_window": True, "sliding_window": 24},
     "Gemma 3, scaled": FAMILIES["Gemma 3"]
     | {
         "query_pre_attn_scalar": 48,
@@ -58,21 +57,6 @@ def test_speculation_keeps_the_reply(tmp_path, family, options):
         settings = {"max_tokens": 60, "ban_eos_token": True, "cache_prompt": False}
         guessed = ask(generator, draft_tokens=5, **settings)
         assert guessed.ids == ask(generator, speculation="off", **settings).ids and guessed.stats.accepted
-
-
-def test_a_family_is_one_class_and_its_layers_may_differ(tmp_path, monkeypatch):
-    class SomeWithoutRope(Family):
-        model_type = "smollm3"
-
-        def mixer(self, index):
-            return Attention(rope=0 if self.raw["no_rope_layers"][index] else None)
-
-    monkeypatch.setattr(registry, "FAMILIES", [SomeWithoutRope])
-    folder = save_llama(tmp_path, family="smollm3", no_rope_layers=[1, 0], pad_token_id=0)
-    expected = expected_logits(folder, IDS)
-    assert relative_error(expected_logits(oracle(folder, no_rope_layers=[1, 1]), IDS), expected) > 0.1
-    for options, bound in ((FLOAT32, 1e-4), ({"backend": "cpu"}, 0.05)):
-        assert np.median(row_errors(logits_of(backend_for(folder, **options), IDS), expected)) < bound
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -25,7 +25,7 @@ from specgui.model.weights import SHIFTED, weights_of
 EIGHT_BIT_KL = 0.01
 AS_CONVERTED = {
     name: FAMILIES[name]
-    for name in ("Llama 3.1", "Llama with biases", "Mixtral", "Qwen 3", "Gemma", "Gemma 2", "Gemma 3")
+    for name in ("Llama 3.1", "Llama with biases", "Mixtral", "Qwen 3", "Gemma", "Gemma 2", "Gemma 3", "SmolLM3")
 } | {"Qwen 2": {"family": "qwen2"}, "Phi-3": {"family": "phi3", "pad_token_id": 0}}
 PARTS = [
     "Hello",

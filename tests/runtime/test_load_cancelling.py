@@ -34,7 +34,7 @@ def test_cancelling_a_drafts_download_leaves_the_working_model_alone(tiny, monke
         return find_model(name, report)
 
     host.start_first().join()
-    monkeypatch.setattr(catalog, "known_draft", lambda *model: "us/draft")
+    monkeypatch.setattr(catalog, "drafts_for", lambda *model: ["us/draft"])
     monkeypatch.setattr(hub, "find_model", downloading)
     with host.generator() as working:
         host.start_loading(host.options.changed(draft=draft)).join()

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import weakref
-from dataclasses import replace
 from functools import partial
 
 import psutil
@@ -110,26 +109,6 @@ def test_too_little_memory_is_found_before_any_is_taken(tiny, monkeypatch):
     monkeypatch.setattr(CpuFactory, "build", None)
     with pytest.raises(SpecguiError, match=r"needs about 0.3 GB, and 0.1 GB is free. Lower --context"):
         specgui.load(tiny, backend="cpu")
-
-
-def test_a_draft_with_another_tokenizer_is_refused_with_the_reason(tiny, tmp_path):
-    save_tokenizer(copy_with(tiny, tmp_path), corpus="quite different words were seen by this one " * 3)
-    with pytest.raises(SpecguiError, match=r"another tokenizer: token \d+ is"):
-        specgui.load(tiny, draft=tmp_path)
-
-
-def test_auto_picks_a_draft_by_vocabulary_and_goes_on_without_one(tiny, tiny_draft, monkeypatch):
-    large = replace(config_of(tiny), vocabulary=49152, hidden_size=2048)
-    assert catalog.known_draft(large, {"<|im_end|>": 2}) == catalog.SMOLLM2_DRAFT
-    assert (
-        catalog.known_draft(replace(large, hidden_size=576), {"<|im_end|>": 2})
-        is catalog.known_draft(large, {})
-        is None
-    )
-    for draft, expected in [(str(tiny_draft), str(tiny_draft)), ("./gone", None)]:
-        monkeypatch.setattr(catalog, "KNOWN_DRAFTS", [catalog.KnownDraft(320, "<|im_end|>", 2, draft, 0)])
-        with specgui.load(tiny, backend="cpu") as generator:
-            assert generator.draft == expected and bool(generator.notices) == (expected is None)
 
 
 def test_a_gpu_gets_the_largest_default_that_fits():

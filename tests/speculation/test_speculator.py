@@ -2,6 +2,7 @@
 
 import os
 import random
+import statistics
 import time
 
 import pytest
@@ -9,7 +10,7 @@ from support import ask, draft_model_of, engine_of, measure_afresh
 from tiny_models import save_llama
 
 import specgui
-from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.backend import CpuBackend, FlatBatch
 from specgui.speculation import costs, draft_model
 from specgui.speculation.budget import Account
 from specgui.speculation.choice import speculator_for
@@ -109,6 +110,16 @@ def test_a_spell_of_stalls_leaves_the_sizes_as_they_were():
     assert [tracked.seconds(rows, 0) for rows in (4, 8, 12)] == pytest.approx([1, 1, 1.5], rel=0.2)
 
 
+def test_noise_in_the_timings_barely_moves_the_price_of_a_row():
+    truth, chance, prices = [1 + 0.08 * rows for rows in range(65)], random.Random(0), []
+    tracked = costs.PassCosts(truth)
+    for _ in range(2000):
+        rows = chance.choice([4, 6, 6, 8, 12])
+        tracked.observe(rows, 0, truth[rows] * chance.lognormvariate(0, 0.08))
+        prices.append((tracked.seconds(8, 0) - tracked.seconds(4, 0)) / tracked.seconds(4, 0) * truth[4] / 4)
+    assert statistics.stdev(prices) < 0.02 and statistics.mean(prices) == pytest.approx(0.08, rel=0.1)
+
+
 def test_nothing_is_drafted_where_no_row_is_free(on_machine, tiny_draft):
     assert ask(on_machine(tiny_draft, 1, 0.05), **LONG).stats.tokens_per_second > 0.95
 
@@ -137,6 +148,16 @@ def test_a_draft_reads_both_ends_of_a_long_prompt_if_the_reply_can_pay_for_that(
     list(generator.complete(prompt, specgui.Settings(max_tokens=max_tokens, ban_eos_token=True, seed=1)))
     assert bool(read) == is_read
     assert not read or read[0][:-1] == prompt[:view] + prompt[1 - view :]
+
+
+def test_a_draft_sees_all_of_a_chat_that_has_grown_turn_by_turn(tiny, tiny_draft):
+    with specgui.load(tiny, draft=tiny_draft, context=2048) as generator:
+        drafter, read, text = draft_model_of(generator), [], random.Random(0).choices(range(10, 320), k=800)
+        grow = drafter.grow
+        drafter.grow = lambda drafts, *rest: read.append(list(drafts[0].lane.tokens)) or grow(drafts, *rest)
+        for length in (200, 400, 600, 800):
+            list(generator.complete(text[:length], specgui.Settings(max_tokens=3, draft_tokens=1, ban_eos_token=True)))
+    assert read[-1][:-1] == text
 
 
 def test_draft_tokens_fixes_the_size(on_machine, tiny_draft):
@@ -176,8 +197,8 @@ def test_what_was_measured_is_kept_for_the_same_machine_and_model_for_a_while(ti
 
     def passes_at_load(**options):
         with pytest.MonkeyPatch.context() as patch:
-            passes, run = [], CpuBackend._run
-            patch.setattr(CpuBackend, "_run", lambda *given: passes.append(run(*given)))
+            passes, run = [], FlatBatch.run
+            patch.setattr(FlatBatch, "run", lambda *given: passes.append(run(*given)))
             with specgui.load(tiny, backend="cpu", **options) as generator:
                 return len(passes), engine_of(generator).target.fetchings
 

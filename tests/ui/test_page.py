@@ -425,8 +425,8 @@ def test_loading_switching_models_and_surviving_a_kill(visit, tiny, tiny_draft, 
             page.fill(f"{selector} input", str(name))
             page.press(f"{selector} input", "Enter")
 
-        enter("#draft", tiny)
-        expect(page.locator("#status")).to_contain_text("another tokenizer")
+        enter("#draft", "./nowhere")
+        expect(page.locator("#status")).to_contain_text("not a model folder")
         start_endless_reply(page)
         page.wait_for_timeout(2500)
         begun = page.inner_text("#live").split()[:4]

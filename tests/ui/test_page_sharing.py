@@ -11,6 +11,7 @@ import gradio_client
 import openai
 import pytest
 from browsing import QUESTIONS, change, choose, press, recipes, say, send, stored, wait_for_quiet
+from draft_heads import Eagle
 from mock_hub import files_of, mock_hub, padded
 from playwright.sync_api import expect
 from rewriting import save_gguf
@@ -198,6 +199,8 @@ def test_the_models_tab(visit, tiny, tmp_path):
     save_tokenizer(save_llama(folder / "foreign", num_hidden_layers=1), corpus="quite other words were seen here " * 3)
     copy_with(tiny, folder / "broken", intermediate_size=96)
     save_gguf(tiny, folder / "tiny-F32.gguf")
+    head = Eagle(tiny, eagle_aux_hidden_state_layer_ids=[0, 1]).save(folder / "eagle")
+    copy_with(head, folder / "other", target_hidden_size=4096)
     adapter = save_adapter(tiny, tmp_path / "adapter")
     with (
         mock_hub({"us/large@main": padded(files_of(tiny), 60)}, tmp_path / "home") as hub,
@@ -205,12 +208,15 @@ def test_the_models_tab(visit, tiny, tmp_path):
     ):
         page = visit(server)
         page.click("#draft input")
-        expect(page.get_by_role("option").nth(3)).to_contain_text(re.compile(r"small\s*$"))  # after auto, none and self
-        for reason in ("another tokenizer", "cannot be read", "no smaller than the model"):
-            expect(page.get_by_role("option").filter(has_text=reason)).to_have_count(1)
+        usable = ("small (same tokenizer)", "foreign (another tokenizer)", "eagle (EAGLE-3 head)")
+        for label in (*usable, "(cannot be read)", "(no smaller than the model)", "(a head for another model)"):
+            expect(page.get_by_role("option").filter(has_text=label)).to_have_count(1)
+        first = page.get_by_role("option").all_inner_texts()[3:6]  # after auto, none and self
+        assert all(label in "".join(first) for label in usable)
         page.keyboard.press("Escape")
         page.get_by_role("tab", name="Models").click()
         rows, status = page.locator("#model-table tr"), page.locator("#status")
+        expect(rows.filter(has_text="eagle")).to_have_count(0)
         expect(rows.filter(has_text="broken")).to_contain_text("do not fit their config")
         expect(rows.filter(has_text="tiny-F32")).to_contain_text(re.compile("GGUF F32.*GB, fits"))
 

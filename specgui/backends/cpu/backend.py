@@ -10,31 +10,25 @@ from numpy.typing import NDArray
 from specgui.backends.base import Backend, Capacity, Result, Segment
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.build import library_file
-from specgui.backends.cpu.native import Kernels, allocate
-from specgui.backends.cpu.recorder import Recording, cached_head_bytes
-from specgui.backends.cpu.structs import round_up
+from specgui.backends.cpu.cache import Cache, slot_bytes
+from specgui.backends.cpu.native import Kernels
+from specgui.backends.cpu.recorder import Recording, Value
 from specgui.backends.cpu.tuning import TUNING_ROWS, Fetching, fastest_fetching, timed_size
-from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places, total_size
+from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places
 from specgui.errors import SpecguiError
+from specgui.model import transformer
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
 from specgui.model.weights import WeightSource, bits_of, weights_of
+from specgui.sampling.filters import Floats
 from specgui.system import machine
 from specgui.system.measurements import remembered
 from specgui.system.progress import MEASURING, Report, report_nothing
 
 
-def memory_needed(config: ModelConfig, capacity: Capacity, precision: Precision, source: WeightSource | None) -> int:
-    weights = total_size(lay_out(weights_of(config), precision, source))
-    return weights + _allocated_slots(capacity) * _slot_bytes(config, precision)
-
-
-def _allocated_slots(capacity: Capacity) -> int:
-    return round_up(capacity.slots, structs.SLOT_BLOCK)
-
-
-def _slot_bytes(config: ModelConfig, precision: Precision) -> int:
-    return config.layer_count * config.kv_heads * cached_head_bytes(config, precision.cache)
+def require_small_heads(config: ModelConfig) -> None:
+    if config.head_size > structs.MAX_HEAD or config.heads // config.kv_heads > structs.MAX_QUERIES:
+        raise SpecguiError("This model's attention heads are too large for the CPU kernels. Use --backend torch.")
 
 
 class CpuBackend(Backend):
@@ -47,8 +41,7 @@ class CpuBackend(Backend):
         precision: Precision,
         report: Report = report_nothing,
     ) -> None:
-        if config.head_size > structs.MAX_HEAD or config.heads // config.kv_heads > structs.MAX_QUERIES:
-            raise SpecguiError("This model's attention heads are too large for the CPU kernels. Use --backend torch.")
+        require_small_heads(config)
         self.config = config
         self.capacity = capacity
         self.kernels = kernels
@@ -59,9 +52,9 @@ class CpuBackend(Backend):
         self.weight_bytes = int(sum(placed.size * placed.weight.use for placed in places(layout)))
         built, sizes = library_file(kernels.path).parent.name, [(run.packing, run.size) for run in places(layout)]
         self.identity = repr((machine.processor(), built, kernels.threads, precision, sizes))
-        self.slot_bytes, self._cache_bits = _slot_bytes(config, precision), precision.cache
+        self.slot_bytes = slot_bytes(config, precision.cache)
         self._weights = layout, load_weights(layout, source, kernels, report)
-        self._cache = allocate(_allocated_slots(capacity) * self.slot_bytes)  # a page takes memory once it is written
+        self._cache = Cache(config, capacity, precision.cache)
         self.fetchings = dict.fromkeys(TUNING_ROWS, Fetching())
         self.adapt(None, report)
 
@@ -70,14 +63,19 @@ class CpuBackend(Backend):
         if adapters:
             layout = lay_out(adapters.weights_for(weights_of(self.config)), Precision())
             weights.append((layout, load_weights(layout, adapters, self.kernels, report)))
-        self._recording = Recording(
-            self.config, self.capacity, weights, adapted, self._cache, self._cache_bits, self.kernels.threads
-        )
+
+        def forward(ops: Recording) -> list[Value]:
+            return [transformer.forward(ops, self.config, adapted)]
+
+        self._recording = Recording(self.config, self.capacity, weights, self._cache, self.kernels.threads, forward)
+
+    def states(self, slots: Sequence[int]) -> list[Floats]:
+        return list((self._cache.states[:, slots].astype(np.uint32) << 16).view(np.float32))
 
     def tune(self, report: Report = report_nothing) -> None:
         def race(rows: int) -> Fetching:
             report(MEASURING, None)
-            run = partial(self._run, FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]))
+            run = partial(FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]).run, self.kernels)
             return fastest_fetching(self._recording.blocks(), run, rows)
 
         chosen = remembered(repr((self.identity, TUNING_ROWS, Fetching._fields)), lambda: list(map(race, TUNING_ROWS)))
@@ -85,18 +83,14 @@ class CpuBackend(Backend):
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         batch = FlatBatch(segments)
-        self._run(batch, self.program(batch.struct.row_count))
-        return Result(self._recording.logits.__getitem__)
+        batch.run(self.kernels, self.program(batch.struct.row_count))
+        return Result(self._recording.results[0].__getitem__)
 
     def close(self) -> None:
         del self._recording, self._weights, self._cache, self.kernels
 
     def program(self, rows: int) -> Structure:
         return self.fetchings[timed_size(rows)].apply(self._recording.program)
-
-    def _run(self, batch: "FlatBatch", program: Structure) -> None:
-        if not self.kernels.library.sg_forward(self.kernels.pool, byref(program), byref(batch.struct)):
-            raise ValueError("the batch names a token, slot or position out of range")
 
 
 class FlatBatch:
@@ -119,3 +113,7 @@ class FlatBatch:
         self._arrays = np.array(rows, np.int32), np.concatenate(tables), np.array(outputs, np.int32), panels
         pointers = (None if array is None else array.ctypes.data for array in self._arrays)
         self.struct = structs.Batch(*pointers, len(rows), start, len(outputs), 0 if panels is None else len(panels))
+
+    def run(self, kernels: Kernels, program: Structure) -> None:
+        if not kernels.library.sg_forward(kernels.pool, byref(program), byref(self.struct)):
+            raise ValueError("the batch names a token, slot or position out of range")

@@ -1,11 +1,13 @@
 """Makes CPU back ends from the model options."""
 
 from specgui.backends.base import Capacity
-from specgui.backends.cpu.backend import CpuBackend, memory_needed
+from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.cache import cache_bytes
+from specgui.backends.cpu.head import CpuHead
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.cpu.structs import MAX_ROWS
-from specgui.backends.cpu.weights import Precision
-from specgui.backends.factory import BackendFactory, Model
+from specgui.backends.cpu.weights import Precision, lay_out, total_size
+from specgui.backends.factory import BackendFactory, HeadModel, Model
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine
 from specgui.system.progress import Report
@@ -24,10 +26,15 @@ class CpuFactory(BackendFactory):
         return Capacity(context, cache_tokens + DECODE_ROWS, chunk, min(chunk, SHARED_CHUNK), DECODE_ROWS)
 
     def memory_needed(self, model: Model) -> int:
-        return memory_needed(model.config, model.capacity, self._precision(model), model.known_source)
+        precision = self._precision(model)
+        weights = total_size(lay_out(model.weights(), precision, model.known_source))
+        return weights + cache_bytes(model.config, model.capacity, precision.cache)
 
     def build(self, model: Model, report: Report) -> CpuBackend:
         return CpuBackend(model.config, model.source, model.capacity, self._kernels, self._precision(model), report)
+
+    def build_head(self, model: HeadModel, report: Report) -> CpuHead:
+        return CpuHead(model, self._kernels, self._precision(model), report)
 
     def quantization(self, model: Model) -> Quantization:
         if model.quantize != "auto" or model.is_packed:

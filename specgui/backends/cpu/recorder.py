@@ -1,26 +1,22 @@
 """Records the transformer's operations as a program that C replays."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import Structure, addressof
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from specgui.backends.base import Capacity
 from specgui.backends.cpu import structs
+from specgui.backends.cpu.cache import Cache
 from specgui.backends.cpu.native import Bytes, allocate
 from specgui.backends.cpu.structs import GROUP, Kind, round_up
 from specgui.backends.cpu.weights import Layout, Placed
-from specgui.model import transformer
 from specgui.model.config import ModelConfig
 from specgui.model.weights import head_name
-
-
-def cached_head_bytes(config: ModelConfig, bits: int) -> int:
-    """Of one key and one value, as kernels/cache.h lays them out."""
-    return 2 * round_up(config.head_size, GROUP) * bits // 8 + (4 if bits == 16 else 8)
+from specgui.sampling.filters import Floats
 
 
 @dataclass(eq=False)
@@ -59,28 +55,30 @@ class Recording:
         config: ModelConfig,
         capacity: Capacity,
         weights: Sequence[tuple[Layout, Bytes]],
-        adapted: Container[str],
-        cache: Bytes,
-        cache_bits: int,
+        cache: Cache,
         threads: int,
+        function: Callable[..., Sequence[Value]],
+        input_sizes: Sequence[int] = (),
     ) -> None:
-        self._config, self._cache, self._cache_bits = config, cache, cache_bits
+        """`function` is given these operations and any inputs. The last that it returns are the logits."""
+        self._config, self._cache = config, cache
         self._weights = {name: (runs, memory) for layout, memory in weights for name, runs in layout.items()}
         self._angles = [rope.table(capacity.context, config.rotated) for rope in config.ropes]
         self._steps: list[Step] = []
-        logits = transformer.forward(self, config, adapted)
+        inputs = list(map(Value.floats, input_sizes))
+        results = function(self, *inputs)
 
-        self._buffers = _assign_buffers(self._steps, capacity.rows)
+        self._buffers = _assign_buffers(self._steps, capacity.rows, inputs, results)
+        self.inputs = [self._floats(value, capacity.rows) for value in inputs]
+        self.results = [self._floats(value, capacity.rows) for value in results]
         self._ops = (structs.Op * len(self._steps))(*map(self._encode, self._steps))
         self._seen = allocate(4 * capacity.rows * capacity.context)
         self._scores = allocate(4 * threads * structs.MAX_QUERIES * (round_up(capacity.context, 64) + 80))
-        rows = self._buffers[logits][: capacity.rows * logits.row_bytes].view(np.float32).reshape(capacity.rows, -1)
-        self.logits = rows[:, : config.vocabulary]
         self.program = structs.Program(
             *(addressof(self._ops), len(self._ops)),
             *(config.vocabulary, config.heads, config.kv_heads, config.head_size),
             *(capacity.slots, capacity.context, capacity.rows),
-            *(self._seen.ctypes.data, self._scores.ctypes.data, rows.ctypes.data),
+            *(self._seen.ctypes.data, self._scores.ctypes.data, self.results[-1].ctypes.data if results else None),
         )
 
     def blocks(self) -> list[Structure]:
@@ -93,8 +91,9 @@ class Recording:
         return blocks
 
     def embed(self, weight: str, scale: float) -> Value:
-        out, packing = Value.floats(self._config.hidden_size), self._weights[weight][0][0].packing
-        return self._record(Step(Kind.EMBED, None, out, self._address(weight), format=packing, constant=scale))
+        table = self._weights[weight][0][0]
+        out = Value.floats(table.weight.shape[1])
+        return self._record(Step(Kind.EMBED, None, out, self._address(weight), format=table.packing, constant=scale))
 
     def norm(self, x: Value, weight: str) -> Value:
         out = Value.floats(x.size)
@@ -119,15 +118,31 @@ class Recording:
     def add(self, x: Value, y: Value) -> Value:
         return self._record(Step(Kind.ADD, x, Value.floats(x.size), other=y))
 
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        *starts, size = accumulate((part.size for part in parts), initial=0)
+        out = Value.floats(size)
+        for part, start in zip(parts, starts, strict=True):
+            self._record(Step(Kind.COPY, part, out, first=start))
+        return out
+
+    def keep(self, x: Value, table: int) -> None:
+        self._record(Step(Kind.KEEP, x, None, self._cache.states[table].ctypes.data))
+
     def rotate(self, qkv: Value, rope: int) -> Value:
         return self._record(Step(Kind.ROTATE, qkv, None, self._angles[rope].ctypes.data, count=self._config.rotated))
 
-    def attend(self, qkv: Value, layer: int, window: int, scale: float, cap: float) -> Value:
-        config, bits = self._config, self._cache_bits
-        cache = self._cache.ctypes.data + layer * (len(self._cache) // config.layer_count)
-        self._record(Step(Kind.STORE, qkv, None, cache, format=bits))
-        out = Value.floats(config.heads * config.head_size)
-        return self._record(Step(Kind.ATTEND, qkv, out, cache, format=bits, count=window, constant=scale, cap=cap))
+    def store(self, qkv: Value, layer: int) -> None:
+        self._record(Step(Kind.STORE, qkv, None, self._cache.address(layer), format=self._cache.bits))
+
+    def attend(self, qkv: Value, layer: int, window: int, scale: float, cap: float, causal: bool) -> Value:
+        out, cache, bits = (
+            Value.floats(self._config.heads * self._config.head_size),
+            self._cache.address(layer),
+            self._cache.bits,
+        )
+        return self._record(
+            Step(Kind.ATTEND, qkv, out, cache, format=bits, first=not causal, count=window, constant=scale, cap=cap)
+        )
 
     def gate(self, gate_up: Value, gelu: bool) -> Value:
         return self._record(Step(Kind.GATE, gate_up, Value.floats(gate_up.size // 2), count=gelu))
@@ -155,6 +170,9 @@ class Recording:
         assert result
         return result
 
+    def _floats(self, value: Value, rows: int) -> Floats:
+        return self._buffers[value][: rows * value.row_bytes].view(np.float32).reshape(rows, -1)[:, : value.size]
+
     def _address(self, weight: str, run: Placed | None = None) -> int:
         runs, memory = self._weights[weight]
         return memory.ctypes.data + (run or runs[0]).start
@@ -167,20 +185,26 @@ class Recording:
         return structs.Op(*numbers, source, out, step.table, other)
 
 
-def _assign_buffers(steps: list[Step], rows: int) -> dict[Value, Bytes]:
+def _assign_buffers(
+    steps: list[Step], rows: int, inputs: Sequence[Value], results: Sequence[Value]
+) -> dict[Value, Bytes]:
     """Reuse a buffer once its value has been read for the last time, so that all layers share a few.
 
     Only values of one shape share: one row may be some ops ahead of another, and must not write over it.
     """
+
+    def new(value: Value) -> Bytes:
+        # One more group, because the gate reads whole vectors past an odd size.
+        return allocate(rows * value.row_bytes + 4 * GROUP)
+
     last_read = {value: index for index, step in enumerate(steps) for value in (step.source, step.other) if value}
-    buffers: dict[Value, Bytes] = {}
+    buffers = {value: new(value) for value in inputs}
     free: defaultdict[tuple[int, int], list[Bytes]] = defaultdict(list)
     for index, step in enumerate(steps):
         if step.out and step.out not in buffers:
             spare = free[step.out.size, step.out.row_bytes]
-            # One more group, because the gate reads whole vectors past an odd size.
-            buffers[step.out] = spare.pop() if spare else allocate(rows * step.out.row_bytes + 4 * GROUP)
+            buffers[step.out] = spare.pop() if spare else new(step.out)
         for value in (step.source, step.other):
-            if value and last_read[value] == index:
+            if value and last_read[value] == index and value not in results:
                 free[value.size, value.row_bytes].append(buffers[value])
     return buffers

@@ -37,7 +37,7 @@ Op, Program, Batch = map(_struct, ("Op", "Program", "Batch"))
 Precedents, Root, Node, Shortlist, Growth = map(_struct, ("Precedents", "Root", "Node", "Shortlist", "Growth"))
 Kind = IntEnum(
     "Kind",
-    "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT HEAD_NORM ADD CAP ROUTE GATHER SCATTER",
+    "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT HEAD_NORM ADD CAP ROUTE GATHER SCATTER COPY KEEP",
     start=0,
 )
 FetchWay = IntEnum("FetchWay", "INTO_L2 INTO_L1 INSISTENTLY", start=0)

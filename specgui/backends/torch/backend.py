@@ -46,7 +46,7 @@ class TorchBackend(Backend):
         attention: str = "auto",
     ) -> None:
         self.config, self.capacity, self.weight_bytes, self.description = config, capacity, weight_bytes, description
-        self.slot_bytes, device = sum(layer[0].nbytes for layer in cache), cache[0].device
+        self.slot_bytes, device = sum(layer[0].nbytes for layer in cache[: config.layer_count]), cache[0].device
         # On a CPU the host's samplers are quicker, since they skip the rows that were rejected.
         self.draws_on_device = device.type != "cpu"
         self.device_type = device.type
@@ -114,6 +114,10 @@ class TorchBackend(Backend):
         plain = batch.shape._replace(outputs=max(1, batch.shape.outputs))
         logits = self._call(self._compiled if shape else self._network, batch, shape or plain, held)
         return logits[: batch.shape.outputs]
+
+    def states(self, slots: Sequence[int]) -> list[Tensor]:
+        places, tables = np.array(slots, np.int64), self._cache[len(self._cache) - len(self.config.kept_states) :]
+        return [table[upload(places, table.device)].to(self.device) for table in tables]
 
     def padded_rows(self, rows: int) -> int:
         shape = self._buckets and self._buckets.around(Shape(rows, 1, 1))

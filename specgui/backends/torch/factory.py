@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import torch
 
 from specgui.backends.base import Capacity
-from specgui.backends.factory import WORKING_MEMORY, BackendFactory, Model
+from specgui.backends.factory import WORKING_MEMORY, BackendFactory, HeadModel, Model
 from specgui.backends.torch import devices, exporting, linear, split
 from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.batch import DECODE_ROWS
+from specgui.backends.torch.head import TorchHead
 from specgui.backends.torch.network import Network, empty_cache
 from specgui.errors import SpecguiError
 from specgui.model import catalog
-from specgui.model.weights import Part, weights_of
+from specgui.model.weights import Part
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine
 from specgui.system.progress import Report
@@ -22,6 +23,7 @@ class TorchFactory(BackendFactory):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__(options)
         self.device = devices.choose_device(options.device)
+        self.on_cpu = self.device.type == "cpu"
         # A model that is spread over GPUs has one type and one format, so the oldest of them decides.
         is_spread = self.device.type == "cuda" and (options.gpu_split or options.tensor_parallel > 1)
         used = [torch.device(name) for name in devices.present_devices()[:-1]] if is_spread else [self.device]
@@ -40,7 +42,7 @@ class TorchFactory(BackendFactory):
             raise SpecguiError("--kernels applies only to the CPU back end. Leave it out, or use --backend cpu.")
 
     def default_model(self) -> str:
-        if self.device.type == "cpu":
+        if self.on_cpu:
             return super().default_model()
         sizes = {"int8": 1.2, "int4": 0.8 if self._has_int4 else 1.2}
         size = sizes.get(self.options.quantize, self._usual_dtype.itemsize)
@@ -50,10 +52,9 @@ class TorchFactory(BackendFactory):
         return devices.free_memory(self.device)
 
     def capacity(self, context: int, cache_tokens: int) -> Capacity:
-        on_cpu = self.device.type == "cpu"
-        chunk = self.options.chunk_size or (144 if on_cpu else 512)
+        chunk = self.options.chunk_size or (144 if self.on_cpu else 512)
         # A GPU reads a whole chunk in a moment. On a CPU, that would hold other replies up.
-        shared_chunk = min(chunk, 36) if on_cpu else chunk
+        shared_chunk = min(chunk, 36) if self.on_cpu else chunk
         return Capacity(context, cache_tokens + DECODE_ROWS, chunk, shared_chunk, DECODE_ROWS)
 
     def dtype_of(self, model: Model) -> torch.dtype:
@@ -113,6 +114,12 @@ class TorchFactory(BackendFactory):
             self.notices.append(failure)
         return backend
 
+    def build_head(self, model: HeadModel, report: Report) -> TorchHead:
+        formats = self.device, self.dtype_of(model.target), self.quantization(model)
+        network = Network(model.config, model.source, *formats, report, listed=model.weights())
+        cache = empty_cache(model.config, model.capacity.slots, self.cache_dtype(model.target), network.layer_devices)
+        return TorchHead(model, network, cache, self.options.attention)
+
     def claim_thread(self) -> None:
         """Both settings belong to the calling thread, which is the one that will decode."""
         shared = max(1, machine.default_threads() // self.options.tensor_parallel)
@@ -141,7 +148,7 @@ class TorchFactory(BackendFactory):
         if self._has_int4:
             return False
         wanted, source = super().quantization(model), model.known_source
-        return any(linear.needs_int4_kernel(weight, wanted, source) for weight in weights_of(model.config))
+        return any(linear.needs_int4_kernel(weight, wanted, source) for weight in model.weights())
 
     def _note_fallbacks(self, model: Model) -> None:
         if self._would_overflow(model) and self.options.dtype == "auto":
@@ -163,8 +170,9 @@ class TorchFactory(BackendFactory):
 
     def _part_memory(self, model: Model, part: Part) -> int:
         dtype, quantize, source = self.dtype_of(model), self.quantization(model), model.known_source
-        weights = sum(linear.bytes_of(w, dtype, quantize, source) for w in weights_of(model.config, part))
+        weights = sum(linear.bytes_of(w, dtype, quantize, source) for w in model.weights(part))
         cache = model.config.cache_values(model.capacity.slots) * self.cache_dtype(model).itemsize
+        cache += model.config.state_values(model.capacity.slots) * dtype.itemsize
         return weights + cache * len(part.layers) // model.config.layer_count
 
     def _plan(self, model: Model, reclaimable: int = 0) -> list[tuple[torch.device, Part]]:

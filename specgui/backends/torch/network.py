@@ -31,12 +31,19 @@ class Inputs(NamedTuple):
 
 
 def empty_cache(config: ModelConfig, slots: int, dtype: torch.dtype, devices: Sequence[torch.device]) -> list[Tensor]:
-    """A tensor for each layer, on that layer's device, so that a compiler can update each in place.
+    """A tensor for each layer, on that layer's device, so that a compiler can update each in place. Then one for
+    each of the config's `kept_states`.
 
     The slot after the last is for padding rows. FP8 is kept as its bytes.
     """
     shape = (slots + 1, 2 * config.kv_heads, config.head_size)
-    return [_zeros(shape, torch.uint8 if dtype == FP8 else dtype, device) for device in devices]
+    layers = [_zeros(shape, torch.uint8 if dtype == FP8 else dtype, device) for device in devices]
+    return layers + empty_states(config, slots, torch.bfloat16 if dtype == FP8 else dtype, devices)
+
+
+def empty_states(config: ModelConfig, slots: int, dtype: torch.dtype, devices: Sequence[torch.device]) -> list[Tensor]:
+    homes = [devices[min(layer, len(devices) - 1)] for layer in config.kept_states]
+    return [_zeros((slots + 1, config.hidden_size), dtype, device) for device in homes]
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -60,11 +67,13 @@ class Network(nn.Module):
         report: Report = report_nothing,
         part: Part | None = None,
         sum_ranks: Callable[[Tensor], Tensor] | None = None,
+        listed: Sequence[Weight] = (),
     ) -> None:
+        """A draft head's weights are `listed`, since they are not just those of its config."""
         super().__init__()
         self.config, self.device, self.dtype, self.sum_ranks = config, device, dtype, sum_ranks
         self.part = part or Part.whole(config)
-        self.listed = weights_of(config, self.part)
+        self.listed = listed or weights_of(config, self.part)
         self.weights = nn.ModuleDict()
         self.adapted: frozenset[str] = frozenset()
         for index, weight in enumerate(self.listed):
@@ -90,11 +99,11 @@ class Network(nn.Module):
         self.adapted = frozenset(base for weight in ours for base in weight.parts)
 
     def forward(self, inputs: tuple[Tensor, ...], cache: list[Tensor], x: Tensor | None = None) -> Tensor:
-        result = transformer.forward(_Operations(self, Inputs(*inputs), cache), self.config, self.adapted, self.part, x)
+        result = transformer.forward(Operations(self, Inputs(*inputs), cache), self.config, self.adapted, self.part, x)
         return result.float() if self.part.has_head else result
 
 
-class _Operations:
+class Operations:
     def __init__(self, network: Network, inputs: Inputs, cache: list[Tensor]) -> None:
         self._network, self._config, self._inputs, self._cache = network, network.config, inputs, cache
         self._group = self._config.heads // self._config.kv_heads
@@ -124,6 +133,13 @@ class _Operations:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
+
+    def keep(self, x: Tensor, table: int) -> None:
+        states = self._cache[self._config.layer_count + table]
+        states[self._inputs.slots] = x.to(states.dtype)
+
     def rotate(self, qkv: Tensor, rope: int) -> Tensor:
         config = self._config
         heads = qkv.unflatten(1, (-1, config.head_size))
@@ -134,13 +150,18 @@ class _Operations:
         turned = torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], -1).to(qkv.dtype)
         return torch.cat([turned, values], 1).flatten(1)
 
-    def attend(self, qkv: Tensor, layer: int, window: int, scale: float, cap: float) -> Tensor:
-        config, cache, rows = self._config, self._cache[layer], qkv.shape[0]
-        queries, entries = qkv.unflatten(1, (-1, config.head_size)).split([config.heads, 2 * config.kv_heads], 1)
-        is_fp8, mask = cache.dtype == torch.uint8, self._near if window else self._mask
-        if is_fp8:
+    def store(self, qkv: Tensor, layer: int) -> None:
+        entries = qkv.unflatten(1, (-1, self._config.head_size))[:, self._config.heads :]
+        if self._cache[layer].dtype == torch.uint8:
             entries = entries.clamp(-FP8_LIMIT, FP8_LIMIT).to(FP8).view(torch.uint8)
-        cache[self._inputs.slots] = entries
+        self._cache[layer][self._inputs.slots] = entries
+
+    def attend(self, qkv: Tensor, layer: int, window: int, scale: float, cap: float, causal: bool) -> Tensor:
+        config, cache, rows = self._config, self._cache[layer], qkv.shape[0]
+        queries = qkv.unflatten(1, (-1, config.head_size))[:, : config.heads]
+        is_fp8, mask = cache.dtype == torch.uint8, self._near if window else self._mask
+        if not causal:  # the last keys are the rows' own, since a head's passes are never padded
+            mask = torch.cat([mask[:, :-rows], mask[:, -rows:] | mask[:rows, -rows:].T.repeat(self._group, 1)], 1)
         seen = cache[self._inputs.visible]
         keys, values = (seen.view(FP8).to(qkv.dtype) if is_fp8 else seen).transpose(0, 1)[None].chunk(2, 1)
         # A group's heads become extra rows, so each key is read once for all heads and all samples.

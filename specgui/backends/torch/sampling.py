@@ -51,11 +51,17 @@ def draw(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     return torch.where(logits.isfinite().all(1), chosen, -1)
 
 
-def guess(logits: Tensor, params: Sequence[SamplingParams], shortlist: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A draft's two best guesses for each row, the first a true draw; its shortlist; and the odds in that."""
+def guess(
+    logits: Tensor, params: Sequence[SamplingParams], shortlist: int, noise_ids: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A draft's two best guesses for each row, the first a true draw; its shortlist; and the odds in that.
+
+    `noise_ids` has, for each of a draft's own tokens, the target's whose noise it is drawn with.
+    """
     ordered, tokens = logits.nan_to_num().topk(min(shortlist, logits.shape[1]))
     scores = narrow(ordered, params)
-    noisy = scores + gumbel(params, tokens) if any(each.temperature for each in params) else scores
+    ids = tokens if noise_ids is None else noise_ids[tokens]
+    noisy = scores + gumbel(params, ids) if any(each.temperature for each in params) else scores
     # Tokens that were cut come after all others, in their own order.
     ranked = torch.where(scores.isfinite(), noisy, -1e4 - torch.arange(tokens.shape[1], device=logits.device))
     return tokens.gather(1, ranked.topk(2).indices), tokens, scores.softmax(1)

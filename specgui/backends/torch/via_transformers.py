@@ -2,17 +2,18 @@
 
 import importlib.util
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from specgui.backends.base import Segment
-from specgui.backends.factory import Model
+from specgui.backends.factory import HeadModel, Model
 from specgui.backends.torch import devices
 from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.factory import TorchFactory
-from specgui.backends.torch.network import Inputs
+from specgui.backends.torch.network import Inputs, empty_states
 from specgui.errors import SpecguiError, how_to_install
 from specgui.model.config import Attention, Layer, Mlp, ModelConfig
 from specgui.model.config_values import refuse_quantized
@@ -41,11 +42,12 @@ class TransformersFactory(TorchFactory):
         super().__init__(options)
 
     def read_config(self, stored: Stored) -> ModelConfig:
-        """Only the vocabulary, the context and the window are used; the rest sizes the cache for the memory check."""
+        """Only the vocabulary, the context and the window are used; the rest tells roughly how large it is."""
         from transformers import AutoConfig
 
         if stored.format not in SINGLE:
             raise SpecguiError(f"--backend transformers does not read {stored.format} files. Leave it out.")
+        stored.refuse_head()
         refuse_quantized(read_json_object(stored.folder / "config.json"))
         text = _explained(AutoConfig.from_pretrained, stored).get_text_config()
 
@@ -58,23 +60,30 @@ class TransformersFactory(TorchFactory):
         # Past this length LongRoPE changes its factors in mid-reply, which would spoil the keys that are cached.
         if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
             context = min(context, rope.get("original_max_position_embeddings") or context)
-        layers = (Layer(Attention(window=window), Mlp(hidden)),) * number("num_hidden_layers", 1)
+        layers = (Layer(Attention(window=window), Mlp(number("intermediate_size", hidden))),) * number(
+            "num_hidden_layers", 1
+        )
         is_gemma = "gemma" in text.model_type
         return ModelConfig(text.vocab_size, hidden, layers, *shape, context, overflows_float16=is_gemma)
 
     def memory_needed(self, model: Model) -> int:
+        if isinstance(model, HeadModel):
+            return super().memory_needed(model)
         files = [TensorFile(path) for path in model.stored.paths] if model.stored.is_whole else []
         weights = sum(torch.Size(shape).numel() for file in files for shape in file.shapes.values())
-        return (weights + model.config.cache_values(model.capacity.slots)) * self.dtype_of(model).itemsize
+        config, slots = model.config, model.capacity.slots
+        return (weights + config.cache_values(slots) + config.state_values(slots)) * self.dtype_of(model).itemsize
 
     def check_options(self, model: Model) -> None:
-        if model.capacity.context > model.config.trained_context:
+        if not isinstance(model, HeadModel) and model.capacity.context > model.config.trained_context:
             raise SpecguiError(f"{model.name} has {model.config.trained_context} positions. Lower --context.")
 
     def check_weights(self, model: Model) -> None:
+        if isinstance(model, HeadModel):
+            return super().check_weights(model)
         for path in model.stored.paths:
             TensorFile(path)
-        self._note_fallbacks(model)
+        return self._note_fallbacks(model)
 
     def build(self, model: Model, report: Report) -> TorchBackend:
         from transformers import AutoModelForCausalLM
@@ -89,10 +98,13 @@ class TransformersFactory(TorchFactory):
             self.notices.append(f"{model.name} has {listing(unread)}, which transformers leaves out.")
         network = network.to(self.device).eval()
         tokens = torch.zeros((model.capacity.slots + 1, 2), dtype=torch.int64, device=self.device)
+        cache = [tokens, *empty_states(model.config, model.capacity.slots, dtype, [self.device])]
         weight_bytes = sum(weight.nbytes for weight in network.parameters())
         description = f"{devices.name_of(dtype)}, transformers on {self.device}"
         recomputing, caching = (
-            TorchBackend(model.config, kind(network), model.capacity, [tokens], weight_bytes, description)
+            TorchBackend(
+                model.config, kind(network, model.config.kept_states), model.capacity, cache, weight_bytes, description
+            )
             for kind in (Recomputing, Caching)
         )
         if not any(hasattr(network.config, name) for name in INDEXED_ATTENTION) and _agree(recomputing, caching):
@@ -133,26 +145,36 @@ def _agree(slow: TorchBackend, fast: TorchBackend) -> bool:
     return bool((expected - actual).norm() < tolerance * (expected - expected.mean(1, keepdim=True)).norm())
 
 
+def _keep(result: Any, layers: Sequence[int], cache: list[Tensor], slots: Tensor) -> None:
+    for layer, table in zip(layers, cache[1:], strict=True):
+        table[slots] = result.hidden_states[layer][0].to(table.dtype)
+
+
 class Recomputing:
     """Right for any causal model: a slot holds only its token and position, and each output is worked out afresh."""
 
-    def __init__(self, network: Any) -> None:
-        self._network = network
+    def __init__(self, network: Any, kept_states: Sequence[int]) -> None:
+        self._network, self._kept_states = network, kept_states
 
     def __call__(self, inputs: tuple[Tensor, ...], cache: list[Tensor]) -> Tensor:
         given, rows = Inputs(*inputs), []
         cache[0][given.slots] = torch.stack([given.tokens, given.mask.sum(1)], 1)
         for output in given.outputs:
-            tokens, positions = cache[0][given.visible[given.mask[output]]].T
-            rows.append(self._network(tokens[positions.argsort()][None], use_cache=False).logits[0, -1])
+            slots = given.visible[given.mask[output]]
+            slots = slots[cache[0][slots, 1].argsort()]
+            result = self._network(
+                cache[0][slots, 0][None], use_cache=False, output_hidden_states=bool(self._kept_states)
+            )
+            _keep(result, self._kept_states, cache, slots)
+            rows.append(result.logits[0, -1])
         return torch.stack(rows).float()
 
 
 class Caching:
     """Keeps the model's keys and values in our slots, by standing in for its cache's `update`."""
 
-    def __init__(self, network: Any) -> None:
-        self._network = network
+    def __init__(self, network: Any, kept_states: Sequence[int]) -> None:
+        self._network, self._kept_states = network, kept_states
         self._layers: dict[int, list[Tensor]] = {}
         # transformers is renaming this argument.
         self._cache_name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
@@ -183,6 +205,8 @@ class Caching:
             attention_mask=mask,
             position_ids=positions,
             logits_to_keep=given.outputs,
+            output_hidden_states=bool(self._kept_states),
             **{self._cache_name: slots},
         )
+        _keep(result, self._kept_states, cache, given.slots)
         return result.logits[0].float()

@@ -11,8 +11,9 @@ from specgui.model.families.llama import Llama
 from specgui.model.families.mistral import Mistral, Mixtral
 from specgui.model.families.phi3 import Phi3
 from specgui.model.families.qwen import Qwen2, Qwen3
+from specgui.model.families.smollm3 import SmolLM3
 
-FAMILIES: tuple[type[Family], ...] = (Llama, Mistral, Mixtral, Qwen2, Qwen3, Gemma, Gemma2, Gemma3, Phi3)
+FAMILIES: tuple[type[Family], ...] = (Llama, Mistral, Mixtral, Qwen2, Qwen3, Gemma, Gemma2, Gemma3, Phi3, SmolLM3)
 
 
 def read_family(raw: Raw, origin: Path) -> ModelConfig:

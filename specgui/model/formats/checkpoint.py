@@ -28,10 +28,13 @@ COMPARED_BYTES = 1 << 22  # at a time
 class Checkpoint(WeightSource):
     """Every file and shape is checked on opening, before any memory is spent on weights."""
 
-    def __init__(self, paths: Sequence[Path], config: ModelConfig, shapes: Shapes) -> None:
+    def __init__(
+        self, paths: Sequence[Path], config: ModelConfig, shapes: Shapes, weights: Sequence[Weight] = ()
+    ) -> None:
+        """`shapes` are those that the files have. They must hold `weights`, or else those of the config."""
         self.config = config
         self.notices: list[str] = []
-        for name, shape in (part for weight in weights_of(config) for part in weight.parts.items()):
+        for name, shape in (part for weight in weights or weights_of(config) for part in weight.parts.items()):
             if shapes.get(name) != shape:
                 fault = f"has the shape {shapes[name]}, not {shape}" if name in shapes else "is missing"
                 raise SpecguiError(

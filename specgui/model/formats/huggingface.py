@@ -56,6 +56,21 @@ class HuggingFaceCheckpoint(Checkpoint):
         return name.endswith(".bias") and not self._tensor(name).any()
 
 
+class OuterWeights(Checkpoint):
+    """Only the embedding and the output head, which any architecture has."""
+
+    def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
+        homes = _homes_in(paths)
+        found = [homes[name] for name in (EMBEDDING, HEAD) if name in homes]
+        self._homes = {EMBEDDING: found[0], HEAD: found[-1]} if found else {}
+        outer = [weight for weight in weights_of(config) if weight.kind in ("embedding", "head")]
+        super().__init__(paths, config, {name: file.shapes[key] for name, (file, key) in self._homes.items()}, outer)
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        file, stored = self._homes[name]
+        return file.read(stored)
+
+
 def _homes_in(paths: Sequence[Path]) -> dict[str, tuple[TensorFile, str]]:
     """For each tensor, its file and its name there."""
     homes = {}

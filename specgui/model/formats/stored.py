@@ -16,6 +16,7 @@ from specgui.model.formats import gguf, meta
 from specgui.model.formats.checkpoint import Checkpoint
 from specgui.model.formats.gguf_file import GgufFile
 from specgui.model.formats.huggingface import HuggingFaceCheckpoint, has_own_head
+from specgui.model.heads.registry import is_head
 from specgui.system.files import read_json_object
 
 Format = Literal["safetensors", "bin", "GGUF", "Meta", "gpt-fast", "export"]
@@ -54,10 +55,21 @@ class Stored:
             if (self.folder / "adapter_config.json").is_file():
                 raise SpecguiError(f"{self.folder} is a LoRA adapter. Name its base model, and give this to --lora.")
             raise SpecguiError(f"{self.folder} has no config.json. Name a model's folder, or a GGUF file.")
+        self.refuse_head()
         config = read_family(raw, self.folder / "config.json")
         if config.tied_head and self.is_whole and self.format in SINGLE and has_own_head(self.paths):
             return replace(config, tied_head=False)  # as transformers does
         return config
+
+    @property
+    def is_head(self) -> bool:
+        return self.format in SINGLE and is_head(read_json_object(self.folder / "config.json"))
+
+    def refuse_head(self) -> None:
+        if self.is_head:
+            raise SpecguiError(
+                f"{self.folder} is a draft head. Name the model that it is for, and give this to --draft."
+            )
 
     def open(self, config: ModelConfig) -> Checkpoint:
         if self.format == "GGUF":

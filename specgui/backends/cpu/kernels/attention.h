@@ -192,15 +192,18 @@ static float soften(const Op *op, float query_scale, float *scores, int tile_fir
 /* The op's `count` is its sliding window, or 0. Its `constant` scales the scores. */
 INLINE int first_seen(const Pass *pass, int row) { return pass->op->count ? MAX(0, pass->positions[row] + 1 - pass->op->count) : 0; }
 
+/* The row whose slots this one attends to: itself, unless the op's `first` says that it is not causal. */
+INLINE int last_seen(const Pass *pass, int row) { return pass->op->first ? pass->chain_ends[row] : row; }
+
 INLINE const int32_t *seen_by(const Program *program, int row) { return program->seen + (size_t)row * program->context; }
 
 /* The span that a whole tile shares, then what remains for each of its rows. */
 static int spans_of(const Pass *pass, Tile tile, int group, Span *spans) {
     spans[0] = (Span){seen_by(pass->program, tile.first), tile.shared, tile.shared, 0, tile.count * group};
     for (int i = 0; i < tile.count; i++) {
-        int row = tile.first + i, first = first_seen(pass, row);
+        int row = tile.first + i, first = first_seen(pass, row), last = last_seen(pass, row);
         spans[0].from = MIN(spans[0].from, first);
-        spans[i + 1] = (Span){seen_by(pass->program, row), MAX(tile.shared, first), pass->positions[row] + 1, i * group, group};
+        spans[i + 1] = (Span){seen_by(pass->program, last), MAX(tile.shared, first), pass->positions[last] + 1, i * group, group};
     }
     return tile.count + 1;
 }
@@ -235,7 +238,7 @@ static void attend_task(const void *job, int task, int thread) {
     for (int i = 0; i < span_count; i++) score_span(keys, spans[i], &work);
     for (int q = 0; q < queries; q++) {
         int row = tile.first + q / group;
-        sums[q] = soften(pass->op, query_scales[q], work.scores + q * work.stride, spans[0].from, first_seen(pass, row), pass->positions[row] + 1);
+        sums[q] = soften(pass->op, query_scales[q], work.scores + q * work.stride, spans[0].from, first_seen(pass, row), pass->positions[last_seen(pass, row)] + 1);
     }
     memset(work.outputs, 0, queries * values.padded * sizeof(float));
     for (int i = 0; i < span_count; i++)

@@ -19,12 +19,15 @@ typedef struct {
     int32_t chain; /* draw one token a step to the full depth, as rejection sampling needs */
     float temperature, top_p, min_p;
     int32_t table_start, length; /* its slots, with those that the opening batch fills */
-    const float *bias;      /* added to the logits; may be NULL */
-    Precedents *precedents; /* may be NULL */
+    /* Each of these may be NULL. */
+    const float *bias, *opening_bias; /* added to the logits; the second stands in at the first token */
+    const int32_t *noise_ids;         /* for each token, the target's whose noise it is drawn with */
+    Precedents *precedents;
 } Root;
 
 typedef struct {
     int32_t root, parent, token, depth, slot; /* slot is -1 until the model has read the node */
+    int32_t advance; /* the target's tokens that the path makes: its depth, unless the caller knows better */
     float confidence, value;
 } Node;
 
@@ -122,7 +125,8 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
     Shortlist list = {{0}, {0}};
     float scores[CANDIDATES], peak = -INFINITY, total = 0;
     const float *logits = program->logits + output * STRIDE(program->vocabulary);
-    int count = find_likeliest(program, batch, growth->vocabulary, logits, root->bias, list.tokens, scores);
+    const float *bias = root->opening_bias && !from.depth ? root->opening_bias : root->bias;
+    int count = find_likeliest(program, batch, growth->vocabulary, logits, bias, list.tokens, scores);
     int position = root->length + from.depth - 1;
     const int8_t *now = root->precedents ? note_draft(root->precedents, from.slot, position, logits, batch) : NULL;
     if (now && count) correct(root->precedents, now, position, list.tokens, count, scores);
@@ -130,7 +134,8 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
     int left = truncate_shortlist(root, scores, count, list.probabilities);
     for (int i = 0; i < count; i++) {
         if (root->temperature > 0) {
-            scores[i] += root->temperature * sg_gumbel(root->stream, root->position + from.depth, list.tokens[i]);
+            int32_t id = root->noise_ids ? root->noise_ids[list.tokens[i]] : list.tokens[i];
+            scores[i] += root->temperature * sg_gumbel(root->stream, root->position + from.advance, id);
             /* The target's own cut may fall elsewhere, so in a tree a token past ours keeps a small chance. */
             if (i >= left) scores[i] -= root->chain ? INFINITY : 1.5f * SOFTNESS;
         }
@@ -143,7 +148,7 @@ static void add_children(Growth *growth, const Program *program, const Batch *ba
         float confidence = scores[best] / total, value = root->chain ? 1 : from.value * confidence;
         if (!(confidence > 0) || (child && value < growth->hurdles[0] / 4)) break;
         if (root->chain) growth->shortlists[growth->node_count] = list;
-        growth->nodes[growth->node_count++] = (Node){from.root, parent, list.tokens[best], from.depth + 1, -1, confidence, value};
+        growth->nodes[growth->node_count++] = (Node){from.root, parent, list.tokens[best], from.depth + 1, -1, from.advance + 1, confidence, value};
         scores[best] = -1;
     }
 }
@@ -247,7 +252,7 @@ EXPORT int sg_draft_step(Pool *pool, const Program *program, const Batch *openin
         step.batch.rows = memcpy(step.rows, opening->rows, opening->row_count * sizeof(Row));
         step.batch.outputs = memcpy(step.outputs, opening->outputs, opening->output_count * sizeof(int32_t));
         growth->node_count = growth->leaf_count = growth->root_count;
-        for (int i = 0; i < growth->root_count; i++) growth->nodes[step.node_of[step.outputs[i]] = i] = (Node){i, -1, -1, 0, -1, 1, 1};
+        for (int i = 0; i < growth->root_count; i++) growth->nodes[step.node_of[step.outputs[i]] = i] = (Node){i, -1, -1, 0, -1, 0, 1, 1};
         return take_step(pool, program, growth, &step, hunches, hunch_count);
     }
     int32_t count = growth->leaf_count, *table = malloc((size_t)count * program->context * sizeof(int32_t));

@@ -34,6 +34,8 @@ static int trace_rows(Pass *pass) {
         seen[position] = row.slot;
         pass->positions[i] = position;
     }
+    for (int i = batch->row_count - 1; i >= 0; i--)
+        pass->chain_ends[i] = i + 1 < batch->row_count && batch->rows[i + 1].parent == i ? pass->chain_ends[i + 1] : i;
     int panels = CEIL_DIV(program->vocabulary, PANEL);
     for (int i = 0; i < batch->panel_count; i++)
         if (i >= panels || !within(batch->panels[i], panels)) return 0;
@@ -44,10 +46,11 @@ static void (*const ROW_TASKS[])(const Pass *, const Op *, int row) = {
     [OP_EMBED] = embed_task, [OP_NORM] = norm_task, [OP_QUANTIZE] = quantize_task, [OP_ROTATE] = rotate_task,
     [OP_STORE] = store_task, [OP_GATE] = gate_task, [OP_SELECT] = select_task, [OP_HEAD_NORM] = head_norm_task,
     [OP_ADD] = add_task, [OP_CAP] = cap_task, [OP_ROUTE] = route_task, [OP_GATHER] = gather_task, [OP_SCATTER] = scatter_task,
+    [OP_COPY] = copy_task, [OP_KEEP] = keep_task,
 };
 
 /* Ops that touch no row but their own. One thread takes a row through a run of them, while it is in the L1 cache. */
-enum { OWN_ROW = 1 << OP_EMBED | 1 << OP_NORM | 1 << OP_QUANTIZE | 1 << OP_ROTATE | 1 << OP_STORE | 1 << OP_HEAD_NORM | 1 << OP_ADD | 1 << OP_CAP };
+enum { OWN_ROW = 1 << OP_EMBED | 1 << OP_NORM | 1 << OP_QUANTIZE | 1 << OP_ROTATE | 1 << OP_STORE | 1 << OP_HEAD_NORM | 1 << OP_ADD | 1 << OP_CAP | 1 << OP_COPY | 1 << OP_KEEP };
 
 static void row_task(const void *job, int row, int thread) {
     const Pass *pass = job;
@@ -80,7 +83,8 @@ EXPORT int sg_forward(Pool *pool, const Program *program, const Batch *batch) {
     if (!trace_rows(&pass)) return 0;
     plan_tiles(&pass);
     const Op *end = program->ops + program->op_count;
-    while (!batch->output_count && end[-1].kind != OP_STORE) end--; /* the rest only leads to logits */
+    /* What follows the last write to a slot only leads to outputs. */
+    while (!batch->output_count && end > program->ops && end[-1].kind != OP_STORE && end[-1].kind != OP_KEEP) end--;
     for (pass.op = program->ops; pass.op < end; pass.op = pass.next) {
         run_ops(pool, &pass, end);
         if (pass.op->kind == OP_SCATTER) pass.rows = batch->row_count;

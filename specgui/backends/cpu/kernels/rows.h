@@ -91,3 +91,18 @@ static void cap_task(const Pass *pass, const Op *op, int row) {
 static void select_task(const Pass *pass, const Op *op, int row) {
     memcpy(output_row(op, row), input_row(op, pass->batch->outputs[row]), STRIDE(op->outputs) * sizeof(float));
 }
+
+/* Into the output from its column `first`. */
+static void copy_task(const Pass *pass, const Op *op, int row) {
+    memcpy(output_row(op, row) + op->first, input_row(op, row), op->inputs * sizeof(float));
+}
+
+/* Into the row's slot, as bfloat16: a residual stream can overflow half floats. */
+static void keep_task(const Pass *pass, const Op *op, int row) {
+    uint16_t *kept = (uint16_t *)op->table + (size_t)pass->batch->rows[row].slot * op->inputs;
+    for (int i = 0; i < op->inputs; i++) {
+        uint32_t bits;
+        memcpy(&bits, input_row(op, row) + i, sizeof bits);
+        kept[i] = (uint16_t)((bits + 0x8000) >> 16);
+    }
+}

@@ -62,7 +62,7 @@ typedef struct {
 
 enum {
     OP_EMBED, OP_NORM, OP_QUANTIZE, OP_LINEAR, OP_HEAD, OP_ROTATE, OP_STORE, OP_ATTEND, OP_GATE, OP_SELECT,
-    OP_HEAD_NORM, OP_ADD, OP_CAP, OP_ROUTE, OP_GATHER, OP_SCATTER,
+    OP_HEAD_NORM, OP_ADD, OP_CAP, OP_ROUTE, OP_GATHER, OP_SCATTER, OP_COPY, OP_KEEP,
 };
 
 /* The task that carries an op out says what it takes `first`, `count` and `constant` for. */
@@ -73,7 +73,7 @@ typedef struct {
     int32_t first, count;
     float constant, cap;
     void *source, *out;
-    void *table;        /* weights, rotation angles, or one layer's cache */
+    void *table;        /* weights, rotation angles, one layer's cache, or kept states */
     const float *other; /* rows to add, or each row's share for each expert */
 } Op;
 
@@ -119,6 +119,7 @@ typedef struct {
     const Op *op, *next; /* the ops in hand: one, or a run that each row goes through */
     int32_t threads, rows, tile_count;
     int32_t positions[MAX_ROWS];
+    int32_t chain_ends[MAX_ROWS]; /* the last of the neighbouring rows that follow each one in a line */
     int32_t routed[MAX_ROWS]; /* the rows that the current expert works on */
     Tile tiles[MAX_ROWS];
 } Pass;
