@@ -13,6 +13,7 @@ SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 13, 16, 24, 32)  # close where trees usual
 MOST_KEYS = 2048
 ROUNDS, MEASURING_SECONDS = 3, 5  # no round begins after that time
 PACE_RATE, SLOPE_RATE = 0.3, 0.6  # of the moving averages
+CALM = 0.02  # with passes of one size this far apart, the slope is learned half as fast
 MOST_SURPRISE = 1.5  # so that a stall does not spoil the curve
 
 
@@ -24,6 +25,7 @@ class PassCosts:
         self._curve, self._per_key, self._per_key_and_row = np.array(curve, float), per_key, per_key_and_row
         self._octaves = np.log2(np.arange(len(curve)).clip(1))
         self._last = 1, 1.0  # the latest pass's rows, and what is left of its surprise
+        self._scatter = CALM  # between passes of one size, lately
 
     @classmethod
     def of(cls, backend: Backend, report: Report = report_nothing) -> "PassCosts":
@@ -39,11 +41,17 @@ class PassCosts:
         return float(without_keys + keys * (self._per_key + self._per_key_and_row * (rows - 1)))
 
     def observe(self, rows: int, keys: float, seconds: float) -> None:
-        """Any surprise tells of the machine's pace. One that comes with a change of size also tells of the slope."""
+        """Any surprise tells of the machine's pace. One that comes with a change of size also tells of the slope.
+
+        On a noisy machine it tells less. A slope that followed the noise would size trees at random, which costs 3%.
+        """
         surprise, (last_rows, last_surprise) = self._surprise(rows, keys, seconds), self._last
         if octaves := self._octaves[rows] - self._octaves[last_rows]:
             shares = ((self._octaves - self._octaves[last_rows]) / octaves).clip(0, 1) * min(1, abs(octaves))
-            self._curve = np.maximum.accumulate(self._curve * (surprise / last_surprise) ** (SLOPE_RATE * shares))
+            rate = SLOPE_RATE * CALM / (CALM + self._scatter)
+            self._curve = np.maximum.accumulate(self._curve * (surprise / last_surprise) ** (rate * shares))
+        else:
+            self._scatter += 0.1 * (abs(surprise / last_surprise - 1) - self._scatter)
         pace = surprise**PACE_RATE
         self._curve *= pace
         self._per_key, self._per_key_and_row = pace * self._per_key, pace * self._per_key_and_row
