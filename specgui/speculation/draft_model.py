@@ -1,17 +1,17 @@
-"""A small model as a drafter: its lanes, and its own cache. Each kind of back end grows its own trees."""
+"""A small model as a drafter: what it reads of each reply, and when. Each kind of back end grows its own trees."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
 from specgui.backends.base import Backend, Segment
-from specgui.cache.slots import Lane, SlotPool
-from specgui.events import Origin
+from specgui.cache.slots import Lane
 from specgui.sampling.noise import Purpose
 from specgui.speculation.budget import Budget
+from specgui.speculation.caching_drafter import CachingDrafter
 from specgui.speculation.costs import PassCosts
 from specgui.speculation.draft_lane import Draft, DraftLane, SiblingLane
-from specgui.speculation.drafter import Guesses, Outcome, Proposal, Request, is_optional
+from specgui.speculation.drafter import Guesses, Proposal, Request, is_optional
 from specgui.speculation.translation import TranslatedLane, Translator
 
 # Of a long prompt the draft reads this many tokens at each end: the opening says what is asked. More would help it a
@@ -22,41 +22,23 @@ LIKELY_REPLY = 200  # tokens over which the reading of a prompt has to pay off
 OPENING_ROWS = 16  # a longer backlog is read in passes of its own
 
 
-class DraftModel(ABC):
-    origin: Origin = "draft"
-
+class DraftModel(CachingDrafter[DraftLane]):
     def __init__(
         self, backend: Backend, costs: PassCosts, target: Backend, translator: Translator | None = None
     ) -> None:
         """With no `translator`, the two models share a vocabulary."""
-        self.backend, self.costs, self.pool = backend, costs, SlotPool(backend.capacity.cache_tokens)
-        self.spare_slots = range(self.pool.size, backend.capacity.slots)  # in which guesses are read
+        super().__init__(backend.capacity)
+        self.backend, self.costs = backend, costs
         self.translator, own = translator, backend.config.vocabulary
         self.vocabulary = own if translator else min(own, target.config.vocabulary)
         self.view = min(
             VIEW * (2 if target.weight_bytes > MUCH_SMALLER * backend.weight_bytes else 1),
             backend.capacity.context // 4,
         )
-        self._lanes: dict[Request, DraftLane] = {}
 
     @abstractmethod
     def grow(self, drafts: Sequence[Draft], budget: Budget) -> tuple[int, object]:
         """Returns the steps that it took, and any tokens that have stayed on the device."""
-
-    def propose(self, requests: Sequence[Request], budget: Budget, hints: Mapping[Request, Guesses]) -> Proposal:
-        try:
-            lanes = self._lanes_for(requests, budget)
-            return self._propose(lanes, budget, hints) if lanes else Proposal({})
-        except BaseException:  # slots may be half written
-            self.pool, self._lanes = SlotPool(self.pool.size), {}
-            raise
-
-    def observe(self, request: Request, outcome: Outcome) -> None:  # noqa: B027
-        """Its lane follows the history."""
-
-    def release(self, request: Request) -> None:
-        if lane := self._lanes.pop(request, None):
-            lane.release()
 
     def step_cost(self, lanes: Sequence[Lane], budget: Budget) -> float:
         """In tokens."""
@@ -70,18 +52,6 @@ class DraftModel(ABC):
                 break
             depth += 1
         return depth
-
-    def _lanes_for(self, requests: Sequence[Request], budget: Budget) -> dict[Request, DraftLane]:
-        lanes: dict[Request, DraftLane] = {}
-        for request in requests:
-            lane = self._lane_of(request)
-            if is_optional(request) and not self._is_worth_reading(request, lane, budget):
-                continue
-            if lane.pending + sum(other.pending for other in lanes.values()) < self.pool.available:
-                lanes[request] = lane
-            else:
-                self.release(request)
-        return lanes
 
     def _lane_of(self, request: Request) -> DraftLane:
         context = self.backend.capacity.context
@@ -103,6 +73,8 @@ class DraftModel(ABC):
         return SiblingLane(self.pool, request, self.vocabulary, view)
 
     def _is_worth_reading(self, request: Request, lane: Lane, budget: Budget) -> bool:
+        if not is_optional(request):
+            return True
         reading = self.costs.seconds(lane.pending, len(lane.tokens) / 2) - self.costs.seconds(1, 0)
         # A cautious guess at what the draft saves on each token. Never 0, so that it gets a try.
         saving = max(0.02, (FIRST_CHOICE - self.step_cost([lane], budget)) / 2)

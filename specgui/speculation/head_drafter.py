@@ -5,7 +5,7 @@ them into keys and values of its own, when it is next asked to guess.
 """
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from specgui.backends.base import Backend, HeadBackend, Rows, Segment
-from specgui.cache.slots import Lane, SlotPool
-from specgui.events import Origin
+from specgui.cache.slots import Lane
 from specgui.sampling import filters, noise
 from specgui.sampling.filters import Floats, Indices
 from specgui.speculation.budget import Budget
-from specgui.speculation.drafter import Guess, Guesses, Outcome, Path, Proposal, Request
+from specgui.speculation.caching_drafter import CachingDrafter
+from specgui.speculation.drafter import Guess, Guesses, Path, Proposal, Request
 
 SHORTLIST, CHILDREN, LEAVES_PER_STEP = 32, 8, 4
 PAST_THE_CUT = 1.5  # in logits. The target's own cut may fall elsewhere, so a token past ours keeps a small chance
@@ -33,43 +33,17 @@ class Leaf(NamedTuple):
 Expand = Callable[[Sequence[Leaf]], Sequence[Sequence[Guess]]]
 
 
-class HeadDrafter(ABC):
-    origin: Origin = "draft"
+class HeadDrafter(CachingDrafter[Lane]):
     lookahead = 0  # how far the token in one of its rows is ahead of the target's state there
 
     def __init__(self, target: Backend, backend: HeadBackend) -> None:
-        self.target, self.backend, self.pool = target, backend, SlotPool(backend.capacity.cache_tokens)
-        self.spare_slots = range(self.pool.size, backend.capacity.slots)  # in which guesses are read
-        self._lanes: dict[Request, Lane] = {}
+        super().__init__(backend.capacity)
+        self.target, self.backend = target, backend
         self._step_seconds = 0.0  # a moving average
 
     @abstractmethod
     def guess(self, lanes: Mapping[Request, Lane], budget: Budget) -> Mapping[Request, Guesses]:
         """Each lane has a few rows pending, for `read`."""
-
-    def propose(self, requests: Sequence[Request], budget: Budget, hints: Mapping[Request, Guesses]) -> Proposal:
-        try:
-            lanes, share = dict[Request, Lane](), max(1, self.backend.capacity.decode_rows // len(requests))
-            for request in requests:
-                lane = self._lane_of(request)
-                if lane.pending + sum(other.pending for other in lanes.values()) > self.pool.available:
-                    self.release(request)
-                    continue
-                while lane.pending > share:
-                    self.read({request: lane}, min(self.backend.capacity.chunk, lane.pending - 1))
-                lanes[request] = lane
-            started = time.perf_counter()
-            return Proposal(self.guess(lanes, budget), time.perf_counter() - started) if lanes else Proposal({})
-        except BaseException:  # slots may be half written
-            self.pool, self._lanes = SlotPool(self.pool.size), {}
-            raise
-
-    def observe(self, request: Request, outcome: Outcome) -> None:  # noqa: B027
-        """The target's lane has all that it needs."""
-
-    def release(self, request: Request) -> None:
-        if lane := self._lanes.pop(request, None):
-            lane.release()
 
     def read(self, lanes: Mapping[Request, Lane], count: int | None = None) -> list[Rows]:
         """Compute `count` pending rows of each lane; or else all, with an output for the last."""
@@ -114,6 +88,15 @@ class HeadDrafter(ABC):
             if sum(hopes[leaf] for leaf in leaves) <= budget.tokens_per_second * self._step_seconds:
                 break
         return {request: partial(_after, guesses, request) for request in requests}
+
+    def _propose(self, lanes: dict[Request, Lane], budget: Budget, hints: Mapping[Request, Guesses]) -> Proposal:
+        capacity = self.backend.capacity
+        for request, lane in lanes.items():
+            lane.take_up_cached()  # another sample may just have computed the same prompt
+            while lane.pending > max(1, capacity.decode_rows // len(lanes)):
+                self.read({request: lane}, min(capacity.chunk, lane.pending - 1))
+        started = time.perf_counter()
+        return Proposal(self.guess(lanes, budget), time.perf_counter() - started)
 
     def _lane_of(self, request: Request) -> Lane:
         """A row for each token that the target has computed."""
