@@ -224,10 +224,8 @@ class Loader:
     def _grow(self, chats: int) -> None:
         """The models fit at the least context. Give them what more the memory allows."""
         held, more = self.models[0].capacity.cache_tokens, sizing.LONGEST_CONTEXT
-        needed, spare = (
-            sum(map(self.factory.memory_needed, self.models)),
-            self.factory.spare_memory(self.models, self._reclaimable),
-        )
+        needed = sum(map(self.factory.memory_needed, self.models))
+        spare = self.factory.spare_memory(self.models, self._reclaimable)
         self._size(held + more)
         spare_tokens = held + more * spare / (sum(map(self.factory.memory_needed, self.models)) - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)

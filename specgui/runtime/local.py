@@ -13,7 +13,7 @@ from threading import Event, Thread
 from typing import Any
 
 from specgui.engine.reply import Tenant
-from specgui.errors import CancelledError, InputError, SpecguiError
+from specgui.errors import CancelledError, InputError
 from specgui.runtime.executor import Executor
 from specgui.runtime.generator import Generator
 from specgui.runtime.loading import NO_DRAFT, Loader, open_adapters
@@ -114,7 +114,7 @@ class LocalGenerator(Generator):
             loader.fetch_draft(stop_if_closed)
             self._executor.add_draft(loader.build_draft)
             self.draft = self.awaited_draft
-        except SpecguiError as error:
+        except Exception as error:  # whatever went wrong, the model still answers
             if not self._closed.is_set():
                 loader.notices.append(f"{NO_DRAFT} {error}")
                 log.warning("%s", loader.notices[-1])

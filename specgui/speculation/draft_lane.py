@@ -1,6 +1,7 @@
 """A draft model's view of one reply, and the tree that it grows there. Tokens here are the draft's own."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -67,7 +68,8 @@ class SiblingLane(DraftLane):
 
     def __init__(self, pool: SlotPool, request: Request, vocabulary: int, view: int) -> None:
         self._vocabulary = vocabulary
-        super().__init__(pool, request, self._known(request.lanes[0].tokens), view)
+        super().__init__(pool, request, request.lanes[0].tokens, view)
+        self.tokens = array("i", self._known(self.tokens))
 
     def _append(self, written: Sequence[int]) -> None:
         self.tokens.extend(self._known(written))

@@ -73,6 +73,8 @@ class DraftModel(CachingDrafter[DraftLane]):
         return SiblingLane(self.pool, request, self.vocabulary, view)
 
     def _is_worth_reading(self, request: Request, lane: Lane, budget: Budget) -> bool:
+        if len(lane.tokens) >= self.backend.capacity.context:  # a few of the target's tokens made many of its own
+            return False
         if not is_optional(request):
             return True
         reading = self.costs.seconds(lane.pending, len(lane.tokens) / 2) - self.costs.seconds(1, 0)

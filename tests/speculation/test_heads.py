@@ -18,6 +18,8 @@ from tiny_models import copy_with, save_llama
 
 import specgui
 from specgui import Settings, SpecguiError
+from specgui.model.families.registry import read_family
+from specgui.model.heads.registry import read_head
 from specgui.sampling.sampler import Sampler, TokenSets
 from specgui.speculation import head_drafter
 
@@ -235,3 +237,23 @@ def test_a_head_is_not_a_model_and_its_vocabulary_map_is_checked(target, tmp_pat
         save_file(weights | offsets, shutil.copytree(head, tmp_path / str(number)) / "model.safetensors")
         with pytest.raises(SpecguiError, match="no sound d2t"):
             load(target, tmp_path / str(number))
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_any_value_in_a_heads_config_is_read_or_refused_with_a_reason(target, tmp_path, name):
+    sound = json.loads((HEADS[name](target).save(tmp_path) / "config.json").read_text())
+    config, refused = read_family(json.loads((target / "config.json").read_text()), target), 0
+
+    def spoiled(raw):
+        for key, value in raw.items():
+            yield {other: raw[other] for other in raw if other != key}
+            inner = spoiled(value) if isinstance(value, dict) else ()
+            yield from (raw | {key: junk} for junk in (None, -1, 0, 1.5, "x", [], ["x"], {}, {"x": 1}, *inner))
+
+    for raw in spoiled(sound):
+        (tmp_path / "config.json").write_text(json.dumps(raw))
+        try:
+            read_head(tmp_path, config).weights()
+        except SpecguiError:
+            refused += 1
+    assert refused > 50
