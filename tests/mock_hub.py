@@ -18,11 +18,12 @@ def mock_hub(repos, home):
     its weights in Xet's storage.
 
     While `flowing` is clear, weights trickle out. While `answering` is clear, nothing is answered. `dropped` is set
-    when a client hangs up on either. A request whose path holds a key of `failing` gets that key's status.
+    when a client hangs up on either. A request whose path holds a key of `failing` gets that key's status. While
+    `is_stale`, it says that a branch is at a commit which it no longer has, as a caching mirror may.
     """
     commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in repos}
     events = {name: threading.Event() for name in ("flowing", "trickling", "answering", "asked", "dropped")}
-    hub = SimpleNamespace(**events, fetched=[], failing={})
+    hub = SimpleNamespace(**events, fetched=[], failing={}, is_stale=False)
     hub.flowing.set()
     hub.answering.set()
     in_xet = {}
@@ -52,9 +53,8 @@ def mock_hub(repos, home):
                 200, [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
             )
         if action != "resolve":
-            return request.answer(
-                200, {"id": repo, "sha": commits[name], "siblings": [{"rfilename": n} for n in files]}
-            )
+            commit = "0" * 40 if hub.is_stale and revision != commits[name] else commits[name]
+            return request.answer(200, {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]})
         if file not in files:
             return request.answer(404, X_Error_Code="EntryNotFound", **headers)
         data = files[file]

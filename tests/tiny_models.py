@@ -2,11 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from specgui.model import hub
+from specgui.system.progress import report_nothing
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
@@ -137,9 +139,9 @@ def save_adapter(base, folder, seed=0, **options):
 
 
 def smollm_folder():
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(SMOLLM, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]))
+    found = hub.find_model(SMOLLM, report_nothing)
+    hub.fetch_weights(SMOLLM, found, report_nothing)
+    return found.folder
 
 
 def recommending(tiny, folder, **values):

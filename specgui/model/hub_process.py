@@ -118,12 +118,15 @@ def _send(message: Message) -> None:
 
 
 def _look_up(repo: str, revision: str | None, patterns: list[str]) -> Message:
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
     # A GGUF repository may have none of these files, which is no cause for the library's warning.
     logging.getLogger(snapshot_download.__module__).setLevel(logging.ERROR)
+    # A file tells which commit a branch is at. What a caching mirror says of the branch itself can be out of date.
+    if files := sorted(set(patterns).intersection(HfApi().list_repo_files(repo, revision=revision))):
+        revision = Path(hf_hub_download(repo, files[0], revision=revision)).parent.name
     folder = snapshot_download(repo, revision=revision, allow_patterns=patterns)
     return {"folder": folder, "names": HfApi().list_repo_files(repo, revision=Path(folder).name)}
 

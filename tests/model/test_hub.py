@@ -51,6 +51,11 @@ def test_a_head_that_differs_despite_the_tied_flag_is_used_from_the_first_load(h
     assert generate(hub, "us/untied").stdout == generate(hub, "us/tiny").stdout != ""
 
 
+def test_a_mirror_whose_word_on_a_branch_is_out_of_date(hub):
+    hub.is_stale = True
+    assert generate(hub, "us/tiny").stdout == generate(hub, "us/tiny", HF_HUB_OFFLINE="1").stdout != ""
+
+
 def test_refusals_say_what_to_do(hub):
     for name, cause in {
         "us/gated": "us/gated is gated. Accept its terms",
