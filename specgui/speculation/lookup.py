@@ -4,6 +4,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
+from itertools import islice
 from typing import NamedTuple
 
 from specgui.events import Origin
@@ -58,9 +59,7 @@ class SuffixAutomaton:
 
     def followers(self, match: Match, most: int) -> list[int]:
         """Tokens that have followed the match, latest first."""
-        if not match.length:
-            return []
-        return [token for token, _ in zip(reversed(self._next[match.state]), range(most), strict=False)]
+        return list(islice(reversed(self._next[match.state]), most)) if match.length else []
 
     def _with_followers(self, match: Match) -> Match:
         while match.state and not self._next[match.state]:
@@ -108,7 +107,9 @@ class LookupDrafter:
 
 
 def _guesses_after(automaton: SuffixAutomaton, matches: dict[Path, Match], path: Path) -> list[Guess]:
-    known = next(depth for depth in range(len(path), -1, -1) if path[:depth] in matches)
+    known = len(path)
+    while path[:known] not in matches:
+        known -= 1
     match = matches[path] = reduce(automaton.after, path[known:], matches[path[:known]])
     tokens, chance = automaton.followers(match, BRANCHES), CHANCES[bisect(LENGTHS, match.length)]
     return [Guess(token, chance / len(tokens) / rank) for rank, token in enumerate(tokens, 1)]

@@ -1,7 +1,6 @@
 """How likely a guess is to be accepted, learned from the guesses of its kind so far."""
 
 from bisect import bisect
-from typing import NamedTuple
 
 from specgui.events import Origin
 
@@ -11,11 +10,7 @@ PRIOR_WEIGHT = 2  # in accepted guesses: how much record it takes to outweigh th
 MEMORY = 0.99
 
 Kind = tuple[Origin, int, int | None]
-
-
-class Evidence(NamedTuple):
-    kind: Kind
-    prior: float
+Evidence = tuple[Kind, float]  # and the prior. A plain tuple, since a step makes a hundred
 
 
 def weigh(origin: Origin, confidence: float, support: float | None = 0) -> Evidence:
@@ -26,9 +21,9 @@ def weigh(origin: Origin, confidence: float, support: float | None = 0) -> Evide
     """
     level = bisect(CONFIDENCE_STEPS, confidence)
     if support is None:
-        return Evidence((origin, level, None), confidence**2 / 2)
+        return (origin, level, None), confidence**2 / 2
     prior = 1 - (1 - confidence) * (1 - support**2) if support > 0 else confidence * (1 - support**2 / 2)
-    return Evidence((origin, level, bisect(SUPPORT_STEPS, support)), prior)
+    return (origin, level, bisect(SUPPORT_STEPS, support)), prior
 
 
 class Odds:
@@ -38,14 +33,16 @@ class Odds:
         self._records: dict[Kind, tuple[float, float]] = {}
 
     def of(self, evidence: Evidence) -> float:
-        accepted, expected = self._records.get(evidence.kind, (0, 0))
-        return min(0.99, evidence.prior * (accepted + PRIOR_WEIGHT) / (expected + PRIOR_WEIGHT))
+        kind, prior = evidence
+        accepted, expected = self._records.get(kind, (0, 0))
+        return min(0.99, prior * (accepted + PRIOR_WEIGHT) / (expected + PRIOR_WEIGHT))
 
     def chance_of(self, origin: Origin, confidence: float) -> float:
         return self.of(weigh(origin, confidence))
 
     def learn(self, evidence: Evidence, was_right: bool) -> None:
-        accepted, expected = self._records.get(evidence.kind, (0, 0))
+        kind, prior = evidence
+        accepted, expected = self._records.get(kind, (0, 0))
         # Forget in step with what is learned, so that rare kinds keep their record.
-        kept = MEMORY ** (4 * evidence.prior)
-        self._records[evidence.kind] = kept * accepted + was_right, kept * expected + evidence.prior
+        kept = MEMORY ** (4 * prior)
+        self._records[kind] = kept * accepted + was_right, kept * expected + prior

@@ -62,7 +62,9 @@ class Speculator:
         rate = self._gain * rows / self._seconds(rows, round_)
         self._steps += 1
         scale = 1 if self._steps % PROBE_EVERY else PROBES[self._steps // PROBE_EVERY % len(PROBES)]
-        prices = Prices([self._seconds(round(scale * (rows + more)), round_) for more in range(room + 1)], rate)
+        sizes = [self._target.padded_rows(round(scale * (rows + more))) for more in range(room + 1)]
+        seconds = {size: self._costs.seconds(size, round_.keys) for size in set(sizes)}
+        prices = Prices([seconds[size] for size in sizes], rate)
         self._ask(wanting, round_, prices.hurdles(), rate, room)
         self._grow(round_, prices, room, len({request.tenant for request in requests}))
         return round_
@@ -113,7 +115,8 @@ class Speculator:
             for request in requests:
                 if request.sampler.settings.speculation not in ("auto", origin):
                     continue
-                if is_optional(request) and self._grower(request, round_).next_value > SURE:
+                has_guesses = request in round_.sources
+                if is_optional(request) and has_guesses and self._grower(request, round_).next_value > SURE:
                     continue
                 if is_optional(request) and is_resting:
                     round_.unaided.add(request)

@@ -11,7 +11,7 @@ from specgui.speculation.odds import Evidence, Odds, weigh
 ROOT = -1
 
 
-@dataclass
+@dataclass(slots=True)
 class Node:
     parent: int
     token: int  # negative while it is a placeholder for a token on the device
@@ -67,10 +67,9 @@ class Grower:
         children: dict[int, Node] = {}
         weaker: dict[int, float] = {}  # the confidence of the drafters so far, by token
         for origin, guesses_after in self._sources.items():
-            guesses, rival = guesses_after(path), max(weaker.values(), default=0)
-            if guesses and guesses[0].token < 0:  # a placeholder cannot be compared
-                rival = 0
-            elif guesses:
+            guesses, rival = guesses_after(path), 0.0
+            if weaker and guesses and guesses[0].token >= 0:  # a placeholder cannot be compared
+                rival = max(weaker.values())
                 for token, child in children.items():
                     child.evidence = weigh(child.origin, weaker[token], None)
             for token, confidence, drawn_with in guesses:
