@@ -31,6 +31,7 @@ def main() -> None:
         ["llama_cpp_race.py", arguments.smollm3_gguf, "--model", SMOLLM3, "--name=SmolLM3", "--system=/no_think"],
         *(["serving.py", measure] for measure in ("chats", "start", "load", "growth")),
         ["page.py"],
+        ["gpu_host.py"],
         ["accuracy.py", "--gguf", arguments.target_gguf],
     ]
     where = f"On {arguments.cpu}, with {machine.default_threads()} threads and the `{choose_library()[0]}` kernels:\n"

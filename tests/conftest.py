@@ -12,10 +12,13 @@ from tiny_models import save_llama, save_perturbed
 import specgui
 from specgui.backends.cpu import build, native
 from specgui.cli.main import main
+from specgui.speculation import costs
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 # Or each process that compiles would first spend a quarter of a minute on trying out the compiler.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+if not torch.cuda.is_available():  # Triton reads this as it is imported. With a GPU, Inductor needs the real thing
+    os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and more threads would only spin
     os.environ["CPU_CORES"] = os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -88,6 +91,12 @@ def torch_generator(tiny, tiny_draft):
     options = {"backend": "torch", "device": "cpu", "dtype": "float32", "context": 256, "chunk_size": 24}
     with specgui.load(tiny, draft=tiny_draft, **options) as loaded:
         yield loaded
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """For Triton's interpreter, whose passes would take long to time, and would show that no guess pays."""
+    monkeypatch.setattr(costs, "_measure", lambda backend, report: ([1 + rows / 100 for rows in range(65)], 0, 0))
 
 
 @pytest.fixture(params=["generator", "torch_generator"])

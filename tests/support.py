@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import log_softmax
 
 from specgui import Finished, Settings, Text
@@ -24,6 +26,11 @@ from specgui.system.progress import report_nothing
 ROOT = Path(__file__).parent.parent
 IDS = np.random.default_rng(0).integers(3, 320, 150).tolist()
 FLOAT32 = {"backend": "torch", "dtype": "float32"}
+# Under its interpreter, where a pass takes a good part of a second. `scripts/gpu_check.py` is the test for a GPU.
+TRITON = {"backend": "triton", "device": "cpu", "dtype": "float32", "context": 320, "chunk_size": 80}
+needs_triton = pytest.mark.skipif(
+    not importlib.util.find_spec("triton") or torch.cuda.is_available(), reason="Triton's interpreter is not in use"
+)
 
 
 @dataclass

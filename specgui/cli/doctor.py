@@ -1,7 +1,6 @@
 """`specgui doctor`: what this machine has, and what each missing piece costs."""
 
 import argparse
-import importlib.util
 import os
 import platform
 import shutil
@@ -10,9 +9,11 @@ from collections.abc import Iterator
 import torch
 
 from specgui import __version__
+from specgui.backends import choice
 from specgui.backends.cpu import build
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.torch import devices
+from specgui.settings import ModelOptions
 from specgui.system import machine
 from specgui.system.files import cache_folder
 
@@ -34,7 +35,7 @@ def _findings() -> Iterator[tuple[str, str, str | None]]:
     yield from _devices()
     yield "Threads", f"{machine.default_threads()} of {os.cpu_count()} logical cores", None
     compiler = build.find_compiler()
-    cost = "The CPU kernels cannot be built. Install gcc or clang."
+    cost = "The CPU kernels cannot be built, and Triton cannot start. Install gcc or clang."
     yield "C compiler", " ".join(compiler or ["none"]), None if compiler else cost
     free = machine.available_memory()
     try:
@@ -58,10 +59,9 @@ def _devices() -> Iterator[tuple[str, str, str | None]]:
     gpus = [torch.device(name) for name in devices.present_devices()[:-1]]
     for gpu in gpus:
         name = torch.cuda.get_device_name(gpu) if gpu.type == "cuda" else "Apple GPU"
-        lacks = gpu.type == "cuda" and not importlib.util.find_spec("triton")
-        cost = "Without Triton nothing is compiled, and kernel launches bound decoding. Install triton."
+        cause = choice.why_not_triton(ModelOptions(device=str(gpu))) if gpu.type == "cuda" else None
         found = f"{gpu}: {name}, {devices.free_memory(gpu) / 1e9:.1f} GB free, {devices.choose_dtype('auto', gpu)}"
-        yield "GPU", found, cost if lacks else None
+        yield "GPU", found, cause and f"It runs on torch, where speculation gains less. {cause}"
     if not gpus and shutil.which("nvidia-smi") and not torch.version.cuda:
         yield "GPU", "none", "An NVIDIA driver is here, but this torch has no CUDA. Install a CUDA build."
     elif not gpus:

@@ -1,7 +1,7 @@
 """The transformer, defined once over a handful of operations.
 
-The torch back end carries the operations out. The CPU back end records them, and replays the
-record in C.
+The torch back end carries the operations out. The CPU and Triton back ends record them, and replay the record: in C,
+or as a CUDA graph.
 """
 
 from collections.abc import Callable, Container, Sequence

@@ -1,6 +1,6 @@
 """All randomness: a pure function of seed, sample number, position in the reply and token id.
 
-The hash is SplitMix64. kernels/draft.h and torch/sampling.py compute the same values.
+The hash is SplitMix64. Each back end's sampling computes the same values.
 """
 
 from enum import IntEnum

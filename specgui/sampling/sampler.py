@@ -29,6 +29,8 @@ class SamplingParams:
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
+    bias: Floats | None = None  # added to the logits
+    allowed: NDArray[np.bool_] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,18 @@ class Sampler:
             settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
         )
         self._adjusts = bool(self._repeats or settings.dry_multiplier or settings.logit_bias or settings.ban_eos_token)
+        self._bias = self._allowed = None
+        if self._adjusts and not self._repeats:  # then the leaning never changes, and a back end can apply it
+            self.adjustment = self._leaning(np.zeros(vocabulary, np.float32))
+            self._bias = self.adjustment if settings.logit_bias else None
+            self._allowed = ~self._mask(sets.ends) if settings.ban_eos_token else None
 
     @property
     def is_common(self) -> bool:
         """Whether `params` says all there is to say about the next draws."""
         s = self.settings
         rare = s.top_a or s.tfs < 1 or s.typical < 1 or s.xtc_probability or s.mirostat or s.temperature_last
-        return not (rare or self._adjusts or self._healing)
+        return not (rare or self._repeats or s.dry_multiplier or self._healing)
 
     @property
     def _healing(self) -> bool:
@@ -94,7 +101,8 @@ class Sampler:
     def params(self, purpose: Purpose = Purpose.DRAW) -> SamplingParams:
         s = self.settings
         temperature = s.temperature if s.temperature >= COLDEST else 0
-        return SamplingParams(self._streams[purpose], self.position, temperature, s.top_k, s.top_p, s.min_p)
+        filtering = temperature, s.top_k, s.top_p, s.min_p, self._bias, self._allowed
+        return SamplingParams(self._streams[purpose], self.position, *filtering)
 
     def chance(self, purpose: Purpose) -> float:
         return noise.uniform(self._streams[purpose], self.position)
@@ -105,7 +113,7 @@ class Sampler:
         if not (self._adjusts or self._healing):
             return Distribution(self._all_tokens, logits)
         adjusted = self._leaning(logits.copy())
-        if self._adjusts and s.speculation != "off":
+        if self._repeats and s.speculation != "off":
             # The tokens in the running will again have logits near the top one.
             self.adjustment = self._leaning(np.full_like(logits, logits.max())) - logits.max()
         if s.dry_multiplier:
@@ -159,7 +167,8 @@ class Sampler:
     def _leaning(self, logits: Floats) -> Floats:
         """Apply, in place, the adjustments that change little from one position to the next."""
         s = self.settings
-        logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), logits.dtype)
+        if s.logit_bias:
+            logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), logits.dtype)
         if self._repeats:
             penalties.penalize_repeats(logits, np.array(self.history), self.position, s)
         if s.ban_eos_token:

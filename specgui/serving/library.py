@@ -79,7 +79,7 @@ class Library:
 
     @cached_property
     def _factory(self) -> BackendFactory:
-        return choice.choose(self._host.options_for(None))
+        return choice.choose(self._host.options_for(None), for_sizes=True)
 
     def _entry(self, name: str) -> Entry | None:
         try:

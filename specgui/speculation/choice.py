@@ -33,6 +33,11 @@ def drafter_for(
         return (EagleDrafter if isinstance(draft.head, Eagle3) else BlockDrafter)(target, draft)
     if isinstance(draft, CpuBackend):
         return CpuDrafter(draft, PassCosts.of(draft, report), target, translator)
+    from specgui.backends.torch.backend import TorchBackend
     from specgui.speculation.torch_drafter import TorchDrafter
 
-    return TorchDrafter(draft, PassCosts.of(draft, report), target, translator)
+    if isinstance(draft, TorchBackend):
+        return TorchDrafter(draft, PassCosts.of(draft, report), target, translator)
+    from specgui.speculation.triton_drafter import TritonDrafter
+
+    return TritonDrafter(draft, PassCosts.of(draft, report), target, translator)  # type: ignore[arg-type]

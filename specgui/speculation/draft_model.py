@@ -109,7 +109,7 @@ class DraftModel(CachingDrafter[DraftLane]):
             lane.prepare(drafts[request])
         started = time.perf_counter()
         steps, held = self.grow(list(drafts.values()), budget)
-        elapsed, is_done = time.perf_counter() - started, self.backend.device_type == "cpu"
+        elapsed, is_done = time.perf_counter() - started, held is None or self.backend.device_type == "cpu"
         if is_done:
             self.costs.observe(*shape, elapsed / steps)
         for draft in drafts.values():

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -117,3 +117,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def is_version(value: object, version: int) -> bool:
     """However an editor has respelled it."""
     return str(value).strip() in (f"{version}", f"{version}.0")
+
+
+def keep_cache_of(library: str, variable: str) -> None:
+    """In our cache folder, if that can be written and the user has named no other place."""
+    with suppress(OSError):
+        (cache_folder() / library).mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault(variable, str(cache_folder() / library))

@@ -2,15 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from support import (
-    ROOT,
     answers,
     ask,
     backend_for,
@@ -38,13 +35,6 @@ FLOAT32 = {"backend": "torch", "dtype": "float32"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 IDS = list(range(3, 303))
-ONLY_TORCH = """
-import runpy, sys
-for name in "gradio pydantic huggingface_hub safetensors tokenizers psutil platformdirs yaml transformers".split():
-    sys.modules[name] = None
-sys.argv = sys.argv[1:]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 
 
 def decode_step(folder, device):
@@ -228,13 +218,3 @@ def test_an_export_from_elsewhere_runs_only_if_trusted(exported, tmp_path, monke
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     with pytest.raises(SpecguiError, match="Upgrade"):
         specgui.load(manifest.parent, device="cpu", trust_export=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_gpu_check_passes_with_only_torch(device):
-    command = [sys.executable, "-c", ONLY_TORCH, "scripts/gpu_check.py", "--tiny", "--device", device]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr[-3000:]
-    report = json.loads(run.stdout.splitlines()[-1])
-    assert len(report["passed"]) == 8 and list(report["target pass ms"]) == ["1", "2", "4", "8", "16", "32"]

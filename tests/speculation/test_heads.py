@@ -13,7 +13,7 @@ import torch
 from draft_heads import TARGET_LAYERS, WINDOWED, Block, Eagle, OriginalDFlash
 from rewriting import save_gguf
 from safetensors.torch import load_file, save_file
-from support import FLOAT32, IDS, answers, assert_all_slots_free, draft_model_of, relative_error
+from support import FLOAT32, IDS, TRITON, answers, assert_all_slots_free, draft_model_of, needs_triton, relative_error
 from tiny_models import copy_with, save_llama
 
 import specgui
@@ -115,6 +115,19 @@ def test_each_kind_of_target_gives_its_states(tmp_path, options, bound):
     reference = Eagle(target, layout="SpecForge", eagle_aux_hidden_state_layer_ids=[1, 0])
     with load(target, reference.save(tmp_path / "head"), **options) as generator:
         assert_logits_match(generator, reference, bound)
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["EAGLE-3, speculators", "DFlash, with a window", "DSpark, speculators"])
+def test_logits_match_on_triton(tmp_path, target, name, untimed):
+    reference = HEADS[name](target)
+    with load(target, reference.save(tmp_path), **TRITON) as generator:
+        seen = watch(generator)
+        complete(generator, IDS[:9], max_tokens=4, draft_tokens=6)
+    seen = [row for row in seen if len(row[1]) < reference.depth]
+    assert len({len(path) for _, path, _ in seen}) > 1
+    assert max(relative_error(row, reference.logits(context, path)) for context, path, row in seen[:12]) < 1e-4
 
 
 def test_a_gguf_target_lends_its_embedding_and_its_head(target, tmp_path):

@@ -143,10 +143,7 @@ class TorchBackend(Backend):
         return self._invoke(network, (tokens, *rest))
 
     def _invoke(self, network: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
-        attention, is_graph = self._attention, self.device.type == "cuda" and network is not self._network
-        if attention == "auto" and is_graph and len(inputs[0]) <= DECODE_ROWS:
-            attention = "math"  # with so few rows, the fused kernels leave most of the GPU idle
-        with attention_kernel(attention):
+        with attention_kernel(self._attention):
             return network(inputs, self._cache)
 
 
@@ -154,7 +151,8 @@ def _params_by_output(segments: Sequence[Segment], batch: HostBatch) -> dict[int
     params = {}
     for segment, end in zip(segments, accumulate(segment.outputs for segment in segments), strict=True):
         outputs = range(end - segment.outputs, end)
-        for output in outputs if segment.params else ():
+        is_plain = segment.params and segment.params.bias is None and segment.params.allowed is None
+        for output in outputs if is_plain else ():
             depth = batch.positions[batch.outputs[output]] - batch.positions[batch.outputs[outputs[0]]]
             assert segment.params
             params[output] = replace(segment.params, position=segment.params.position + depth)

@@ -15,15 +15,14 @@ from torch import Tensor
 
 from specgui.backends.torch.batch import DECODE_ROWS
 from specgui.backends.torch.network import Inputs, Network, Pass, empty_cache
-from specgui.system.files import cache_folder
+from specgui.system.files import cache_folder, keep_cache_of
 
 
 def _keep_cache_between_starts() -> None:
     """torch's default is a temporary folder, which it writes into the environment once it is used."""
     if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_"):
-        with suppress(OSError):
-            (cache_folder() / "inductor").mkdir(parents=True, exist_ok=True)
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+        os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        keep_cache_of("inductor", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def _allow_spaces_in_torchs_path() -> None:
@@ -64,8 +63,7 @@ def compiled(network: Pass, cache: list[Tensor]) -> Pass:
     _allow_spaces_in_torchs_path()
     for layer in cache:
         torch._dynamo.mark_static_address(layer, guard=False)
-    # Coordinate descent turns one-row products into reductions that run near the memory's speed.
-    options: dict[str, Any] = {"triton.cudagraphs": True, "coordinate_descent_tuning": True} if cache[0].is_cuda else {}
+    options: dict[str, Any] = {"triton.cudagraphs": True} if cache[0].is_cuda else {}
     if options:
         _allow_graphs_on_this_thread()
     decode = torch.compile(network, fullgraph=True, dynamic=False, options=options)

@@ -4,31 +4,25 @@ from collections.abc import Sequence
 
 import torch
 
-from specgui.backends.base import Capacity
-from specgui.backends.factory import WORKING_MEMORY, BackendFactory, HeadModel, Model
+from specgui.backends.factory import WORKING_MEMORY, HeadModel, Model
 from specgui.backends.torch import devices, exporting, linear, split
 from specgui.backends.torch.backend import TorchBackend
-from specgui.backends.torch.batch import DECODE_ROWS
+from specgui.backends.torch.device_factory import DeviceFactory
 from specgui.backends.torch.head import TorchHead
 from specgui.backends.torch.network import Network, empty_cache
 from specgui.errors import SpecguiError
-from specgui.model import catalog
 from specgui.model.weights import Part
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine
 from specgui.system.progress import Report
 
 
-class TorchFactory(BackendFactory):
+class TorchFactory(DeviceFactory):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__(options)
-        self.device = devices.choose_device(options.device)
-        self.on_cpu = self.device.type == "cpu"
-        # A model that is spread over GPUs has one type and one format, so the oldest of them decides.
-        is_spread = self.device.type == "cuda" and (options.gpu_split or options.tensor_parallel > 1)
-        used = [torch.device(name) for name in devices.present_devices()[:-1]] if is_spread else [self.device]
-        self._usual_dtype = devices.choose_dtype(options.dtype, min(used, key=devices.has_bfloat16))
-        self._has_int4 = all(map(devices.has_int4_kernel, used))
+        self._has_int4 = all(map(devices.has_int4_kernel, self.used))
+        if not self._has_int4:
+            self.bytes_per_weight["int4"] = self.bytes_per_weight["int8"]
         self._beside_target = 0  # bytes that the draft takes on the first device
         if options.gpu_split and (options.tensor_parallel > 1 or options.compile or options.compile_prefill):
             raise SpecguiError("--gpu-split cannot go with --tensor-parallel or compiling. Leave one out.")
@@ -37,30 +31,9 @@ class TorchFactory(BackendFactory):
         if options.cache_dtype == "8bit" and self.device.type == "mps":
             raise SpecguiError("mps has no FP8, which --cache-dtype 8bit needs. Leave it out, or use --device cpu.")
         if "int6" in (options.quantize, options.draft_quantize):
-            raise SpecguiError("int6 exists only on the CPU kernels. Use int8 or int4 on the torch back end.")
-        if options.kernels != "auto":
-            raise SpecguiError("--kernels applies only to the CPU back end. Leave it out, or use --backend cpu.")
-
-    def default_model(self) -> str:
-        if self.on_cpu:
-            return super().default_model()
-        sizes = {"int8": 1.2, "int4": 0.8 if self._has_int4 else 1.2}
-        size = sizes.get(self.options.quantize, self._usual_dtype.itemsize)
-        return catalog.gpu_default(self.available_memory(), size)
-
-    def available_memory(self) -> int:
-        return devices.free_memory(self.device)
-
-    def capacity(self, context: int, cache_tokens: int) -> Capacity:
-        chunk = self.options.chunk_size or (144 if self.on_cpu else 512)
-        # A GPU reads a whole chunk in a moment. On a CPU, that would hold other replies up.
-        shared_chunk = min(chunk, 36) if self.on_cpu else chunk
-        return Capacity(context, cache_tokens + DECODE_ROWS, chunk, shared_chunk, DECODE_ROWS)
-
-    def dtype_of(self, model: Model) -> torch.dtype:
-        if self.options.dtype == "auto" and self._would_overflow(model):
-            return torch.float32
-        return self._usual_dtype
+            raise SpecguiError(
+                "int6 exists only on the CPU kernels and on Triton. Use int8 or int4 on the torch back end."
+            )
 
     def quantization(self, model: Model) -> Quantization:
         return "int8" if self._lacks_int4_for(model) else super().quantization(model)
@@ -100,17 +73,13 @@ class TorchFactory(BackendFactory):
         if model.stored.format == "export":
             return
         super().check_weights(model)
-        self._note_fallbacks(model)
 
     def build(self, model: Model, report: Report) -> TorchBackend:
         self.claim_thread()
         if model.stored.format == "export":
             return exporting.open_package(model, self.device)
-        options, quantize = self.options, self.quantization(model)
-        weights = {"none": "", "auto": "weights as stored, "}.get(quantize, f"{quantize} weights, ")
-        description = f"{weights}{devices.name_of(self.dtype_of(model))}, torch on "
-        backend = self._backend(model, description, report)
-        if self._compiles(model) and (failure := backend.compile(options.compile_prefill, report)):
+        backend = self._backend(model, f"{self._formats_of(model)}, torch on ", report)
+        if self._compiles(model) and (failure := backend.compile(self.options.compile_prefill, report)):
             self.notices.append(failure)
         return backend
 
@@ -119,13 +88,6 @@ class TorchFactory(BackendFactory):
         network = Network(model.config, model.source, *formats, report, listed=model.weights())
         cache = empty_cache(model.config, model.capacity.slots, self.cache_dtype(model.target), network.layer_devices)
         return TorchHead(model, network, cache, self.options.attention)
-
-    def claim_thread(self) -> None:
-        """Both settings belong to the calling thread, which is the one that will decode."""
-        shared = max(1, machine.default_threads() // self.options.tensor_parallel)
-        torch.set_num_threads(self.options.threads or shared)
-        if self.device.index:
-            torch.cuda.set_device(self.device)
 
     def network(self, model: Model, report: Report) -> Network:
         return Network(model.config, model.source, self.device, self.dtype_of(model), self.quantization(model), report)
@@ -138,12 +100,6 @@ class TorchFactory(BackendFactory):
         attention = self.options.attention
         return TorchBackend(model.config, network, model.capacity, cache, network.weight_bytes, description, attention)
 
-    def cache_dtype(self, model: Model) -> torch.dtype:
-        return devices.cache_dtype(self.options.cache_dtype, self.dtype_of(model))
-
-    def _would_overflow(self, model: Model) -> bool:
-        return model.config.overflows_float16 and self._usual_dtype == torch.float16
-
     def _lacks_int4_for(self, model: Model) -> bool:
         if self._has_int4:
             return False
@@ -151,13 +107,7 @@ class TorchFactory(BackendFactory):
         return any(linear.needs_int4_kernel(weight, wanted, source) for weight in model.weights())
 
     def _note_fallbacks(self, model: Model) -> None:
-        if self._would_overflow(model) and self.options.dtype == "auto":
-            self.notices.append(
-                f"{model.name} overflows float16, and this GPU has no bfloat16, so it runs in float32. "
-                "That takes twice the memory for the cache, and for weights that are not quantized."
-            )
-        elif self._would_overflow(model):
-            self.notices.append(f"{model.name} overflows float16, and may write nonsense. Leave out --dtype.")
+        super()._note_fallbacks(model)
         if self._lacks_int4_for(model):
             self.notices.append(
                 f"torch has no 4-bit kernel for this GPU, so {model.name} runs with int8 weights, in more memory."

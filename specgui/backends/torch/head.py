@@ -16,7 +16,18 @@ from specgui.model.transformer import Transformer
 from specgui.sampling.filters import Floats
 
 
-class TorchHead(HeadBackend):
+class TensorHead(HeadBackend):
+    """One whose rows are torch's tensors."""
+
+    def stack(self, rows: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(rows))
+
+    def largest(self, rows: Tensor, count: int) -> tuple[NDArray[np.int64], Floats]:
+        values, places = rows.float().nan_to_num().topk(min(count, rows.shape[1]))
+        return places.cpu().numpy(), values.cpu().numpy()
+
+
+class TorchHead(TensorHead):
     def __init__(self, model: HeadModel, network: Network, cache: list[Tensor], attention: str) -> None:
         self.head, self.capacity, self.token_ids = model.head, model.capacity, model.source.token_ids
         self._network, self._cache, self._attention, self._stages = network, cache, attention, model.head.stages()
@@ -30,13 +41,6 @@ class TorchHead(HeadBackend):
         with attention_kernel(self._attention):
             given = (rows.to(network.dtype) for rows in inputs)
             return list(self._stages[stage].function(Transformer(ops, network.config), *given))
-
-    def stack(self, rows: Sequence[Tensor]) -> Tensor:
-        return torch.stack(list(rows))
-
-    def largest(self, rows: Tensor, count: int) -> tuple[NDArray[np.int64], Floats]:
-        values, places = rows.float().nan_to_num().topk(min(count, rows.shape[1]))
-        return places.cpu().numpy(), values.cpu().numpy()
 
     def close(self) -> None:
         del self._network, self._cache

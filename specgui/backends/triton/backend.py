@@ -1,0 +1,107 @@
+"""The Triton back end. A pass is one upload, one graph, and one read of the tokens that it drew."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from specgui.backends.base import Backend, Result, Segment
+from specgui.backends.triton.batch import pick
+from specgui.backends.triton.kernels import sampling
+from specgui.backends.triton.network import Network
+from specgui.backends.triton.program import Program
+from specgui.backends.triton.recorder import Recorder
+from specgui.backends.triton.tiles import BUCKETS
+from specgui.backends.triton.weights import Precision, Weights
+from specgui.model import transformer
+from specgui.model.lora import Adapters
+from specgui.model.weights import WeightSource, weights_of
+from specgui.system.progress import Report
+
+PREPARED_TOKENS, SCANNED_TOKENS, SCANNING_WARPS = 1024, 4096, 16  # at a time, by one program
+
+
+class TritonBackend(Backend):
+    draws_on_device = True
+    program: Program
+
+    def __init__(self, network: Network, description: str = "") -> None:
+        """`load` makes it ready."""
+        self.network, self.config, self.capacity = network, network.config, network.capacity
+        self.description, self.device_type = description, network.device.type
+        self.weight_bytes = network.weights.bytes_for_a_token
+        self.slot_bytes = sum(layer[0].nbytes for layer in network.cache[: self.config.layer_count])
+        self.record()
+
+    @property
+    def nbytes(self) -> int:
+        return self.network.nbytes + self.recorder.scratch.nbytes
+
+    def load(self, source: WeightSource, report: Report) -> "TritonBackend":
+        self.network.read(source, report)
+        self.capture(report)
+        return self
+
+    def record(self) -> None:
+        network, fields = self.network, self.network.batch.now
+        self.recorder = recorder = Recorder(network, self.capacity.rows)
+        adapted = {name.removesuffix("_lora_a") for name in network.adapters.matrices} if network.adapters else ()
+        logits = recorder.computed(transformer.forward(recorder, self.config, adapted))
+        scores, noises = (recorder.buffer(logits.count, logits.table.width, torch.float32) for _ in range(2))
+        self.logits, self.drawn = logits.table, recorder.scratch.zeros((self.capacity.decode_rows,), torch.int32)
+        count, samplers, tables = fields.draw_count, pick(sampling.Samplers, fields), (scores.table, noises.table)
+        across, scanned = (cdiv(self.logits.width, PREPARED_TOKENS),), scanned_tokens(self.logits.width)
+        recorder.for_rows(sampling.prepare_draws, count, across, self.logits, samplers, *tables, PREPARED_TOKENS)
+        recorder.for_rows(sampling.draw, count, (), *tables, samplers, self.drawn, scanned, warps=SCANNING_WARPS)
+
+    def capture(self, report: Report) -> None:
+        network = self.network
+        network.batch.clear()
+        self.program = Program(self.recorder.steps, network.buckets(self.capacity.rows), network.device, report)
+
+    def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
+        batch, logits = self.network.batch, self.logits
+        sampled = batch.lay_out(segments)
+        batch.upload()
+        self.program.run(sum(len(segment.tokens) for segment in segments))
+        drawn = self.drawn.tolist()  # waits for the pass, even one with no draws, so that the engine can time it
+        return Result(lambda output: logits.data[output, : logits.width].cpu().numpy(), {i: drawn[i] for i in sampled})
+
+    def adapt(self, adapters: Adapters | None, report: Report) -> None:
+        network, loaded = self.network, None
+        if adapters:
+            listed = adapters.weights_for(weights_of(self.config))
+            loaded = Weights(listed, self.config, Precision(network.dtype), None, network.device)
+            loaded.read(adapters, report)
+        # If capturing is cancelled or fails, the old graphs must still find what they point to.
+        before = dict(vars(self)), network.adapters
+        try:
+            network.adapters = loaded
+            self.record()
+            self.capture(report)
+        except BaseException:
+            vars(self).update(before[0])
+            network.adapters = before[1]
+            raise
+
+    def states(self, slots: Sequence[int]) -> list[Tensor]:
+        places = torch.from_numpy(np.array(slots, np.int64)).to(self.network.device, non_blocking=True)
+        return [table[places] for table in self.network.cache[self.config.layer_count :]]
+
+    def padded_rows(self, rows: int) -> int:
+        """Within the least tile, a row costs only its own attention and draw."""
+        return BUCKETS[bisect_left(BUCKETS, rows)] if BUCKETS[0] < rows <= BUCKETS[-1] else rows
+
+    def peak_memory(self) -> int:
+        device = self.network.device
+        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else super().peak_memory()
+
+    def close(self) -> None:
+        del self.program, self.recorder, self.network, self.logits
+
+
+def scanned_tokens(vocabulary: int) -> int:
+    return max(16, min(SCANNED_TOKENS, next_power_of_2(vocabulary)))

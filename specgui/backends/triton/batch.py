@@ -1,0 +1,146 @@
+"""All that a pass needs from the host, in one buffer: a step makes one upload, and a graph has fixed addresses.
+
+The buffer has the fields of this pass, the same for a draft's next pass, and then a heap for whatever varies in size.
+"""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from specgui.backends.base import Capacity, Segment
+from specgui.backends.triton.plan import BLOCK, ITEM_FIELDS, Plan, Span, chains_of
+from specgui.model.config import ModelConfig
+from specgui.sampling.sampler import SamplingParams
+
+SINGLE = "row_count output_count draw_count item_count items_at level requests width least_value step_cost"
+FOR_ROWS = "tokens positions slots members first_parts part_counts"
+FOR_OUTPUTS = (
+    "outputs streams draw_positions temperatures top_ks top_ps min_ps biases_at masks_at depths are_chains paths_at"
+)
+TYPES = dict.fromkeys("least_value step_cost temperatures top_ps min_ps".split(), "float32") | {"streams": "uint64"}
+
+Fields = SimpleNamespace  # each is a view of the buffer, on the host or on the device
+Arguments = TypeVar("Arguments")
+
+
+def pick(kind: type[Arguments], fields: Fields) -> Arguments:
+    """A kernel's named tuple, from the fields of the same names."""
+    return kind(*(getattr(fields, name) for name in kind._fields))  # type: ignore[attr-defined]
+
+
+class Batch:
+    def __init__(self, config: ModelConfig, capacity: Capacity, tile: int, device: torch.device) -> None:
+        """`tile` is the most rows that attend together."""
+        self._config, self._capacity, self._tile = config, capacity, tile
+        self._places, size = {}, 0
+        for names, count in ((SINGLE, 1), (FOR_ROWS, capacity.rows), (FOR_OUTPUTS, capacity.decode_rows)):
+            for name in names.split():
+                words = count * np.dtype(TYPES.get(name, "int32")).itemsize // 4
+                self._places[name] = slice(size, size + words)
+                size += -(-words // 4) * 4  # each starts on 16 bytes
+        items = ITEM_FIELDS * (capacity.context // BLOCK + 2)
+        for_lane = capacity.context + capacity.rows + items + config.vocabulary * 33 // 32 + 1
+        self._size = self._used = 2 * size
+        self._host = np.zeros(2 * size + capacity.decode_rows * 2 * for_lane + capacity.rows * 16, np.int32)
+        self.buffer = torch.zeros(len(self._host), dtype=torch.int32, device=device)
+        on_host = ({name: view.data for name, view in self._views(self._host, at, np).items()} for at in (0, size))
+        self.host_now, self.host_next = (Fields(**views) for views in on_host)
+        self.now, self.next = (Fields(**self._views(self.buffer, start, torch)) for start in (0, size))
+        self._now, self._next = self.buffer[:size], self.buffer[size : 2 * size]
+        self._vectors: dict[int, tuple[object, int]] = {}
+
+    def lay_out(self, segments: Sequence[Segment], draws: bool = True) -> list[int]:
+        """Start on a new pass. Returns the outputs that have samplers; they are drawn for if it `draws`."""
+        self._used, self._vectors = self._size, {}
+        fields, spans, sampled = self.host_now, list[Span](), list[int]()
+        tokens, positions, slots, outputs = list[int](), list[int](), list[int](), list[int]()
+        for segment in segments:
+            chains, depths = chains_of(segment.parents, segment.slots, len(positions))
+            spans.append(Span(context := array("i", segment.context), chains, len(depths)))
+            tokens += segment.tokens
+            slots += segment.slots
+            positions += [len(context) + depth for depth in depths]
+            if segment.params and segment.outputs:
+                ahead = [depth - depths[-segment.outputs] for depth in depths[-segment.outputs :]]
+                self.set_samplers(fields, len(outputs), segment.params, ahead)
+                sampled += range(len(outputs), len(outputs) + segment.outputs)
+            else:
+                write(fields.temperatures, [-1] * segment.outputs, len(outputs))
+            outputs += range(len(positions) - segment.outputs, len(positions))
+        # On a GPU, an index that is out of range would read or overwrite something else without a word.
+        farthest = max(np.frombuffer(span.context + array("i", slots), np.uint32).max() for span in spans)
+        fits = min(tokens) >= 0 and max(tokens) < self._config.vocabulary and max(positions) < self._capacity.context
+        if not fits or farthest >= self._capacity.slots:
+            raise ValueError("the batch names a token, slot or position out of range")
+        self.set_rows(fields, spans, tokens, positions, slots, outputs)
+        fields.draw_count[0] = len(outputs) if draws and sampled else 0
+        return sampled
+
+    def set_rows(self, fields: Fields, spans: Sequence[Span], *lists: Sequence[int]) -> Plan:
+        """`lists` are the tokens, the positions, the slots and the outputs."""
+        plan = Plan(spans, self._tile, self._capacity.decode_rows, self.put)
+        for field, values in zip((fields.tokens, fields.positions, fields.slots, fields.outputs), lists, strict=True):
+            write(field, values)
+        write(fields.members, plan.members)
+        write(fields.part_counts, plan.part_counts)
+        write(fields.first_parts, [*accumulate(plan.part_counts[:-1], initial=0)])
+        fields.row_count[0], fields.output_count[0] = len(plan.members), len(lists[-1])
+        fields.item_count[0], fields.items_at[0] = len(plan.items) // ITEM_FIELDS, self.put(plan.items)
+        return plan
+
+    def set_samplers(self, fields: Fields, first: int, params: SamplingParams, ahead: Sequence[int]) -> None:
+        """For outputs that are so many tokens `ahead` of the params' own position."""
+        write(fields.draw_positions, [params.position + count for count in ahead], first)
+        for field, value in (
+            (fields.streams, params.stream),
+            (fields.temperatures, params.temperature),
+            (fields.top_ks, params.top_k),
+            (fields.top_ps, params.top_p),
+            (fields.min_ps, params.min_p),
+            (fields.biases_at, self._put_once(params.bias)),
+            (fields.masks_at, self._put_once(params.allowed)),
+        ):
+            field[first : first + len(ahead)] = array(field.format, (value,)) * len(ahead)
+
+    def put(self, values: Any) -> int:
+        start, self._used = self._used, self._used + len(values)
+        write(self.host_now.heap, values, start)
+        return start
+
+    def upload(self) -> None:
+        """From memory that is not pinned, CUDA has taken its copy by the time this returns."""
+        self.buffer[: self._used].copy_(torch.from_numpy(self._host[: self._used]), non_blocking=True)
+
+    def take_next(self) -> None:
+        """On the device."""
+        self._now.copy_(self._next)
+
+    def clear(self) -> None:
+        """With no rows, every kernel ends at once."""
+        self.buffer[: self._size].zero_()
+
+    def _put_once(self, vector: Any) -> int:
+        """A bias or a mask, which may be for a vocabulary that is padded otherwise. 0 stands for none."""
+        if vector is None:
+            return 0
+        if id(vector) not in self._vectors:
+            size, is_mask = self._config.vocabulary, vector.dtype == bool
+            whole = np.zeros(-(-size // 32) * 32 if is_mask else size, bool if is_mask else np.float32)
+            whole[: min(size, len(vector))] = vector[:size]
+            words = (np.packbits(whole, bitorder="little") if is_mask else whole).view(np.int32)
+            self._vectors[id(vector)] = vector, self.put(words)  # kept, so that its id is not used again
+        return self._vectors[id(vector)][1]
+
+    def _views(self, buffer: Any, start: int, library: Any) -> dict[str, Any]:
+        types = {name: getattr(library, TYPES.get(name, "int32")) for name in self._places}
+        return {"heap": buffer} | {name: buffer[start:][at].view(types[name]) for name, at in self._places.items()}
+
+
+def write(field: Any, values: Any, start: int = 0) -> None:
+    """Into a memoryview, which for a few values is quicker than NumPy. It refuses more than the field holds."""
+    field[start : start + len(values)] = values if isinstance(values, np.ndarray) else array(field.format, values)
