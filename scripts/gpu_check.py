@@ -167,7 +167,7 @@ class Check:
             self.note("bfloat16, prompt tokens/s", CAPACITY.chunk / pass_seconds(target, CAPACITY.chunk))
 
     def agreement(self) -> None:
-        self.verify("logits agree with eager torch", lambda: check.require_agreement(DEVICE, DTYPE))
+        self.verify("the check that a load makes", partial(check.require_agreement, DEVICE, DTYPE))
 
     def quantized(self, quantize: str, fp8: bool = False) -> None:
         target, name = build(TARGET, quantize, fp8)[0], f"{quantize} with an FP8 cache" if fp8 else quantize

@@ -34,7 +34,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(factory, "INTERPRETED", False)
-    monkeypatch.setattr(check, "require_agreement", lambda device, dtype: 0.01)
+    monkeypatch.setattr(check, "require_agreement", lambda device, dtype: True)
     monkeypatch.setenv("TRITON_CACHE_DIR", "unused")
     return monkeypatch
 
@@ -84,11 +84,18 @@ def test_kernels_that_fail_their_check_are_not_used(gpu):
 
 
 @needs_triton
+def test_a_gpu_that_rounds_by_the_size_of_a_pass_gets_a_notice(gpu):
+    gpu.setattr("specgui.backends.triton.check.require_agreement", lambda device, dtype: False)
+    assert chosen()[0] == "TritonFactory" and "speculation can change a reply" in chosen()[1]
+
+
+@needs_triton
 def test_the_check_finds_a_wrong_kernel(monkeypatch):
     from specgui.backends.triton import check, weights
 
     monkeypatch.setattr(check, "PROMPT", 3)
-    assert check.require_agreement(torch.device("cpu"), torch.bfloat16) < check.MOST_ERROR / 2
+    monkeypatch.setattr(check, "MOST_ERROR", check.MOST_ERROR / 2)  # so that sound kernels pass with room to spare
+    assert check.require_agreement(torch.device("cpu"), torch.bfloat16)
     packed = weights._packed
     monkeypatch.setattr(weights, "_packed", lambda levels, bits: packed(levels | (bits == 4), bits))
     with pytest.raises(SpecguiError, match="differ from torch's"):

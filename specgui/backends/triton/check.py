@@ -61,8 +61,8 @@ class RandomWeights(WeightSource):
         return torch.from_numpy(values.reshape(levels.shape)).to(self._device)
 
 
-def require_agreement(device: torch.device, dtype: torch.dtype) -> float:
-    """Returns the largest relative error of a row."""
+def require_agreement(device: torch.device, dtype: torch.dtype) -> bool:
+    """Returns whether a row's logits were also the same, bit for bit, in a prompt and in a tree."""
     source = RandomWeights(CONFIG, device, PACKINGS)
     network = Network(CONFIG, weights_of(CONFIG), source, CAPACITY, Precision(dtype, "auto"), dtype, device)
     actual, draws = _run(TritonBackend(network).load(source, report_nothing))
@@ -75,15 +75,16 @@ def require_agreement(device: torch.device, dtype: torch.dtype) -> float:
         raise SpecguiError(f"Their logits differ from torch's by {error:.0%}.")
     if draws != actual.argmax(1).tolist():
         raise SpecguiError("They drew other tokens than the likeliest.")
-    return error
+    return np.array_equal(actual[2], actual[-1])
 
 
 def _run(backend: Backend) -> tuple[Floats, list[int]]:
-    """A prompt, and then a tree."""
-    rows, draws = list[Floats](), list[int]()
+    """A prompt, and then a tree with a branch that repeats the prompt's end."""
+    rows, draws, prompt = list[Floats](), list[int](), [7 * place % CONFIG.vocabulary for place in range(PROMPT)]
+    guesses = [prompt[-3], 4, prompt[-2], 6, prompt[-1]]
     for segment in (
-        Segment.chain([], [7 * place % CONFIG.vocabulary for place in range(PROMPT)], range(PROMPT), 3),
-        Segment(range(PROMPT), [3, 4, 5, 6, 9], range(PROMPT, PROMPT + 5), [-1, 0, 0, 1, 2], 5),
+        Segment.chain([], prompt, range(PROMPT), 3),
+        Segment(range(PROMPT - 3), guesses, range(PROMPT, PROMPT + 5), [-1, 0, 0, 1, 2], 5),
     ):
         result = backend.forward([replace(segment, params=SamplingParams(0, 0, temperature=1, top_k=1))])
         rows += [result.logits(row).copy() for row in range(segment.outputs)]

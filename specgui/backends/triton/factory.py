@@ -29,7 +29,11 @@ class TritonFactory(DeviceFactory):
         if not self.on_cpu:
             keep_cache_of("triton", "TRITON_CACHE_DIR")
             with torch.cuda.device(self.device):
-                check.require_agreement(self.device, self.usual_dtype)
+                is_exact = check.require_agreement(self.device, self.usual_dtype)
+            if not is_exact:  # torch would be no better at this
+                self.notices.append(
+                    "On this GPU, rounding depends on a pass's size, so speculation can change a reply."
+                )
 
     def memory_needed(self, model: Model) -> int:
         network = self._network(model, torch.device("meta"))
