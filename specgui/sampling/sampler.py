@@ -167,8 +167,7 @@ class Sampler:
     def _leaning(self, logits: Floats) -> Floats:
         """Apply, in place, the adjustments that change little from one position to the next."""
         s = self.settings
-        if s.logit_bias:
-            logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), logits.dtype)
+        logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), logits.dtype)
         if self._repeats:
             penalties.penalize_repeats(logits, np.array(self.history), self.position, s)
         if s.ban_eos_token:

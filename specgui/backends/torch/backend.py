@@ -21,6 +21,7 @@ from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
 from specgui.model.weights import weights_of
 from specgui.sampling.sampler import SamplingParams
+from specgui.system import machine
 from specgui.system.memory import is_out_of_memory
 from specgui.system.progress import Report
 
@@ -32,6 +33,10 @@ KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIEN
 def attention_kernel(name: str) -> AbstractContextManager[object]:
     # `auto` leaves out cuDNN's kernel, which plans anew for each length, and so for each token.
     return sdpa_kernel(list(KERNELS.values()) if name == "auto" else KERNELS[name])
+
+
+def peak_memory_of(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else machine.peak_memory()
 
 
 class TorchBackend(Backend):
@@ -124,7 +129,7 @@ class TorchBackend(Backend):
         return shape.rows if shape else rows
 
     def peak_memory(self) -> int:
-        return torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else super().peak_memory()
+        return peak_memory_of(self.device)
 
     def close(self) -> None:
         del self._network, self._compiled, self._cache

@@ -9,6 +9,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from specgui.backends.base import Backend, Result, Segment
+from specgui.backends.torch.backend import peak_memory_of
+from specgui.backends.torch.batch import upload
 from specgui.backends.triton.batch import pick
 from specgui.backends.triton.kernels import sampling
 from specgui.backends.triton.network import Network
@@ -25,7 +27,6 @@ PREPARED_TOKENS, SCANNED_TOKENS, SCANNING_WARPS = 1024, 4096, 16  # at a time, b
 
 
 class TritonBackend(Backend):
-    draws_on_device = True
     program: Program
 
     def __init__(self, network: Network, description: str = "") -> None:
@@ -88,7 +89,7 @@ class TritonBackend(Backend):
             raise
 
     def states(self, slots: Sequence[int]) -> list[Tensor]:
-        places = torch.from_numpy(np.array(slots, np.int64)).to(self.network.device, non_blocking=True)
+        places = upload(np.array(slots, np.int64), self.network.device)
         return [table[places] for table in self.network.cache[self.config.layer_count :]]
 
     def padded_rows(self, rows: int) -> int:
@@ -96,8 +97,7 @@ class TritonBackend(Backend):
         return BUCKETS[bisect_left(BUCKETS, rows)] if BUCKETS[0] < rows <= BUCKETS[-1] else rows
 
     def peak_memory(self) -> int:
-        device = self.network.device
-        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else super().peak_memory()
+        return peak_memory_of(self.network.device)
 
     def close(self) -> None:
         del self.program, self.recorder, self.network, self.logits

@@ -20,12 +20,12 @@ from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import SamplingParams
 from specgui.system.progress import report_nothing
 
-# Llama 3's heads, so that such a model finds attention compiled. One matrix is in each of the usual formats.
+# Llama 3's size of head and of group. One matrix is in each of the usual formats.
 CONFIG = ModelConfig(256, 256, (Layer(Attention(), Mlp(1024)),), 4, 1, 128, 512)
 PACKINGS = {"q_proj": 4 | SHIFTED, "k_proj": 4 | SHIFTED, "v_proj": 6 | HALVED, "down_proj": 8}
 PROMPT = 260  # tokens: more than one block of attention
 CAPACITY = Capacity(context=288, slots=288, chunk=PROMPT, shared_chunk=PROMPT, decode_rows=16)
-MOST_ERROR = 0.03  # bfloat16's rounding comes to about a fifth of this
+MOST_ERROR = 0.03  # bfloat16's rounding comes to less than half of this
 
 
 class RandomWeights(WeightSource):

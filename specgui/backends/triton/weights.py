@@ -39,7 +39,7 @@ class Format(NamedTuple):
         return cls(max(bits), min(groups), any(shifted)) if all(bits) else cls()
 
 
-OWN_FORMATS = {"none": Format(), "int8": Format(8), "int6": Format(6), "int4": Format(4, is_shifted=True)}
+OWN_FORMATS = {"int8": Format(8), "int6": Format(6), "int4": Format(4, is_shifted=True)}
 
 
 @dataclass(frozen=True)
