@@ -49,6 +49,7 @@ def unfold(page, group):
     button = page.locator(".sidebar button.label-wrap", has_text=group)
     if "open" not in button.get_attribute("class").split():
         button.click()
+        page.wait_for_timeout(300)  # what is typed into a control in the instant that it appears can be lost
 
 
 def control(page, name):
