@@ -149,14 +149,13 @@
   }
 
   function connect(element, watch, send) {
-    const unfolded = new Set(); // a redraw would fold the reasoning that the reader has opened
-    const unfold = () => unfolded.forEach((index) => element.querySelectorAll("details")[index]?.setAttribute("open", ""));
+    const unfolded = new Map(); // a redraw would undo the reader's opening or closing of the thinking
+    const unfold = () => unfolded.forEach((open, index) => element.querySelectorAll("details")[index]?.toggleAttribute("open", open));
     let followed;
     element.addEventListener("click", ({ target }) => {
       const summary = target.closest("summary"), button = target.closest("button");
       if (summary && element.closest("#live")) {
-        const index = [...element.querySelectorAll("summary")].indexOf(summary);
-        if (!unfolded.delete(index)) unfolded.add(index);
+        unfolded.set([...element.querySelectorAll("summary")].indexOf(summary), !summary.parentElement.open);
       }
       if (button?.dataset.local) localActions[button.dataset.local](button, send);
       if (!button?.dataset.action) return;

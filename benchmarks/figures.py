@@ -27,6 +27,7 @@ def main() -> None:
     arguments = parser.parse_args()
     commands = [
         ["speculation.py"],
+        ["extraction.py"],
         ["llama_cpp_race.py", arguments.target_gguf, arguments.draft_gguf],
         ["llama_cpp_race.py", arguments.smollm3_gguf, "--model", SMOLLM3, "--name=SmolLM3", "--system=/no_think"],
         *(["serving.py", measure] for measure in ("chats", "start", "load", "growth")),

@@ -100,7 +100,8 @@ MODELS = {
 
 def launches_of(backend: TritonBackend, buckets: list[int]) -> dict[int, list[Launch]]:
     noise_ids = np.zeros(backend.config.vocabulary, np.int32)
-    steps = [*backend.recorder.steps, *BeamSearch(backend, len(noise_ids), noise_ids).steps]
+    search = BeamSearch(backend, backend, len(noise_ids), noise_ids)
+    steps = [*backend.recorder.steps, *search.steps, search.placing_step]
     return program.fitted({rows: [step(rows) for step in steps] for rows in buckets}, report_nothing)
 
 

@@ -176,13 +176,13 @@ class Check:
 
     def drafting(self) -> None:
         (draft, seconds), levels = build(DRAFT), 2 if IS_TINY else 6
-        drafter, params = TritonDrafter(draft, PassCosts(COSTS), draft), SamplingParams(1, 0, 0.7, top_p=0.95)
+        target = build(DRAFT, "int6")[0]  # a quantized copy is right often enough, and wrong often enough, to try both
+        drafter, params = TritonDrafter(draft, PassCosts(COSTS), target), SamplingParams(1, 0, 0.7, top_p=0.95)
         opening = replace(Segment.chain(array("i", range(CONTEXT)), [1], [CONTEXT], 1), params=params)
-        search = partial(drafter.search.run, [Root(opening, params, levels, False)], 4, drafter.spare_slots, 0, -1)
-        self.note("a step of the draft, ms", 1e3 * timed(search) / levels, "1.5")
+        search = partial(drafter.search.start, [Root(opening, params, levels, False)], 4, drafter.spare_slots, 0, -1)
+        self.note("a step of the draft, ms", 1e3 * timed(lambda: search() and drafter.search.read()) / levels, "1.5")
         self.note("the draft's cold start, s", seconds)
-        # A quantized copy is right often enough, and wrong often enough, to try both.
-        engine = engine_for(build(DRAFT, "int6")[0], drafter)
+        engine = engine_for(target, drafter)
 
         def is_same() -> bool:
             plain, fast = (

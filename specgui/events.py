@@ -1,10 +1,14 @@
 """What a generator yields. `sample` says which of a request's `n` replies an event belongs to."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
-Origin = Literal["target", "draft", "lookup"]
-FinishReason = Literal["stop", "length", "cancelled"]
+Origin = Literal["target", "draft", "lookup", "grammar"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+INDEX = attrgetter("index")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +43,44 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CallDelta:
+    """More of a tool call. Only the first for each `index` has an `id` and a `name`."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # together, a call's make a JSON object
+
+
+@dataclass(frozen=True, kw_only=True)
 class Text:
-    """More of a reply. `text` can lag `tokens` while a character or a stop string is unfinished."""
+    """More of a reply. Its parts can lag `tokens` while a character, a marker or a stop string is unfinished."""
 
     sample: int
     text: str
     tokens: tuple[Token, ...]
+    reasoning: str = ""  # comes before the text, and calls after it
+    calls: tuple[CallDelta, ...] = ()
+
+    @property
+    def all_text(self) -> str:
+        """For comparing replies, and for logs."""
+        return self.reasoning + self.text + "".join(call.name + call.arguments for call in self.calls)
+
+    @staticmethod
+    def joined(parts: Sequence["Text"], sample: int = 0) -> "Text":
+        """Of one sample. It has one delta for each call."""
+        calls = []
+        for _, group in groupby(sorted((call for part in parts for call in part.calls), key=INDEX), INDEX):
+            deltas = list(group)
+            calls.append(replace(deltas[0], arguments="".join(delta.arguments for delta in deltas)))
+        return Text(
+            sample=parts[0].sample if parts else sample,
+            text="".join(part.text for part in parts),
+            tokens=tuple(token for part in parts for token in part.tokens),
+            reasoning="".join(part.reasoning for part in parts),
+            calls=tuple(calls),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +105,8 @@ class Stats:
     context: int
     dropped_turns: int
     seed: int
+    reasoning_tokens: int = 0
+    grammar_seconds: float = 0  # on masks, and on checking tokens and guesses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +117,7 @@ class Finished:
     reason: FinishReason
     stats: Stats
     notices: tuple[str, ...] = ()
+    stop: str | None = None  # the stop string that ended it
 
 
 Event = Progress | Text | Finished

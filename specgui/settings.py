@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from specgui import shapes
 from specgui.errors import InputError
 
 S = TypeVar("S", bound="Schema")
@@ -20,7 +21,7 @@ SWITCH_WORDS = {"on": "auto", "yes": "auto", "true": "auto", "no": "off", "false
 
 def option(default: Any, text: str, low: float | None = None, high: float | None = None, **page: Any) -> Any:
     """Declare a field. `page` may hold its `group`, a narrower `slider` (low, high, step), what it means
-    when `unset`, and `secret`."""
+    when `unset`, an `example`, and `secret`."""
     return Field(default, description=text, ge=low, le=high, json_schema_extra=page)
 
 
@@ -40,6 +41,7 @@ class Described:
     unset: str  # what having no value means
     of_text: bool  # for a list
     is_secret: bool  # so that no message quotes it
+    example: str
 
     @property
     def allowed(self) -> str:
@@ -100,6 +102,7 @@ class Schema(BaseModel):
                 field.get("unset", ""),
                 field.get("items", {}).get("type") == "string",
                 field.get("secret", False),
+                field.get("example", ""),
             )
         return described
 
@@ -174,6 +177,19 @@ class Settings(Schema):
     acceptance: Literal["match", "rejection", "top_k"] = option("match", "When a guess is kept. Only match keeps a seed's reply.", group="Speculation")
     acceptance_k: int = option(3, "With top_k acceptance, keep a guess that is among this many likeliest.", 1, 100, group="Speculation")
 
+    reasoning_effort: Literal["auto", "none", "minimal", "low", "medium", "high", "xhigh", "max"] = option("auto", "auto is the model's habit, and none is no thinking. For a model without levels, any other turns it on.", group="Thinking")
+    reasoning_budget: int | None = option(None, "After this many tokens the thinking is closed, and the answer begins.", 0, 2**20, group="Thinking", unset="no limit")
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(shapes.read_template_variables)] = option({}, "Variables for the model's chat template.", group="Thinking", example='{"enable_thinking": false}')
+
+    response_format: Annotated[dict[str, Any], BeforeValidator(shapes.read_response_format)] = option({}, "The answer is JSON that fits this JSON Schema; json_object is any object. OpenAI's shape works too.", group="Structured output", example='{"type": "object", "properties": {"city": {"type": "string"}}}')
+    regex: Annotated[str, Field(max_length=100_000)] = option("", "The whole answer matches this regular expression.", group="Structured output")
+    choice: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=4096), OneOrMore] = option((), "The answer is one of these texts.", group="Structured output")
+    grammar: Annotated[str, Field(max_length=100_000)] = option("", "The answer follows this grammar, in Lark or GBNF.", group="Structured output")
+
+    tools: Annotated[tuple[dict[str, Any], ...], BeforeValidator(shapes.read_tools)] = option((), "Functions that the model may call, in OpenAI's shape. specgui reports such calls, and does not run them.", group="Tools", example='[{"name": "now", "description": "Tells the time"}]')
+    tool_choice: Annotated[str, BeforeValidator(shapes.read_tool_choice)] = option("auto", "auto, none, required, or the name of the tool to call.", group="Tools")
+    parallel_tool_calls: bool = option(True, "Let a reply make several calls.", group="Tools")
+
     temperature_last: bool = option(False, "Apply temperature after the filters, not before.", group="Filters")
     top_a: float = option(0.0, "Drop tokens under this times the square of the top probability.", 0, 1, group="Filters")
     tfs: float = option(1.0, "Tail-free sampling: cut where the curve of probabilities flattens.", 0, 1, group="Filters")
@@ -209,6 +225,25 @@ class Settings(Schema):
     truncation: Literal["disabled", "auto"] = option("disabled", "auto leaves out the oldest text of a chat that outgrows the context, and says so. It is the default on the page and in the terminal.", group="Prompt")
     generate_window: int = option(512, "With truncation, the room made for the reply, and how many old tokens go when the context fills.", 1, 2**20, group="Prompt", slider=(1, 4096, 1))
     cache_prompt: bool = option(True, "Reuse what your earlier requests computed of this prompt.", group="Prompt")
+
+    @property
+    def formats(self) -> list[str]:
+        """Which of the settings that constrain the answer are set."""
+        return [name for name in ("response_format", "regex", "choice", "grammar") if getattr(self, name)]
+
+    @property
+    def functions(self) -> dict[str, dict[str, Any]]:
+        """Those that may be called, by name."""
+        named = {tool["function"]["name"]: tool["function"] for tool in self.tools}
+        if self.tool_choice in ("auto", "none") or (self.tool_choice == "required" and named):
+            return {} if self.tool_choice == "none" else named
+        if self.tool_choice not in named:
+            raise InputError(f"tool_choice is {self.tool_choice[:130]}, but tools has no such tool. Add it, or use auto.")
+        return {self.tool_choice: named[self.tool_choice]}
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
     def seeded(self) -> "Settings":
         """With a seed picked, if there is none."""
@@ -276,6 +311,9 @@ class ServerOptions(Schema):
     visitor_max_tokens: int = option(2048, "The longest reply that a visitor may ask for.", 1, 2**20)
     visitor_replies: int = option(8, "The most replies that one visitor may have at once, and so their largest n.", 1, 256)
     visitor_requests: int = option(60, "The most requests that one visitor may make in a minute.", 1, 10**6)
+    allow_origin: Annotated[tuple[Annotated[str, Field(pattern=r"^[a-z][a-z0-9+.-]*://[^\s/*]+/?$")], ...], OneOrMore] = option((), "A web page's origin, such as http://localhost:3000, that may use the API from a browser.")
+    allow_host: Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], OneOrMore] = option((), "Another name by which a private server may be called, such as host.docker.internal.")
+    mcp: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMore] = option((), "An MCP server whose tools the owner's chats may use: a command, a URL, or a .json file of mcpServers.", secret=True)
     log_chats: bool = option(False, "Write prompts and replies to the log.")
     remote: Annotated[str, Field(pattern=r"^https?://[^\s@?#]+$")] | None = option(None, "The URL of an OpenAI-compatible server to generate with, in place of a local model.", secret=True)
     remote_key: str | None = option(None, "That server's API key.", secret=True)
@@ -285,4 +323,14 @@ class ServerOptions(Schema):
 
 # A person sees what was left out of a long chat. A program might not, so it has to ask for that.
 INTERACTIVE = Settings(truncation="auto")
-SHAPING_A_PROMPT = ("add_bos_token", "truncation", "generate_window", "max_tokens")
+SHAPING_A_PROMPT = (
+    "add_bos_token",
+    "truncation",
+    "generate_window",
+    "max_tokens",
+    "tools",
+    "tool_choice",
+    "response_format",
+    "reasoning_effort",
+    "chat_template_kwargs",
+)

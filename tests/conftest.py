@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+from dialects import DIALECTS, with_template
 from tiny_models import save_llama, save_perturbed
 
 import specgui
@@ -83,6 +84,20 @@ def tiny_draft(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def generator(tiny, tiny_draft):
     with specgui.load(tiny, draft=tiny_draft, backend="cpu", context=256, cache_tokens=512, chunk_size=24) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """Its vocabulary has room for a dialect's special tokens."""
+    return save_llama(tmp_path_factory.mktemp("roomy"), vocab_size=336, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def thinker(roomy, tmp_path_factory):
+    """Its template has tools, and a switch for thinking."""
+    folder = with_template(roomy, tmp_path_factory.mktemp("thinker"), DIALECTS["Hermes"].template)
+    with specgui.load(folder, draft="none") as loaded:
         yield loaded
 
 

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from scipy.special import log_softmax
 from specgui import Finished, Settings, Text
 from specgui.backends.base import Segment
 from specgui.cache.slots import Lane
+from specgui.engine.engine import Engine
 from specgui.model.formats.stored import recognise
 from specgui.runtime.loading import Loader
 from specgui.settings import ModelOptions
@@ -25,6 +27,7 @@ from specgui.system.progress import report_nothing
 
 ROOT = Path(__file__).parent.parent
 IDS = np.random.default_rng(0).integers(3, 320, 150).tolist()
+USUAL_LOGITS = Engine._logits
 FLOAT32 = {"backend": "torch", "dtype": "float32"}
 # Under its interpreter, where a pass takes a good part of a second. `scripts/gpu_check.py` is the test for a GPU.
 TRITON = {"backend": "triton", "device": "cpu", "dtype": "float32", "context": 320, "chunk_size": 80}
@@ -38,6 +41,15 @@ class Answer:
     chunks: list = field(default_factory=list)
     tokens: list = field(default_factory=list)
     end: Finished | None = None
+    events: list = field(default_factory=list)
+
+    @property
+    def reasoning(self):
+        return Text.joined(self.events).reasoning
+
+    @property
+    def calls(self):
+        return [(call.name, json.loads(call.arguments)) for call in Text.joined(self.events).calls]
 
     @property
     def text(self):
@@ -63,6 +75,7 @@ def answers(events):
         if isinstance(event, Text):
             answer.chunks.append(event.text)
             answer.tokens += event.tokens
+            answer.events.append(event)
         elif isinstance(event, Finished):
             answer.end = event
     return [gathered[sample] for sample in sorted(gathered)]
@@ -71,6 +84,41 @@ def answers(events):
 def ask(generator, messages="Hello there", **settings):
     messages = user(messages) if isinstance(messages, str) else messages
     return answers(generator.chat(messages, Settings(**{"seed": 1, "max_tokens": 32} | settings)))[0]
+
+
+def push(stream, piece, token=-1):
+    return stream.show(stream.decode(piece, token))
+
+
+def script(patch, generator, *replies):
+    """The model now wants to write these, one for each request in turn, and then the last again.
+
+    Each is text in which special tokens are spelled out. Where the reply leaves it, the model is its random self.
+    """
+    tokenizer, waiting, scripts = generator._tokenizer, list(replies), {}
+
+    def logits(engine, work, result, output):
+        sampler, row = work.reply.sampler, USUAL_LOGITS(engine, work, result, output).copy()
+        if sampler not in scripts:
+            scripts[sampler] = waiting.pop(0) if len(waiting) > 1 else waiting[0]
+        written = b"".join(map(tokenizer.spelling, sampler.history[len(sampler.history) - sampler.position :]))
+        if (wanted := scripts[sampler].encode()).startswith(written):
+            rest = wanted[len(written) :]
+            fitting = [
+                t for t in range(len(tokenizer.pieces)) if (name := tokenizer.spelling(t)) and rest.startswith(name)
+            ]
+            row[max(fitting, key=lambda t: len(tokenizer.spelling(t))) if rest else min(generator._ends)] += 1000
+        return row
+
+    patch.setattr(Engine, "_logits", logits)
+
+
+def in_latest_format(export):
+    """What a conversation's export has gained since version 1 is empty in one of that version."""
+    for message in export["messages"] if export["version"] == 1 else ():
+        message |= {"reasoning": "", "tool_calls": [], "tool_call_id": ""}
+        (message["recipe"] or {}).update(begun_reasoning="", thinking_seconds=0)
+    return export | {"version": 2}
 
 
 def engine_of(generator):

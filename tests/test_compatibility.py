@@ -9,7 +9,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from support import ROOT
+from support import ROOT, in_latest_format
 
 import specgui
 from specgui import events
@@ -59,8 +59,9 @@ def test_a_database_of_each_version_opens_whole(tmp_path, version):
         db.executescript((SAMPLES / f"conversations-{version}.sql").read_text("utf-8"))
     store = conversations.Conversations(tmp_path)
     ((key, _),) = store.listing()
+    sample = SAMPLES / f"conversation-{1 if version < 3 else 2}.json"
     exported = exchange.to_json(store.get(key), store.messages(list(store.outline(key).parents)))
-    assert json.loads(exported) == json.loads((SAMPLES / "conversation-1.json").read_text("utf-8"))
+    assert json.loads(exported) == in_latest_format(json.loads(sample.read_text("utf-8")))
     assert [title for _, title in store.of("a visitor").listing()] == ["Theirs"] * (version > 1)
 
 

@@ -8,15 +8,19 @@ import os
 import random
 import re
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from dialects import DIALECTS, with_template
 from rewriting import save_gguf, save_meta
 from support import ROOT, logits_of, pdf_with, user
 from tiny_models import FAMILIES, save_adapter, save_llama
 
+import specgui
 from specgui import SpecguiError
-from specgui.api.wire import read_prompt, read_settings
+from specgui.api import anthropic_messages, openai_responses
+from specgui.api.fields import read_request
 from specgui.bench.prompts import read_chats
 from specgui.cli.flags import read_flags
 from specgui.cli.main import build_parser
@@ -34,7 +38,7 @@ from specgui.system.progress import report_nothing
 from specgui.system.workers import Workers
 from specgui.text.messages import Message
 from specgui.ui.markup import Markup
-from specgui.ui.transcript import render_message
+from specgui.ui.transcript import render_messages
 
 MARKUP = Markup()
 SAMPLES = ROOT / "tests/samples"
@@ -99,8 +103,8 @@ def import_and_show(path):
     store, wholes = Conversations(None), read_import(path)
     store.create(wholes)
     outline = store.outline(wholes[0][0].id)
-    for message in store.messages(list(outline.parents)):
-        render_message(MARKUP, message, outline, with_lens=True)
+    for with_lens in (False, True):
+        render_messages(MARKUP, store.messages(list(outline.parents)), outline, with_lens, {})
 
 
 def read_config(path):
@@ -114,7 +118,11 @@ PARSER = build_parser()
 
 @pytest.mark.parametrize(
     ("sample", "read"),
-    [("preset-1.yaml", read_preset), ("config-1.yaml", read_config), ("conversation-1.json", import_and_show)],
+    [
+        ("preset-1.yaml", read_preset),
+        ("config-1.yaml", read_config),
+        *((f"conversation-{version}.json", import_and_show) for version in (1, 2)),
+    ],
 )
 def test_files_that_users_write(tmp_path, sample, read):
     path = shutil.copy(SAMPLES / sample, tmp_path / sample)
@@ -163,26 +171,83 @@ def test_params_and_adapter_configs(tiny, tmp_path):
     assert hunt_in_file(adapter / "adapter_config.json", lambda: run_a_pass(tiny, lora=[str(adapter)]))
 
 
+def answer(generator, request, is_chat=True):
+    if isinstance(request, dict):
+        asked, start = read_request(request, is_chat), generator.chat if is_chat else generator.complete
+        try:
+            for prompt in asked.prompts:
+                list(start(prompt, asked.settings.changed(max_tokens=2, stream_interval=0)))
+        except SpecguiError as error:
+            assert "Generation failed" not in str(error) and "could not be compiled" not in str(error)
+            raise
+
+
 @pytest.mark.parametrize("is_chat", [True, False])
 def test_requests(generator, is_chat):
     body = Settings(max_tokens=2, stop=["a"], logit_bias={1: 1}, stop_token_ids=[3]).model_dump(mode="json")
-
-    def answer(request):
-        if isinstance(request, dict):
-            settings, start = read_settings(request, is_chat), generator.chat if is_chat else generator.complete
-            try:
-                list(start(read_prompt(request, is_chat), settings.changed(max_tokens=2, stream_interval=0)))
-            except SpecguiError as error:
-                assert "Generation failed" not in str(error)
-                raise
-
     given = (
         {"messages": [{"role": "system", "content": [{"text": "a"}]}, *user("Hi")]} if is_chat else {"prompt": [5, 6]}
     )
-    assert hunt(
-        lambda chance: (value if isinstance(value := mutated_value(body, chance), dict) else {}) | given, answer
-    )
-    assert hunt(lambda chance: mutated_value(given, chance), answer)
+    read = partial(answer, generator, is_chat=is_chat)
+    assert hunt(lambda chance: (value if isinstance(value := mutated_value(body, chance), dict) else {}) | given, read)
+    assert hunt(lambda chance: mutated_value(given, chance), read)
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "array", "items": {"enum": [1]}, "maxItems": 2}},
+    "required": ["a"],
+}
+SHAPES = {
+    dict: {
+        "messages": [
+            *user("Hi"),
+            {"role": "assistant", "tool_calls": [{"id": "1", "name": "f", "arguments": "{}"}]},
+            {"role": "tool", "content": "x"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"name": "f"}]}},
+        "structured_outputs": {"json": SCHEMA},
+    },
+    openai_responses.as_chat: {
+        "input": [
+            {"role": "user", "content": [{"text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"text": "Hm"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "x"},
+        ],
+        "tools": [{"name": "f", "parameters": SCHEMA}],
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "reasoning": {"effort": "low"},
+    },
+    anthropic_messages.as_chat: {
+        "system": [{"text": "S"}],
+        "messages": [
+            {
+                "role": "assistant",
+                "content": [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "name": "f", "input": {}}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "content": [{"text": "x"}]}, {"text": "Hi"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dialect", ["Qwen's XML", "Gemma 4"])
+def test_requests_with_tools_in_each_shape(roomy, tmp_path, dialect):
+    folder = with_template(roomy, tmp_path, DIALECTS[dialect].template, DIALECTS[dialect].specials)
+    with specgui.load(folder, draft="none") as generator:
+        for as_chat, body in SHAPES.items():
+            answer(generator, as_chat(body))
+
+            def read(request, as_chat=as_chat):
+                answer(generator, as_chat(request) if isinstance(request, dict) else None)
+
+            assert hunt(partial(mutated_value, body), read)
 
 
 def test_names_headers_and_markdown():

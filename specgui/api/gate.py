@@ -5,10 +5,11 @@ from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 import anyio
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specgui.api.responses import refusal
+from specgui.api.transport import NOTICE_HEADER, refusal
 from specgui.errors import ForbiddenError, SpecguiError, TooLargeError
 from specgui.serving.access import Caller, is_loopback
 from specgui.serving.service import Service
@@ -29,10 +30,35 @@ class Gate:
     ) -> None:
         """Only the API's routes and these are let through, so one that a new Gradio adds is closed."""
         self._app, self._service, self._logged_in, self._routes = app, service, logged_in, (*API_ROUTES, *routes)
+        self._for_other_origins = CORSMiddleware(
+            self._admit,
+            service.access.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[NOTICE_HEADER, "Retry-After"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        return await (self._for_other_origins if self._is_invited(Request(scope)) else self._admit)(
+            scope, receive, send
+        )
+
+    def _is_invited(self, request: Request) -> bool:
+        """A page of another origin gets the API, and not the routes behind which the owner's conversations lie."""
+        is_api = any(fnmatchcase(request.scope["path"], route) for route in API_ROUTES)
+        return is_api and request.headers.get("origin") in self._service.access.origins and self._is_our_host(request)
+
+    def _is_our_host(self, request: Request) -> bool:
+        """Against DNS rebinding."""
+        try:
+            name = urlsplit(f"//{request.headers.get('host', 'localhost')}").hostname or ""
+        except ValueError:
+            return False
+        return self._service.access.is_public or is_loopback(name) or name in self._service.access.hosts
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         # A login's cookie is sent with another site's requests too.
         is_cross_site = "origin" in request.headers and request.headers.get("sec-fetch-site", "").endswith("-site")
@@ -46,7 +72,7 @@ class Gate:
             limit = self._check(request, caller)
         except SpecguiError as error:
             await _drain(receive)
-            return await refusal(error)(scope, receive, send)
+            return await refusal(error, scope["path"])(scope, receive, send)
         size, is_refused = 0, False
 
         async def limited() -> Message:
@@ -71,8 +97,14 @@ class Gate:
 
     def _check(self, request: Request, caller: Caller) -> int:
         """Returns the most bytes that the body may have."""
-        if not self._service.access.is_public and not _is_same_site(request):
-            raise ForbiddenError("This server answers only its own page at localhost. For other names, use --public.")
+        if not self._is_our_host(request):
+            raise ForbiddenError(
+                "This server answers only at localhost. For other names, use --allow-host or --public."
+            )
+        if not (self._service.access.is_public or _is_own_page(request) or self._is_invited(request)):
+            raise ForbiddenError(
+                "This server answers only its own page. To let another use the API, use --allow-origin."
+            )
         is_proxied = any(name in request.headers for name in PROXY_HEADERS)
         if is_proxied and not (self._service.access.is_public or self._service.access.logins or caller.has_credentials):
             raise ForbiddenError("Behind a proxy, every caller would be the owner. Start the server with --public.")
@@ -101,10 +133,7 @@ def _too_large(limit: int) -> TooLargeError:
     return TooLargeError(f"The request is larger than the limit of {limit >> 20} MB. Send less.")
 
 
-def _is_same_site(request: Request) -> bool:
-    """Host is checked against DNS rebinding, and Origin against other pages."""
-    host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
-    try:
-        return is_loopback(urlsplit(f"//{host}").hostname or "") and (origin is None or urlsplit(origin).netloc == host)
-    except ValueError:
-        return False
+def _is_own_page(request: Request) -> bool:
+    """Or no page at all."""
+    host = request.headers.get("host", "localhost")
+    return request.headers.get("origin") in (None, f"http://{host}", f"https://{host}")

@@ -1,47 +1,104 @@
 """The routes that generate, and those that show tokens."""
 
 import threading
-from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from specgui.api.responses import EventStream, as_json, read_body, switch
-from specgui.api.wire import Completion, Json, read_cache_key, read_prompt, read_settings
-from specgui.errors import InputError, TooLargeError
-from specgui.events import Event
+from specgui.api import anthropic_messages, openai_responses
+from specgui.api.anthropic_messages import MessageAnswer
+from specgui.api.blocks import BlockAnswer
+from specgui.api.fields import Asked, read_request
+from specgui.api.openai_responses import ResponseAnswer
+from specgui.api.transport import Answer, EventStream, as_json, notice_headers, read_body, switch
+from specgui.api.wire import Completion
+from specgui.errors import InputError, SpecguiError, TooLargeError
+from specgui.events import Event, Finished
+from specgui.runtime.generator import Generator
 from specgui.runtime.pacing import Events
 from specgui.serving.service import Service
 from specgui.settings import SHAPING_A_PROMPT, Settings
+from specgui.shapes import Json
 from specgui.text.prompts import require_known
 
 LONGEST_TEXT = 1_000_000  # characters to encode, or tokens to decode
 MESSAGE_LENGTH = 32  # what a message counts for, in characters, apart from its text
 
 
-async def answer(service: Service, request: Request, is_chat: bool) -> Response:
-    body, caller, cancel = await read_body(request), request.state.caller, threading.Event()
-    settings, generator = read_settings(body, is_chat), service.host.generator()
-    completion = Completion(generator.model, settings, is_chat, switch(body, "token_details", False))
-    streams, options = switch(body, "stream", False), body.get("stream_options")
-    with_usage = isinstance(options, dict) and switch(options, "include_usage", False)
-    given, cache_key = read_prompt(body, is_chat), read_cache_key(body)
-    start = partial(service.generate, caller, given, settings, cancel, is_chat, generator, cache_key)
+async def complete(service: Service, request: Request, is_chat: bool) -> Response:
+    asked = read_request(await read_body(request), is_chat)
+
+    def completion(generator: Generator) -> Answer:
+        echoes = [_as_text(prompt, generator) if asked.echoes else "" for prompt in asked.prompts]
+        return Completion(generator.model, asked.settings, is_chat, asked.with_details, asked.with_usage, echoes)
+
+    return await _answer(service, request, asked, completion)
+
+
+async def respond(service: Service, request: Request) -> Response:
+    asked = read_request(openai_responses.as_chat(await read_body(request)), is_chat=True)
+    return await _answer(service, request, asked, lambda generator: ResponseAnswer(generator.model, asked.settings))
+
+
+async def message(service: Service, request: Request) -> Response:
+    asked = read_request(anthropic_messages.as_chat(await read_body(request)), is_chat=True)
+    return await _answer(service, request, asked, lambda generator: MessageAnswer(generator.model))
+
+
+async def count_tokens(service: Service, request: Request) -> Response:
+    asked = read_request(anthropic_messages.as_chat(await read_body(request)), is_chat=True)
+    service.allowance.count(request.state.caller)
+    _require_short(_length_of_messages(asked.prompts[0]))
+    tokens = await anyio.to_thread.run_sync(service.host.generator().encode, asked.prompts[0], asked.settings)
+    return as_json({"input_tokens": len(tokens)}, headers=notice_headers(asked.notices))
+
+
+async def _answer(
+    service: Service, request: Request, asked: Asked, answer_for: Callable[[Generator], Answer]
+) -> Response:
+    caller, cancel, headers = request.state.caller, threading.Event(), notice_headers(asked.notices)
+
+    def start() -> tuple[Answer, Events]:
+        generator = service.generator_named(caller, asked.model)
+        given = asked.settings, cancel, asked.is_chat, generator, asked.cache_key
+        every = [service.generate(caller, prompt, *given) for prompt in asked.prompts]  # which checks each
+        return answer_for(generator), _in_turn(every, asked, cancel)
+
     with ExitStack() as ending:
         ending.callback(cancel.set)
-        events = _Awaited(await anyio.to_thread.run_sync(start), cancel)
+        # It may wait for a model to load, and must not hold one of the page's threads meanwhile.
+        answer, started = await anyio.to_thread.run_sync(start, limiter=anyio.CapacityLimiter(1))
+        events = _Awaited(started, cancel)
         ending.callback(events.stop)
         await events.begin()  # only then is it known to have a place, and a refusal needs its own status
-        if streams:
-            return EventStream(_chunks(completion, events, with_usage), ending.pop_all().close)
+        if asked.streams:
+            stream = EventStream(_chunks(answer, events), ending.pop_all().close, isinstance(answer, BlockAnswer))
+            stream.headers.update(headers)
+            return stream
         async for event in events:
-            completion.add(event)
+            answer.add(event)
             if await request.is_disconnected():
                 raise ClientDisconnect
-    return as_json(completion.whole())
+    return as_json(answer.whole(), headers=headers)
+
+
+def _in_turn(every: Sequence[Events], asked: Asked, cancel: threading.Event) -> Events:
+    """One prompt after another, so that a request never has more than its `n` replies at once."""
+    for index, events in enumerate(every):
+        with closing(events):
+            for event in () if cancel.is_set() else events:
+                if isinstance(event, Finished):
+                    event = replace(event, notices=asked.notices + event.notices)
+                yield replace(event, sample=index * asked.settings.n + event.sample) if index else event
+
+
+def _as_text(prompt: str | list[int], generator: Generator) -> str:
+    return prompt if isinstance(prompt, str) else generator.decode(prompt)
 
 
 async def encode(service: Service, request: Request) -> Response:
@@ -116,13 +173,16 @@ class _Awaited:
             self._events.close()
 
 
-async def _chunks(completion: Completion, events: AsyncIterable[Event], with_usage: bool) -> AsyncIterator[Json]:
-    usage = {"usage": None} if with_usage else {}
-    for opening in completion.opening_chunks():
-        yield usage | opening
-    async for event in events:
-        completion.add(event)
-        if chunk := completion.chunk(event):
-            yield usage | chunk
-    if with_usage:
-        yield completion.usage_chunk()
+async def _chunks(answer: Answer, events: AsyncIterable[Event]) -> AsyncIterator[Json]:
+    for chunk in answer.opening_chunks():
+        yield chunk
+    try:
+        async for event in events:
+            answer.add(event)
+            for chunk in answer.chunks(event):
+                yield chunk
+        last = answer.closing_chunks()
+    except SpecguiError as error:
+        last = answer.failure_chunks(error)
+    for chunk in last:
+        yield chunk

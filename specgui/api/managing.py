@@ -7,21 +7,21 @@ import anyio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from specgui.api.responses import EventStream, NotFoundError, as_json, read_body, switch
-from specgui.api.wire import Json
+from specgui.api.transport import EventStream, NotFoundError, as_json, read_body, switch
 from specgui.errors import InputError
 from specgui.serving.service import Service
+from specgui.shapes import Json
 
 
 async def list_models(service: Service, request: Request) -> Response:
-    return as_json({"object": "list", "data": _loaded(service)})
+    return as_json({"object": "list", "data": await _listed(service, request)})
 
 
 async def describe_model(service: Service, request: Request) -> Response:
-    for model in _loaded(service):
+    for model in await _listed(service, request):
         if model["id"] == request.path_params["name"]:
             return as_json(model)
-    raise NotFoundError("That model is not loaded. GET /v1/models names the one that is.")
+    raise NotFoundError("There is no such model here. GET /v1/models lists them.")
 
 
 async def load_model(service: Service, request: Request) -> Response:
@@ -79,6 +79,16 @@ def _done(service: Service) -> Json:
     return {"status": "done", "model": next(iter(_loaded(service)), None)}
 
 
+async def _listed(service: Service, request: Request) -> list[Json]:
+    """The loaded one first, which is what a client takes by default."""
+    names, loaded = await anyio.to_thread.run_sync(service.models_to_name, request.state.caller), _loaded(service)
+    return loaded + [_entry(name) for name in names if all(name != model["id"] for model in loaded)]
+
+
+def _entry(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "specgui", "loaded": False}
+
+
 def _loaded(service: Service) -> list[Json]:
     if not (model := service.host.current):
         return []
@@ -86,4 +96,4 @@ def _loaded(service: Service) -> list[Json]:
     ours["defaults"] = model.defaults.given
     # max_model_len is vLLM's name for the context, which clients look for.
     ours["max_model_len"] = model.context
-    return [{"id": model.model, "object": "model", "created": 0, "owned_by": "specgui"} | ours]
+    return [_entry(model.model) | ours | {"loaded": True, "thinks_by_default": model.thinks_by_default}]

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from specgui.api import generating, managing
-from specgui.api.responses import KeyNeededError, NotFoundError, as_json, refusal
+from specgui.api.transport import KeyNeededError, NotFoundError, as_json, refusal
 from specgui.errors import SpecguiError
 from specgui.serving.service import Service
 
@@ -23,8 +23,11 @@ def routes(service: Service) -> list[Route]:
     return [
         Route("/health", partial(_health, service)),
         route("GET", "/metrics", _metrics),
-        route("POST", "/v1/chat/completions", partial(generating.answer, is_chat=True)),
-        route("POST", "/v1/completions", partial(generating.answer, is_chat=False)),
+        route("POST", "/v1/chat/completions", partial(generating.complete, is_chat=True)),
+        route("POST", "/v1/completions", partial(generating.complete, is_chat=False)),
+        route("POST", "/v1/responses", generating.respond),
+        route("POST", "/v1/messages", generating.message),
+        route("POST", "/v1/messages/count_tokens", generating.count_tokens),
         route("POST", "/v1/token/encode", generating.encode),
         route("POST", "/v1/token/decode", generating.decode),
         route("GET", "/v1/models", managing.list_models),
@@ -46,7 +49,7 @@ async def _guarded(service: Service, handler: Handler, request: Request) -> Resp
     except ClientDisconnect:
         return Response(status_code=499)
     except SpecguiError as error:
-        return refusal(error)
+        return refusal(error, request.url.path)
 
 
 async def _health(service: Service, request: Request) -> Response:

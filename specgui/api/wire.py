@@ -1,79 +1,38 @@
-"""OpenAI's request and response shapes."""
+"""OpenAI's chat and text completions, as they are sent back."""
 
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
-from specgui.errors import InputError
-from specgui.events import Alternative, Event, Finished, Progress, Text, Token
+from specgui.api.transport import Answer
+from specgui.events import Alternative, CallDelta, Event, Finished, Progress, Text, Token
 from specgui.settings import Settings
+from specgui.shapes import Json
 from specgui.text.stream import token_name
 
-Json = dict[str, Any]
 
-# Fields that say nothing about the reply.
-ENVELOPE = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier", "parallel_tool_calls",
-            "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "token_details"}  # fmt: skip
-# Features that we lack, and the values that leave them off.
-LACKING: Json = {
-    "tools": [[]],
-    "functions": [[]],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "function_call": ["none", "auto"],
-    "echo": [False],
-    "best_of": [1],
-    "suffix": [""],
-}
+class Completion(Answer):
+    """Each sample of each prompt is a choice."""
 
-
-def read_settings(body: Json, is_chat: bool) -> Settings:
-    skipped = ENVELOPE | {"messages" if is_chat else "prompt"}
-    values = {name: value for name, value in body.items() if value is not None and name not in skipped}
-    for name, harmless in LACKING.items():
-        if name in values and values.pop(name) not in harmless:
-            raise InputError(f"{name} is not supported. Leave it out.")
-    if "max_completion_tokens" in values:
-        values["max_tokens"] = values.pop("max_completion_tokens")
-    if not is_chat and type(values.get("logprobs")) is int:
-        values |= {"logprobs": True, "top_logprobs": values["logprobs"]}
-    return Settings.parse(values)
-
-
-def read_cache_key(body: Json) -> str:
-    if not isinstance(key := body.get("prompt_cache_key") or "", str):
-        raise InputError("prompt_cache_key must be text.")
-    return key
-
-
-def read_prompt(body: Json, is_chat: bool) -> Any:
-    given = body.get("messages" if is_chat else "prompt")
-    if is_chat:
-        if not isinstance(given, list):
-            raise InputError("messages must be a list of messages.")
-        return given
-    if isinstance(given, list) and len(given) == 1 and isinstance(given[0], (str, list)):
-        given = given[0]
-    if not (isinstance(given, str) or (isinstance(given, list) and all(type(token) is int for token in given))):
-        raise InputError("prompt must be one string, or one list of token ids. Send several as separate requests.")
-    return given
-
-
-class Completion:
-    """Builds one request's answer from its events: chunk by chunk, and whole."""
-
-    def __init__(self, model: str, settings: Settings, is_chat: bool, with_details: bool = False) -> None:
-        """`with_details` adds what the lens and the progress bar need."""
-        self._with_details = with_details
+    def __init__(
+        self,
+        model: str,
+        settings: Settings,
+        is_chat: bool,
+        with_details: bool = False,
+        with_usage: bool = False,
+        echoes: Sequence[str] = ("",),
+    ) -> None:
+        """`echoes` has, for each prompt, the text to put before its replies."""
+        self._with_details, self._with_usage, self._samples = with_details, with_usage, settings.n
+        self._echoes = [echo for echo in echoes for _ in range(settings.n)]
         self._is_chat, self._logprobs = is_chat, settings.logprobs or settings.top_logprobs > 0
         prefix = "chatcmpl" if is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._texts: list[list[Text]] = [[] for _ in range(settings.n)]
+        self._texts: list[list[Text]] = [[] for _ in self._echoes]
         self._finished: dict[int, Finished] = {}
-        self._offsets = [0] * settings.n
+        self._offsets = [0] * len(self._echoes)
 
     def add(self, event: Event) -> None:
         if isinstance(event, Text):
@@ -82,43 +41,46 @@ class Completion:
             self._finished[event.sample] = event
 
     def opening_chunks(self) -> list[Json]:
-        choices = ({"index": index, "delta": {"role": "assistant", "content": ""}} for index in range(len(self._texts)))
-        return [self._chunk([choice | {"finish_reason": None}]) for choice in choices if self._is_chat]
+        if self._is_chat:
+            opened = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            return [self._chunk([{"index": index} | opened]) for index in range(len(self._texts))]
+        echoes = (Text(sample=index, text=echo, tokens=()) for index, echo in enumerate(self._echoes) if echo)
+        return [self._chunk([self._choice(echo, "delta", None)]) for echo in echoes]
 
-    def chunk(self, event: Event) -> Json | None:
+    def chunks(self, event: Event) -> list[Json]:
         """The last reply's last chunk also has the figures."""
-        if isinstance(event, Text) and (event.text or self._logprobs or self._with_details):
-            return self._chunk([self._choice(event.sample, "delta", event.text, event.tokens, None)])
+        if isinstance(event, Text) and (event.all_text or self._logprobs or self._with_details):
+            return [self._chunk([self._choice(event, "delta", None)])]
         if isinstance(event, Finished) and event.reason != "cancelled":  # an error follows one that was
             figures = self._figures() if len(self._finished) == len(self._texts) else {}
-            return self._chunk([self._choice(event.sample, "delta", "", (), event)]) | figures
+            return [self._chunk([self._choice(Text.joined((), event.sample), "delta", event)]) | figures]
         if isinstance(event, Progress) and self._with_details:
-            return self._chunk([]) | {"progress": asdict(event)}
-        return None
+            return [self._chunk([]) | {"progress": asdict(event)}]
+        return []
 
-    def usage_chunk(self) -> Json:
-        return self._chunk([]) | self._figures()
+    def closing_chunks(self) -> list[Json]:
+        return [self._chunk([]) | self._figures()] if self._with_usage else []
 
     def whole(self) -> Json:
-        choices = []
-        for index, texts in enumerate(self._texts):
-            text, tokens = "".join(part.text for part in texts), [token for part in texts for token in part.tokens]
-            choices.append(self._choice(index, "message", text, tokens, self._finished[index]))
+        choices = [
+            self._choice(
+                Text.joined([Text(sample=index, text=echo, tokens=()), *texts]), "message", self._finished[index]
+            )
+            for index, (echo, texts) in enumerate(zip(self._echoes, self._texts, strict=True))
+        ]
         kind = "chat.completion" if self._is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices} | self._figures()
 
     def _chunk(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices}
+        return self._head | {"object": kind, "choices": choices} | ({"usage": None} if self._with_usage else {})
 
-    def _choice(self, index: int, key: str, text: str, tokens: Sequence[Token], end: Finished | None) -> Json:
-        content: Json = {"text": text}
-        if self._is_chat:
-            whole = {"role": "assistant", "content": text, "refusal": None}
-            content = {key: whole if key == "message" else {"content": text} if text else {}}
-        logprobs = self._logprobs_of(index, tokens) if self._logprobs and tokens else None
-        content |= {"tokens": [*map(_details, tokens)]} if self._with_details else {}
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": end and end.reason}
+    def _choice(self, part: Text, key: str, end: Finished | None) -> Json:
+        content: Json = {key: _message(part, key == "message")} if self._is_chat else {"text": part.text}
+        logprobs = self._logprobs_of(part.sample, part.tokens) if self._logprobs and part.tokens else None
+        content |= {"tokens": [*map(_details, part.tokens)]} if self._with_details else {}
+        content |= {"stop_reason": end.stop} if end and end.stop else {}  # vLLM's name for it
+        return {"index": part.sample, **content, "logprobs": logprobs, "finish_reason": end and end.reason}
 
     def _logprobs_of(self, index: int, tokens: Sequence[Token]) -> Json:
         if self._is_chat:
@@ -135,16 +97,35 @@ class Completion:
         }
 
     def _figures(self) -> Json:
-        """`usage` counts all samples; `stats` are the first one's."""
-        first = self._finished[0]
-        written = sum(end.stats.completion_tokens for end in self._finished.values())
+        """`usage` counts all prompts and samples; `stats` are the first one's."""
+        first, every = self._finished[0], [end.stats for _, end in sorted(self._finished.items())]
+        prompts, written = every[:: self._samples], sum(stats.completion_tokens for stats in every)
+        read = sum(stats.prompt_tokens for stats in prompts)
         usage = {
-            "prompt_tokens": first.stats.prompt_tokens,
+            "prompt_tokens": read,
             "completion_tokens": written,
-            "total_tokens": first.stats.prompt_tokens + written,
-            "prompt_tokens_details": {"cached_tokens": first.stats.cached_tokens},
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(stats.reasoning_tokens for stats in every)},
         }
-        return {"usage": usage, "stats": asdict(first.stats) | {"notices": first.notices}}
+        return {"usage": usage, "stats": stats_of(first)}
+
+
+def stats_of(end: Finished) -> Json:
+    return asdict(end.stats) | {"notices": end.notices}
+
+
+def _message(part: Text, is_whole: bool) -> Json:
+    calls = [_call(call) | ({} if is_whole else {"index": call.index}) for call in part.calls]
+    parts = {"content": part.text, "reasoning_content": part.reasoning, "tool_calls": calls}
+    whole = {"role": "assistant", "content": None if calls else "", "refusal": None} if is_whole else {}
+    return whole | {name: value for name, value in parts.items() if value}
+
+
+def _call(call: CallDelta) -> Json:
+    if not call.name:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _name(token: Token | Alternative) -> str:

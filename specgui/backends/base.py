@@ -17,6 +17,7 @@ from specgui.system import machine
 from specgui.system.progress import Report, report_nothing
 
 Rows = Any  # an array of the back end's own kind, on its device. It can be sliced
+Placed = tuple[int, int, float]  # what the device put in a blank: the parent's row in the segment, token, confidence
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Segment:
 
     A row attends to `context`, to its ancestors in the segment and to itself; its position is the
     number of tokens before it on that path. A negative token is a placeholder: -1 - i stands for
-    entry i of what is `held` on the device, and passed with the batch.
+    entry i of what is `held` on the device, and passed with the batch. If that entry is a whole
+    search, the row is a *blank*: the device gives it the search's next best guess, and its parent.
     """
 
     context: Sequence[int]  # slots, in order of position
@@ -66,6 +68,8 @@ class Result:
     logits: Callable[[int], Floats]
     draws: Mapping[int, int] = field(default_factory=dict)  # where the back end drew; -1 if it could not
     held: Sequence[int] = ()  # the tokens that the placeholders stood for
+    placed: Mapping[int, Sequence[Placed]] = field(default_factory=dict)  # for each placeholder's blanks, in order
+    share_drafted: float = 1  # of the draft's steps that were queued, since a search may stop early
 
 
 class Backend(ABC):

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from specgui.errors import InputError, SpecguiError
+from specgui.shapes import read_tools
 from specgui.store.third_party import fields_of, read_turns
 from specgui.system.files import read_text
-from specgui.text.formats import ChatFormat
+from specgui.text.chat_format import ChatFormat
 from specgui.text.messages import Message, read_messages
 
 Chat = list[Message]
@@ -39,6 +40,8 @@ def read_chats(path: Path) -> list[Chat]:
 
 def _chat(entry: Any) -> Chat:
     fields = fields_of(entry) if isinstance(entry, dict) else {"prompt": entry}
+    if read_tools(fields.get("tools") or fields.get("functions")):
+        raise InputError("it has `tools`, which are the same for every prompt here. Give them with --tools.")
     messages = fields.get("messages")
     if not isinstance(messages, list):
         turns = fields.get("turns")

@@ -37,7 +37,7 @@ def timed(generator: Generator, chat: Chat, settings: Settings) -> Run:
     started, texts, stats = time.perf_counter(), [""] * settings.n, []
     for event in generator.chat(chat, settings):
         if isinstance(event, Text):
-            texts[event.sample] += event.text
+            texts[event.sample] += event.all_text
         elif isinstance(event, Finished):
             stats.append(event.stats)
     seconds = time.perf_counter() - started

@@ -7,18 +7,23 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
 
 from specgui.cli.flags import read_flags, read_settings
+from specgui.cli.printing import CONTROLS, MarkdownPrinter, OriginPrinter, Printer, as_lines
 from specgui.cli.terminal import ProgressLine, describe_end
 from specgui.errors import InputError, SpecguiError
 from specgui.events import Finished, Progress, Text
 from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
 from specgui.runtime.local import LocalGenerator
+from specgui.serving.remote import NOT_OURS, Remote
 from specgui.settings import INTERACTIVE, ModelOptions, ServerOptions, Settings
+from specgui.store import exchange
 from specgui.store.presets import Presets
 from specgui.system.files import data_folder
-from specgui.text.messages import Message
+from specgui.text.messages import Message, clean
 
 log = logging.getLogger(__name__)
 
@@ -30,24 +35,29 @@ COMMANDS = {
     "speculative [on|off]": "Turn speculation on or off.",
     "gamma N": "Draft this many tokens in each pass; 0 sizes it by measurement.",
     "length N": "The longest reply, or none.",
-    "debug [on|off]": "Colour each token by its origin: the draft's blue, lookup's orange.",
+    "debug [on|off]": "Colour each token by its origin: the draft's blue, lookup's orange, a format's green.",
     "compare [on|off]": "Answer three times: with speculation, the model alone, and the draft alone.",
     "cache [on|off]": "Reuse the cache across turns.",
     "chat [on|off]": "Use the chat format; off continues raw text.",
+    "think [on|off]": "Turn the model's thinking on or off.",
+    "markdown [on|off]": "Draw Markdown; off shows the text as it was written.",
+    "retry": "Answer the last message again.",
+    "save FILE": "Save the conversation, as JSON that the page can import, or as .md.",
+    "load FILE": "Go on with a conversation that was saved, or that the page could import.",
     "clear": "Start a new conversation.",
     "quit": "Leave. So do /bye and Ctrl-D.",
 }
-COLOURS = {"draft": "\x1b[38;5;39m", "lookup": "\x1b[38;5;214m", "target": ""}
-# A reply is text: it must not be able to move the cursor or retitle the window.
-CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 def run(arguments: argparse.Namespace) -> None:
-    loader = Loader(read_flags(arguments, ModelOptions), ProgressLine(), defers_draft=True)
-    settings = read_settings(arguments)
-    presets = Presets(data_folder(read_flags(arguments, ServerOptions).data_dir))
+    options, server = read_flags(arguments, ModelOptions), read_flags(arguments, ServerOptions)
+    settings, presets = read_settings(arguments), Presets(data_folder(server.data_dir))
+    if server.remote:
+        source: Loader | Generator = Remote(server.remote, server.remote_key, server.remote_timeout).open(options.model)
+    else:
+        source = Loader(options, ProgressLine(), defers_draft=True)
     with ExitStack() as loaded:
-        chat = TerminalChat(loader, loaded, settings, presets, arguments.system_prompt)
+        chat = TerminalChat(source, loaded, settings, presets, arguments.system_prompt)
         read = _line_reader()
         log.info("Type a message, or /help. Ctrl-C stops a reply.")
         while True:
@@ -74,14 +84,17 @@ def _line_reader() -> Callable[[], str]:
 
 
 class TerminalChat:
-    def __init__(self, loader: Loader, loaded: ExitStack, settings: Settings, presets: Presets, system: str) -> None:
-        self._loader, self._loaded, self._presets = loader, loaded, presets
-        self._generator = loaded.enter_context(LocalGenerator(loader))
+    def __init__(
+        self, source: Loader | Generator, loaded: ExitStack, settings: Settings, presets: Presets, system: str
+    ) -> None:
+        self._loader, self._loaded, self._presets = source if isinstance(source, Loader) else None, loaded, presets
+        self._generator = loaded.enter_context(LocalGenerator(source) if isinstance(source, Loader) else source)
+        self._saved: dict[Path, list[Message]] = {}  # what each file that this chat wrote holds
         self._draft: Generator | None = None
         self._defaults = INTERACTIVE.over(self._generator.defaults)
         self._settings, self._system = settings.over(self._defaults), system
         self._turns: list[Message] = []
-        self._modes = {"debug": False, "compare": False, "chat": True}
+        self._modes = {"debug": False, "compare": False, "chat": True, "markdown": True}
         for notice in self._generator.notices:
             log.warning("%s", notice)
 
@@ -91,9 +104,12 @@ class TerminalChat:
             name, _, rest = line[1:].strip().partition(" ")
             if name.lower() in ("quit", "bye"):
                 return False
-            log.info("%s", self._command(name.lower(), rest.strip()))
+            if name.lower() == "retry":
+                self._retry()
+            else:
+                log.info("%s", self._command(name.lower(), rest.strip()).translate(CONTROLS))
         elif line.strip():
-            self._answer(line.removeprefix("/"))
+            self._answer([*self._turns, Message.of("user", line.removeprefix("/"))])
         return True
 
     def _command(self, name: str, rest: str) -> str:
@@ -119,7 +135,15 @@ class TerminalChat:
                 return self._set("speculation", "auto" if is_on else "off")
             case "cache":
                 return self._set("cache_prompt", str(_switched(rest, self._settings.cache_prompt)))
-            case "debug" | "compare" | "chat":
+            case "think":
+                effort, habit = self._settings.reasoning_effort, self._generator.thinks_by_default
+                is_on = _switched(rest, habit is not False if effort == "auto" else effort != "none")
+                return self._set("reasoning_effort", ("medium" if habit is False else "auto") if is_on else "none")
+            case "save":
+                return self._save(_path(rest))
+            case "load":
+                return self._load(_path(rest))
+            case "debug" | "compare" | "chat" | "markdown":
                 self._modes[name] = _switched(rest, self._modes[name])
                 return f"{name} is {'on' if self._modes[name] else 'off'}."
             case "clear":
@@ -135,18 +159,48 @@ class TerminalChat:
             self._settings = self._settings.changed(**Settings.tidied({name: value}))
         return f"{name} = {getattr(self._settings, name)}"
 
-    def _answer(self, text: str) -> None:
-        turns = [*self._turns, Message.of("user", text)]
-        reply = (
-            self._compare(turns) if self._modes["compare"] else self._write(self._generator, turns, self._settings)[0]
-        )
-        self._turns = [*turns, Message.of("assistant", reply)]
+    def _save(self, path: Path) -> str:
+        saved = self._saved.get(path)
+        # A file is written over only by a conversation that continues the one in it.
+        if path.exists() and (saved is None or saved != self._turns[: len(saved)]):
+            raise InputError(f"{path} exists already, and was left as it is. Choose another name.")
+        if not self._turns:
+            raise InputError("There is nothing to save yet. Send a message first.")
+        turns, settings = [Message.of("system", self._system), *self._turns], self._settings.beyond(self._defaults)
+        write = exchange.to_markdown if path.suffix.lower() == ".md" else exchange.to_json
+        try:
+            path.write_text(clean(write(*exchange.as_whole(turns, settings=settings))), "utf-8")
+        except OSError as error:
+            raise SpecguiError(f"Cannot write {path} ({error.strerror}). Choose another place.") from error
+        self._saved[path] = list(self._turns)
+        return f"Saved to {path}."
 
-    def _compare(self, turns: list[Message]) -> str:
+    def _load(self, path: Path) -> str:
+        *others, (conversation, messages) = exchange.read_import(path)
+        self._settings = Settings.parse(conversation.settings).over(self._defaults)
+        self._system, self._turns = conversation.system_prompt, exchange.showing(conversation, messages)
+        which = f", from the last of {len(others) + 1} conversations" if others else ""
+        return f"Loaded {len(self._turns)} messages{which}. {self._set('', '')}"
+
+    def _retry(self) -> None:
+        asked = [index for index, turn in enumerate(self._turns) if turn.role == "user"]
+        if not asked:
+            raise InputError("There is nothing to retry yet. Send a message first.")
+        self._answer(self._turns[: asked[-1] + 1])
+
+    def _answer(self, turns: list[Message]) -> None:
+        is_compared = self._modes["compare"]
+        whole = self._compare(turns) if is_compared else self._write(self._generator, turns, self._settings)[0]
+        reply = Message.written(whole)
+        self._turns = [*turns, replace(reply, tool_calls=tuple(c for c in reply.tool_calls if c.parsed() is not None))]
+
+    def _compare(self, turns: list[Message]) -> Text:
+        if self._generator.lacks("speculation"):
+            raise InputError(f"{NOT_OURS}, so its speculation cannot be turned off. Say /compare off.")
         plain = self._settings.seeded().changed(speculation="off", cache_prompt=False, n=1)
         mode = "auto" if self._settings.speculation == "off" else self._settings.speculation
         runs = [("speculative", self._generator, plain.changed(speculation=mode)), ("target", self._generator, plain)]
-        if self._generator.draft and (alone := self._loader.draft_alone()):
+        if self._generator.draft and self._loader and (alone := self._loader.draft_alone()):
             self._draft = self._draft or self._loaded.enter_context(LocalGenerator(Loader(alone, ProgressLine())))
             runs.append(("draft", self._draft, plain))
         results = []
@@ -155,22 +209,23 @@ class TerminalChat:
             results.append(self._write(generator, turns, settings))
             if results[-1][1].reason == "cancelled":
                 return results[0][0]
-        (text, fast), (plain_text, slow) = results[:2]
+        (reply, fast), (plain_reply, slow) = results[:2]
         ratio = fast.stats.tokens_per_second / (slow.stats.tokens_per_second or float("nan"))
-        verdict = "match" if text == plain_text else "differ"
+        verdict = "match" if reply.all_text == plain_reply.all_text else "differ"
         log.info("Speculation ran at %.2f× the speed, and the texts %s.", ratio, verdict)
-        return text
+        return reply
 
-    def _write(self, generator: Generator, turns: list[Message], settings: Settings) -> tuple[str, Finished]:
+    def _write(self, generator: Generator, turns: list[Message], settings: Settings) -> tuple[Text, Finished]:
         """Streams the first sample, which the conversation goes on with. Any others follow it."""
-        cancel, progress, texts, ends = threading.Event(), ProgressLine(), [""] * settings.n, {}
+        cancel, progress, printer = threading.Event(), ProgressLine(), self._printer(generator, settings)
+        texts, ends = [list[Text]() for _ in range(settings.n)], {}
         if self._modes["chat"]:
             events = generator.chat([Message.of("system", self._system), *turns], settings, cancel=cancel)
         else:
             events = generator.complete("".join(turn.text for turn in turns), settings, cancel=cancel)
         usual = signal.signal(signal.SIGINT, lambda *_: cancel.set())
         try:
-            with closing(events):
+            with closing(events), closing(printer):
                 for event in events:
                     if isinstance(event, Progress):
                         progress("Reading the prompt", event.computed / event.total)
@@ -179,19 +234,27 @@ class TerminalChat:
                     else:
                         if not any(texts):
                             progress.clear()
-                        texts[event.sample] += event.text
-                        print("" if event.sample else self._shown(event), end="", flush=True)
+                        texts[event.sample].append(event)
+                        if not event.sample:
+                            printer.add(event)
         finally:
             signal.signal(signal.SIGINT, usual)
-        print("".join(f"\n\n---\n\n{text.translate(CONTROLS)}" for text in texts[1:]), flush=True)
+        for parts in texts[1:]:
+            print(f"\n---\n\n{as_lines(Text.joined(parts)).translate(CONTROLS)}", flush=True)
         log.info("%s%s", "Stopped. " if ends[0].reason == "cancelled" else "", describe_end(ends[0]))
-        return texts[0], ends[0]
+        return Text.joined(texts[0]), ends[0]
 
-    def _shown(self, event: Text) -> str:
-        if not self._modes["debug"]:
-            return event.text.translate(CONTROLS)
-        pieces = ((token.origin, token.spelling.decode(errors="backslashreplace")) for token in event.tokens)
-        return "".join(f"{COLOURS[origin]}{piece.translate(CONTROLS)}\x1b[0m" for origin, piece in pieces)
+    def _printer(self, generator: Generator, settings: Settings) -> Printer:
+        if self._modes["debug"] and not generator.lacks("speculation"):
+            return OriginPrinter()
+        is_prose = self._modes["markdown"] and self._modes["chat"] and not settings.formats
+        return MarkdownPrinter() if is_prose and sys.stdout.isatty() else Printer()
+
+
+def _path(name: str) -> Path:
+    if not name:
+        raise InputError("Name a file after the command.")
+    return Path(name.strip("'\"")).expanduser()
 
 
 def _switched(word: str, now: bool) -> bool:

@@ -2,11 +2,12 @@
 
 import argparse
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from specgui.errors import InputError, SpecguiError
-from specgui.settings import ModelOptions, S, Schema, ServerOptions, Settings
+from specgui.settings import Described, ModelOptions, S, Schema, ServerOptions, Settings
 
 TITLES: dict[type[Schema], str] = {ModelOptions: "model", ServerOptions: "server", Settings: "generation"}
 LOCKS = ("auth", "api_key")  # one that is named but empty was meant to lock the server, and must not leave it open
@@ -17,19 +18,23 @@ def add_flags(parser: argparse.ArgumentParser, *schemas: type[Schema]) -> None:
     if Settings in schemas:
         parser.add_argument("--preset", metavar="NAME", help="Start from this preset: a name or a YAML file.")
     for schema in schemas:
-        group = parser.add_argument_group(TITLES[schema])
-        for name, field in schema.describe().items():
-            extra: dict[str, Any] = {"metavar": "|".join(field.choices) or name.split("_")[-1].upper()}
-            if field.kind == "boolean":
-                extra = {"action": argparse.BooleanOptionalAction}
-            elif field.kind == "array":
-                extra["action"] = "append"
-            text = field.help.replace("%", "%%")
-            if field.kind == "array":
-                text += " Can be repeated."
-            elif field.default:
-                text += f" Default: {field.default}."
-            group.add_argument(f"--{name.replace('_', '-')}", help=text, default=None, **extra)
+        add_group(parser, TITLES[schema], schema.describe().values())
+
+
+def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[Described]) -> None:
+    group = parser.add_argument_group(title)
+    for field in fields:
+        extra: dict[str, Any] = {"metavar": "|".join(field.choices) or field.name.split("_")[-1].upper()}
+        if field.kind == "boolean":
+            extra = {"action": argparse.BooleanOptionalAction}
+        elif field.kind == "array":
+            extra["action"] = "append"
+        text = field.help.replace("%", "%%")
+        if field.kind == "array":
+            text += " Can be repeated."
+        elif field.default:
+            text += f" Default: {field.default}."
+        group.add_argument(f"--{field.name.replace('_', '-')}", help=text, default=None, **extra)
 
 
 def read_flags(arguments: argparse.Namespace, schema: type[S], base: S | None = None) -> S:

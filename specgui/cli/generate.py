@@ -9,6 +9,7 @@ from pathlib import Path
 from specgui.api.wire import Completion
 from specgui.cli.flags import read_flags, read_settings
 from specgui.cli.piped import PipedInput
+from specgui.cli.printing import Printer, as_lines
 from specgui.cli.terminal import ProgressLine, describe_end
 from specgui.errors import InputError
 from specgui.events import Finished, Progress, Text
@@ -38,7 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
             prompt = _with_piped(piped, prompt)
         messages = [Message.of("system", arguments.system_prompt), Message.of("user", prompt)]
         events = generator.complete(prompt, settings) if arguments.raw else generator.chat(messages, settings)
-        completion, texts, ends = Completion(generator.model, settings, not arguments.raw), [""] * settings.n, []
+        completion, printer = Completion(generator.model, settings, not arguments.raw), Printer(is_safe=False)
+        texts, ends = [list[Text]() for _ in range(settings.n)], []
         for event in events:
             completion.add(event)
             if isinstance(event, Progress):
@@ -48,11 +50,14 @@ def run(arguments: argparse.Namespace) -> None:
             elif isinstance(event, Text):
                 if not any(texts):
                     progress.clear()
-                texts[event.sample] += event.text
+                texts[event.sample].append(event)
                 if streams:
-                    print(event.text, end="", flush=True)
-    unprinted = "" if streams else "\n\n---\n\n".join(texts)
-    print(json.dumps(completion.whole()) if arguments.json else unprinted, flush=True)
+                    printer.add(event)
+    if streams:
+        printer.close()
+    else:
+        replies = "\n\n---\n\n".join(as_lines(Text.joined(parts)) for parts in texts)
+        print(json.dumps(completion.whole()) if arguments.json else replies, flush=True)
     for end in ends:
         log.info("%s", describe_end(end))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from specgui import __version__
-from specgui.cli.flags import add_flags
+from specgui.cli.flags import add_flags, add_group
 from specgui.errors import SpecguiError
 from specgui.settings import ModelOptions, ServerOptions, Settings
 
@@ -37,6 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
     chat = command("chat", "Chat in the terminal. /help lists its commands.")
     chat.add_argument("--system-prompt", metavar="TEXT", default="", help="Instructions that come before the chat.")
     add_flags(chat, ModelOptions, Settings)
+    add_group(chat, "server", (field for name, field in ServerOptions.describe().items() if name.startswith("remote")))
 
     bench = command("bench", "Measure what speculation gains here. With --n, measure sharing a prompt instead.")
     source = bench.add_mutually_exclusive_group()

@@ -21,6 +21,7 @@ from specgui.serving.access import is_shared, on_a_space
 from specgui.serving.host import ModelHost
 from specgui.serving.remote import Remote
 from specgui.serving.service import Service
+from specgui.serving.toolbox import Toolbox
 from specgui.settings import ModelOptions, ServerOptions
 from specgui.store.model_options import RememberedOptions
 from specgui.system.files import data_folder
@@ -32,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     server = read_flags(arguments, ServerOptions, ServerOptions(host="0.0.0.0") if on_a_space() else None)
     options, settings = read_flags(arguments, ModelOptions), read_settings(arguments)
     _require_free_port(server)
+    Toolbox(server.mcp)  # a faulty list is refused before any download
     remembered = RememberedOptions(data_folder(server.data_dir))
     remote = (
         Remote(server.remote, server.remote_key, server.remote_timeout, is_shared(server)) if server.remote else None
@@ -50,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         from specgui.ui.launch import launch
 
         page = launch(service, settings)
+    service.toolbox.start()
     _announce(service, page.local_url or "", page.share_url)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -62,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     deadline = time.monotonic() + 5
     while service.running and time.monotonic() < deadline:  # their handlers save them, and tell the clients
         time.sleep(0.05)
+    service.toolbox.close()
     page.close(verbose=False)
 
 

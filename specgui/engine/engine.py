@@ -49,6 +49,7 @@ class Engine:
         for work in works:
             work.tree = round_.trees.get(work.reply, work.tree)
         result = self.target.forward([segment for work in works for segment in self._segments(work)], round_.held)
+        self.speculator.reveal(round_, result)
         pass_seconds, first_output = time.perf_counter() - started - round_.draft_seconds, 0
         for work in works:
             self._count(work, round_, pass_seconds)
@@ -90,7 +91,6 @@ class Engine:
     def _settle(self, work: Work, result: Result, first_output: int, round_: Round) -> None:
         """Verify, and keep the slots of what was accepted."""
         reply, tree = work.reply, work.tree
-        tree.reveal(result.held)
         path, tokens, ending = self._walk(work, result, first_output) if work.decides else ([], [], None)
         for lane, count, slots in zip(reply.lanes, work.counts, work.slots, strict=True):
             lane.commit(slots[:count] + [slots[count + index] for index in path])
@@ -121,7 +121,7 @@ class Engine:
             logits = cache(partial(self._logits, work, result, output))
             try:
                 token, drawn_from = result.draws.get(output), None
-                if token is None or token < 0:
+                if token is None or token < 0 or not sampler.permits(token):
                     guesses = {tree.nodes[child].token: tree.nodes[child].drawn_with for child in children}
                     token, drawn_from = acceptance.decide(sampler, logits(), guesses)
             except SpecguiError as error:

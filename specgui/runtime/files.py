@@ -33,7 +33,7 @@ class Files:
         if tokenizer_place:
             beside = formats.read_facts(tokenizer_place if tokenizer_place.is_dir() else tokenizer_place.parent)
             ends = facts.end_ids | beside.end_ids
-            facts = formats.ChatFacts(facts.template or beside.template, beside.names | facts.names, ends)
+            facts = (facts if facts.template else beside)._replace(names=beside.names | facts.names, end_ids=ends)
         # A model may pad its vocabulary, but not by much; a tokenizer may have special tokens to spare.
         if any(tokenizer.pieces[config.vocabulary :]) or len(tokenizer.pieces) < 0.9 * config.vocabulary - 64:
             raise SpecguiError(

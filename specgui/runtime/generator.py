@@ -25,6 +25,7 @@ class Generator(ABC):
     context: int = 0  # in tokens; 0 if that is not known, and likewise the vocabulary
     vocabulary: int = 0
     awaited_draft: str | None = None  # one that is still downloading; it then becomes `draft`
+    thinks_by_default: bool | None = None  # None if the model has no choice
     adapters: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
 
@@ -93,6 +94,9 @@ class Generator(ABC):
     def reconfigure(self, options: ModelOptions, report: Report) -> bool:
         """Take on other options. False means that they need a new load."""
         return False
+
+    def check(self, settings: Settings) -> None:  # noqa: B027
+        """Raises if it can tell beforehand that the answer's format would be refused."""
 
     def lacks(self, setting: str) -> bool:
         return False

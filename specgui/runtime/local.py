@@ -19,6 +19,7 @@ from specgui.runtime.generator import Generator
 from specgui.runtime.loading import NO_DRAFT, Loader, open_adapters
 from specgui.runtime.output import Job
 from specgui.runtime.pacing import Events
+from specgui.runtime.structure import Structures, extras_of, with_schema_shown
 from specgui.sampling.sampler import TokenSets
 from specgui.settings import ModelOptions, Settings
 from specgui.system.progress import Report, report_nothing
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 NO_FORMAT = (
     "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
 )
+USERS_TEXT = set("negative_prompt stop chat_template_kwargs response_format regex choice grammar tools".split())
 NOT_GUESSED = "No draft model is loaded, so nothing was guessed. Choose one, or set speculation to auto."
 
 
@@ -50,6 +52,7 @@ class LocalGenerator(Generator):
         self.model, self.draft, self.adapters = loader.target.name, loader.draft_name, loader.options.lora
         self.context, self.vocabulary, self.defaults = loader.context, loader.target.config.vocabulary, loader.defaults
         self.device, self.description = self._executor.target.device_type, self._executor.target.description
+        self._structures = Structures()
         self._use_format(loader.chat_format)
         self._draft_format, self._closed = loader.draft_format, Event()
         if loader.is_draft_deferred:
@@ -70,7 +73,15 @@ class LocalGenerator(Generator):
             return prompts.with_bos(ids, tokenizer) if bos else ids
         if settings.truncation == "auto":
             return self._chat_prompt(given, settings).ids
-        return self._with_bos_rule(Prompt(self._format.encode(read_messages(given))), settings).ids
+        messages = with_schema_shown(read_messages(given), settings, tokenizer, self.context)[0]
+        extras = extras_of(settings, self._format)
+        return self._with_bos_rule(
+            Prompt(self._format.suited_to(messages, extras).encode(messages, extras)), settings
+        ).ids
+
+    def check(self, settings: Settings) -> None:
+        if settings.formats:
+            self._structures.check(self._without_own_stops(settings))
 
     def token_names(self, tokens: Sequence[int]) -> list[str]:
         names = {token: token_name(self._tokenizer.spelling(token)) for token in set(tokens)}
@@ -125,11 +136,12 @@ class LocalGenerator(Generator):
     def _draft_prompt(self, prompt: Prompt, settings: Settings) -> list[int] | None:
         if self._draft_format and prompt.messages and settings.speculation in ("auto", "draft"):
             with suppress(InputError):  # if its template refuses the chat, it reads the model's prompt as text
-                return self._draft_format.encode(prompt.messages)
+                return self._draft_format.encode(prompt.messages, extras_of(settings, self._draft_format))
         return None
 
     def _use_format(self, chat_format: formats.ChatFormat) -> None:
         self._format, self._ends = chat_format, self._in_vocabulary(formats.end_tokens(self._target.facts, chat_format))
+        self.thinks_by_default = chat_format.thinks_by_default
         self._format_notices = (NO_FORMAT,) if chat_format.is_guess else ()
         self.notices = self._load_notices + self._format_notices
 
@@ -139,8 +151,10 @@ class LocalGenerator(Generator):
         reserve = room if settings.truncation == "auto" else None
         if reserve is None and isinstance(messages, Sized):
             prompts.refuse_flood(len(messages), context)
-        prompt = prompts.chat_prompt(read_messages(messages), self._format, context, reserve)
-        return self._with_bos_rule(replace(prompt, notices=self._format_notices), settings)
+        read, notices = with_schema_shown(read_messages(messages), settings, self._tokenizer, self.context)
+        extras = extras_of(settings, self._format)
+        prompt = prompts.chat_prompt(read, self._format.suited_to(read, extras), context, reserve, extras)
+        return self._with_bos_rule(replace(prompt, notices=self._format_notices + notices), settings)
 
     def _raw_prompt(self, text: str | Sequence[int], settings: Settings) -> Prompt:
         prompt = prompts.raw_prompt(text, self._tokenizer, self._context_for(settings))
@@ -161,30 +175,41 @@ class LocalGenerator(Generator):
 
     def _generate(self, given: Any, is_chat: bool, settings: Settings, cancel: Event | None, tenant: Tenant) -> Events:
         started, settings = time.perf_counter(), settings.over(self.defaults).seeded()
+        settings = self._without_own_stops(settings)
         prompt = self._chat_prompt(given, settings) if is_chat else self._raw_prompt(given, settings)
         if self._options.verbose:
-            log.info("Settings: %s", settings.model_dump_json(exclude={"negative_prompt", "stop"}))
+            log.info("Settings: %s", settings.model_dump_json(exclude=USERS_TEXT))
         prompts.require_known([*settings.logit_bias, *settings.stop_token_ids], self.vocabulary)
         if not prompt.ids:
             raise InputError("The prompt is empty. Type something to continue.")
         if settings.speculation == "draft" and not self.draft:
             prompt = replace(prompt, notices=(*prompt.notices, NOT_GUESSED))
-        prompt, known, openers = self._heal(prompt, settings)
+        chat_format = self._format.suited_to(prompt.messages, extras_of(settings, self._format))
+        structure = self._structures.of(settings, prompt, chat_format)
+        prompt = replace(prompt, notices=prompt.notices + structure.notices)
+        # A healed reply would repeat text that the grammar has seen already.
+        prompt, known, openers = self._heal(prompt, settings.token_healing and not structure.grammar)
         sets = TokenSets(
             self._ends,
             self._in_vocabulary(self._containing(("\n",)) if settings.xtc_probability else ()),
             self._in_vocabulary(self._containing(settings.dry_sequence_breakers) if settings.dry_multiplier else ()),
             openers,
         )
-        ends, negative = self._ends | frozenset(settings.stop_token_ids), self._negative_prompt(prompt, settings)
-        job = Job(prompt, settings, known, sets, ends, negative, tenant, started, self._draft_prompt(prompt, settings))
+        after_calls = (self._tokenizer.specials.get(form.end_token) for form in structure.syntax.forms)
+        ends = self._ends | self._in_vocabulary(filter(None, after_calls)) | frozenset(settings.stop_token_ids)
+        negative, draft_prompt = self._negative_prompt(prompt, settings), self._draft_prompt(prompt, settings)
+        job = Job(prompt, settings, known, sets, ends, negative, tenant, started, draft_prompt, structure)
         return self._executor.run(job, cancel)
 
-    def _heal(self, prompt: Prompt, settings: Settings) -> tuple[Prompt, bytes, frozenset[int] | None]:
+    def _without_own_stops(self, settings: Settings) -> Settings:
+        """A format is refused beside the caller's stop strings. The model's own give way to it."""
+        return settings.changed(stop=()) if settings.formats and settings.stop == self.defaults.stop else settings
+
+    def _heal(self, prompt: Prompt, is_wanted: bool) -> tuple[Prompt, bytes, frozenset[int] | None]:
         """The prompt to compute, text that the reply will repeat, and the tokens that it may start with."""
         last = self._tokenizer.piece(prompt.ids[-1])
         # A token that starts inside a character cannot be taken back without breaking that character.
-        if not (settings.token_healing and last and len(prompt.ids) > 1) or 0x80 <= last[0] < 0xC0:
+        if not (is_wanted and last and len(prompt.ids) > 1) or 0x80 <= last[0] < 0xC0:
             return prompt, b" " if prompt.opens_turn and self._tokenizer.adds_space else b"", None
         openers = (token for token, piece in enumerate(self._tokenizer.pieces) if piece.startswith(last))
         return replace(prompt, ids=prompt.ids[:-1]), last, self._in_vocabulary(openers)

@@ -7,9 +7,12 @@ from specgui.backends.base import Backend
 from specgui.engine.reply import Decision, Tally, Tenant
 from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
 from specgui.runtime.pacing import EventQueue
+from specgui.runtime.structure import Structure
 from specgui.sampling import filters
 from specgui.sampling.sampler import TokenSets
 from specgui.settings import Settings
+from specgui.text.constraint import GrammarConstraint
+from specgui.text.parser import Parts, ReplyParser
 from specgui.text.prompts import Prompt
 from specgui.text.stream import Stops, TextStream
 from specgui.text.tokenizer import Tokenizer
@@ -38,6 +41,7 @@ class Job:
     tenant: Tenant
     started: float
     draft_prompt: list[int] | None = None
+    structure: Structure = Structure()
 
 
 class OutputProcessor:
@@ -49,6 +53,9 @@ class OutputProcessor:
         self.tally = Tally()
         self._sample, self._prompt, self._settings, self._tokenizer = sample, job.prompt, job.settings, tokenizer
         self._stream, self._end_tokens = TextStream(stops, job.known), job.ends
+        self.parser = ReplyParser(job.structure.syntax, self._stream)
+        self.parser.skip((tokenizer.piece(token), token) for token in job.structure.begun)
+        self.constraint: GrammarConstraint | None = None
         self._target, self._events = target, events
         self._started = self._first = self._last = job.started
         self._count = 0
@@ -62,18 +69,23 @@ class OutputProcessor:
             self._first = self._last
         self._count += 1
         token = self._describe(decision)
-        text = self._stream.push(b"" if token.id in self._end_tokens else token.piece, token.id)
-        self._events.put(Text(sample=self._sample, text=text, tokens=(token,)))
-        return self._stream.stopped
+        self._put(self.parser.push(b"" if token.id in self._end_tokens else token.piece, token.id), token)
+        return bool(self._stream.stopped_by)
 
     def on_end(self, reason: FinishReason | Exception) -> None:
-        if text := self._stream.finish():
-            self._events.put(Text(sample=self._sample, text=text, tokens=()))
+        if any(parts := self.parser.finish()):
+            self._put(parts)
         if isinstance(reason, Exception):
             self._events.put(reason)
         else:
-            notices = self._notices(reason)
-            self._events.put(Finished(sample=self._sample, reason=reason, stats=self._stats(), notices=notices))
+            notices, stop = self._notices(reason), self._stream.stopped_by or None
+            reason = "tool_calls" if reason == "stop" and self.parser.call_count and not stop else reason
+            self._events.put(
+                Finished(sample=self._sample, reason=reason, stats=self._stats(), notices=notices, stop=stop)
+            )
+
+    def _put(self, parts: Parts, *tokens: Token) -> None:
+        self._events.put(Text(sample=self._sample, tokens=tokens, **parts._asdict()))
 
     def _describe(self, decision: Decision) -> Token:
         piece, spelling, logprob, alternatives = self._tokenizer.piece, self._tokenizer.spelling, None, []
@@ -117,6 +129,8 @@ class OutputProcessor:
             context=self._target.capacity.context,
             dropped_turns=self._prompt.dropped_turns,
             seed=self._settings.seed,
+            reasoning_tokens=self.parser.thought_tokens,
+            grammar_seconds=self.constraint.seconds if self.constraint else 0,
         )
 
     def _notices(self, reason: FinishReason) -> tuple[str, ...]:

@@ -4,7 +4,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator
-from dataclasses import replace
 
 from specgui.events import Event, Finished, Text
 from specgui.settings import Settings
@@ -39,7 +38,7 @@ def paced(start: Callable[[], None], events: EventQueue, settings: Settings, clo
 
 def _patience(last: Event | Exception) -> float:
     """After an accepted guess, more of its pass is on the way. Sending it all as one takes less time from the next."""
-    guessed = isinstance(last, Text) and last.tokens and last.tokens[-1].origin in ("draft", "lookup")
+    guessed = isinstance(last, Text) and last.tokens and last.tokens[-1].origin != "target"
     return REST_OF_PASS_SECONDS if guessed else 0
 
 
@@ -55,6 +54,5 @@ def _joined(events: list[Event | Exception]) -> list[Event | Exception]:
     for index, event in enumerate(joined):
         if isinstance(event, Text):
             parts = texts[event.sample]
-            tokens = tuple(token for part in parts for token in part.tokens)
-            joined[index] = replace(event, text="".join(part.text for part in parts), tokens=tokens)
+            joined[index] = Text.joined(parts)
     return joined

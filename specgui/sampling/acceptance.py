@@ -14,8 +14,17 @@ Guesses = Mapping[int, Mapping[int, float] | None]
 
 
 def decide(sampler: Sampler, logits: Floats, guesses: Guesses) -> tuple[int, Distribution]:
-    """The next token, and the target's distribution for it."""
+    """The next token, and the target's distribution for it.
+
+    A draw that the grammar permits stands, so that a device can make it with no mask. Any other is made again
+    among the legal tokens, with the same noise.
+    """
     allowed = sampler.adjust(logits)
+    if sampler.settings.acceptance == "match":  # the guesses have no say, which is why they cannot change the reply
+        token = sampler.draw(target := sampler.narrow(allowed))
+        if sampler.permits(token):
+            return token, target
+    allowed = sampler.legal(allowed, logits)
     target = sampler.narrow(allowed)
     if sampler.settings.acceptance == "top_k" and guesses:
         for token in allowed.tokens[filters.likeliest(allowed.logits, sampler.settings.acceptance_k)].tolist():
@@ -24,7 +33,6 @@ def decide(sampler: Sampler, logits: Floats, guesses: Guesses) -> tuple[int, Dis
     for guess, drawn_with in guesses.items():
         if drawn_with is not None:
             return _accept_or_redraw(sampler, target, guess, drawn_with), target
-    # `match`: the guesses have no say, which is why they cannot change the reply.
     return sampler.draw(target), target
 
 

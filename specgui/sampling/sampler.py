@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.sampling import filters, noise, penalties
+from specgui.sampling.constraint import Constraint
 from specgui.sampling.filters import Floats, Indices
 from specgui.sampling.noise import Purpose
 
@@ -68,6 +69,7 @@ class Sampler:
     ) -> None:
         self.settings = settings
         self.position = 0
+        self.constraint: Constraint | None = None
         # About what penalties and biases will add to the logits, so that a draft can lean the same way.
         self.adjustment: Floats | None = None
         self._streams = {purpose: noise.stream_for(seed, sample, purpose) for purpose in Purpose}
@@ -106,6 +108,18 @@ class Sampler:
 
     def chance(self, purpose: Purpose) -> float:
         return noise.uniform(self._streams[purpose], self.position)
+
+    def permits(self, token: int) -> bool:
+        return not self.constraint or self.constraint.permits(token)
+
+    def legal(self, candidates: Distribution, logits: Floats) -> Distribution:
+        """Those that the grammar allows. It wins over a ban that would leave none."""
+        if not self.constraint:
+            return candidates
+        mask = self.constraint.mask()
+        if len(kept := np.flatnonzero(mask[candidates.tokens])):
+            return candidates.keeping(kept)
+        return Distribution(self._all_tokens, logits).keeping(np.flatnonzero(mask))
 
     def adjust(self, logits: Floats) -> Distribution:
         """Apply biases, penalties and bans."""
@@ -161,6 +175,8 @@ class Sampler:
             probability = drawn_from.probability(token)
             surprise = -math.log2(probability) if probability else self._surprise_limit
             self._surprise_limit -= self.settings.mirostat_eta * (surprise - self.settings.mirostat_tau)
+        if self.constraint:
+            self.constraint.commit(token)
         self.history.append(token)
         self.position += 1
 

@@ -70,6 +70,8 @@ class Access:
         self.is_public = is_public(options)
         self.owner_token = options.owner_token or secrets.token_urlsafe(24)
         self.logins = [tuple(login.split(":", 1)) for login in options.auth]
+        self.origins = [origin.rstrip("/").lower() for origin in options.allow_origin]
+        self.hosts = [host.lower() for host in options.allow_host]
         self.is_locked = bool(options.api_key or options.auth)
         # With logins, Gradio locks the page. On a private server it is the owner's anyway.
         self.key_locks_page = self.is_public and bool(options.api_key) and not self.logins

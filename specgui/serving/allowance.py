@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from specgui.errors import BusyError, OverLimitError
 from specgui.serving.access import Caller
@@ -34,6 +35,13 @@ class Allowance:
             if len(moments) >= most:
                 raise BusyError(f"You have made {most} requests in a minute, which is the limit. Wait a little.")
             moments.append(now)
+
+    def may_check(self, caller: Caller) -> bool:
+        """A format, as it is typed. That has a count of its own, so that typing does not use up a visitor's replies."""
+        with suppress(BusyError):
+            self.count(replace(caller, address=f"checks by {caller.address}"))
+            return True
+        return False
 
     def admit(self, caller: Caller, settings: Settings, over: threading.Event) -> None:
         """The replies count as running until `over` is set."""

@@ -47,6 +47,10 @@ class Library:
     def entries(self) -> list[Entry]:
         return [entry for entry in self._models_and_heads() if not entry.head_folder]
 
+    def is_on_disk(self, name: str) -> bool:
+        """Quick, since it reads no model."""
+        return name in self._names()
+
     def fits(self, entry: Entry) -> bool:
         """In place of the model that is loaded."""
         return entry.needed + WORKING_MEMORY <= self._factory.available_memory() + self._host.reclaimable
@@ -74,8 +78,10 @@ class Library:
         return [(entry.name, others[entry][1]) for entry in sorted(others, key=lambda e: (not others[e][0], e.size))]
 
     def _models_and_heads(self) -> list[Entry]:
-        found = [*self._in_folder(self.folder, DEPTH), *self._in_hub_cache()] if self.folder else self._in_hub_cache()
-        return [entry for entry in map(self._entry, found) if entry]
+        return [entry for entry in map(self._entry, self._names()) if entry]
+
+    def _names(self) -> list[str]:
+        return [*(self._in_folder(self.folder, DEPTH) if self.folder else ()), *self._in_hub_cache()]
 
     @cached_property
     def _factory(self) -> BackendFactory:

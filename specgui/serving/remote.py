@@ -4,28 +4,36 @@ import hashlib
 import logging
 import queue
 import secrets
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import fields
-from threading import Event, Lock, Thread
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from threading import Event, Thread
 from typing import Any
 
 from specgui.engine.reply import Tenant
 from specgui.errors import BusyError, ContextError, InputError, NotReadyError, SpecguiError
-from specgui.events import Alternative, Finished, FinishReason, Progress, Stats, Text, Token
 from specgui.runtime.generator import Generator
 from specgui.runtime.pacing import EventQueue, Events, paced
+from specgui.serving.remote_stream import Stream
 from specgui.settings import SHAPING_A_PROMPT, Settings
+from specgui.shapes import TOOL_MODES, Json, schema_in
 from specgui.text.messages import Messages, read_messages
 
-Json = dict[str, Any]
-
-STANDARD = ("temperature", "top_p", "max_tokens", "seed", "n", "stop", "presence_penalty", "frequency_penalty")
+STANDARD = """temperature top_p max_tokens seed n stop presence_penalty frequency_penalty reasoning_effort
+    response_format tools tool_choice parallel_tool_calls""".split()
 LOCAL = ("stream_interval", "logprobs", "top_logprobs")
-_COMMON = {name: name for name in ("top_k", "min_p", "repetition_penalty")} | {"ban_eos_token": "ignore_eos"}
+_COMMON = {name: name for name in ("top_k", "min_p", "repetition_penalty", "chat_template_kwargs")} | {
+    "ban_eos_token": "ignore_eos"
+}
 # Our settings under each kind of server's own names, by the `owned_by` of its models.
-DIALECTS = {"vllm": _COMMON, "sglang": _COMMON, "llamacpp": _COMMON | {"repetition_penalty": "repeat_penalty"}}
+DIALECTS = {
+    "vllm": _COMMON
+    | {"reasoning_budget": "thinking_token_budget", "regex": "regex", "choice": "choice", "grammar": "grammar"},
+    "sglang": _COMMON | {"regex": "regex", "grammar": "ebnf"},
+    "llamacpp": _COMMON
+    | {"repetition_penalty": "repeat_penalty", "reasoning_budget": "thinking_budget_tokens", "grammar": "grammar"},
+}
 # The field in which each kind of server takes the name that keeps one caller's cached prompts from another's.
 CACHE_KEY_FIELDS = {"specgui": "prompt_cache_key", "vllm": "cache_salt", "sglang": "cache_salt"}
 UNLIMITED_BY_NULL, LONG_COMPLETION = ("specgui", "vllm", "llamacpp"), 1024
@@ -112,11 +120,16 @@ class RemoteGenerator(Generator):
         self._names = {name: name for name in (Settings.describe() if self._is_specgui else STANDARD)}
         self._names |= DIALECTS.get(kind, {})
         self.defaults = Settings.parse(listed.get("defaults") or {}) if self._is_specgui else Settings()
+        self.thinks_by_default = listed.get("thinks_by_default") if self._is_specgui else kind in DIALECTS or None
         self._kind, self._salt = kind, secrets.token_bytes()
         self._token_names: dict[int, str] = {}
 
     def lacks(self, setting: str) -> bool:
         return setting not in self._names and setting not in LOCAL
+
+    def check(self, settings: Settings) -> None:
+        if lacking := [name for name in settings.formats if self.lacks(name)]:
+            raise InputError(f"The remote server cannot enforce {lacking[0]}. Leave it out, or use response_format.")
 
     def encode(
         self,
@@ -151,138 +164,71 @@ class RemoteGenerator(Generator):
             return self._remote.client.post(path, body=body, cast_to=object)
 
     def _generate(self, given: Any, is_chat: bool, settings: Settings, cancel: Event | None, tenant: Tenant) -> Events:
-        request: Json = {"prompt": given}
-        if is_chat:
-            read = [message.to_openai() for message in read_messages(given)]
-            request = {"messages": read if read[-1]["content"] else read[:-1]}
-        values = settings.over(self.defaults).model_dump(mode="json")
-        # A server without truncation refuses a chat that is too long, so there is nothing to warn of.
-        changed = settings.model_dump(exclude_defaults=True, exclude={"truncation"})
-        # Defaults are sent too, since the server's own differ; but an empty value is safer left out.
-        body = {theirs: values[ours] for ours, theirs in self._names.items() if values[ours] not in (None, [], {})}
-        if self._is_specgui:
-            body["token_details"] = True
-        elif body.get("top_k") == 0:
-            body["top_k"] = -1  # their word for no limit
-        if not is_chat and not settings.max_tokens:  # left out, it would be 16
-            body["max_tokens"] = None if self._kind in UNLIMITED_BY_NULL else LONG_COMPLETION
+        body = self._fields(settings, is_chat)
+        request: Json = {"messages": self._messages(given, body)} if is_chat else {"prompt": given}
         is_kept_apart = self._kind in CACHE_KEY_FIELDS
         if is_kept_apart:
             body[CACHE_KEY_FIELDS[self._kind]] = hashlib.sha256(self._salt + tenant.cache_key.encode()).hexdigest()
         elif self._kind == "llamacpp" and self._remote.is_shared:
             body["cache_prompt"] = False
-        left_out = [name for name in changed if self.lacks(name)]
+        # A server without truncation refuses a chat that is too long, so there is nothing to warn of.
+        left_out = [
+            name for name in settings.model_dump(exclude_defaults=True, exclude={"truncation"}) if self.lacks(name)
+        ]
         notices = (f"The remote server has no {', '.join(left_out)}, so that was left out.",) if left_out else ()
         events: EventQueue = queue.SimpleQueue()
         tells_cached = is_kept_apart or not self._remote.is_shared
-        closed, stream = Event(), _Stream(settings, events, notices, self.context, tells_cached)
-        request |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        signals = [self._closed, closed, *([cancel] if cancel else [])]
+        closed, stream = Event(), Stream(settings, events, notices, self.context, tells_cached)
+        request |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, "extra_body": body}
+        signals, client = [self._closed, closed, *([cancel] if cancel else [])], self._remote.client
+        create: Any = (client.chat.completions if is_chat else client.completions).create
 
         def start() -> None:
-            reader = Thread(target=stream.read, args=(self._remote, request | {"extra_body": body}), daemon=True)
+            reader = Thread(
+                target=stream.read, args=(partial(create, **request), self._remote.explained()), daemon=True
+            )
             reader.start()
             Thread(target=stream.stop_on, args=(signals, reader), daemon=True).start()
 
         return paced(start, events, settings, closed)
 
+    def _fields(self, settings: Settings, is_chat: bool) -> Json:
+        """The settings, under the server's own names."""
+        self.check(settings)
+        values = settings.over(self.defaults).model_dump(mode="json")
+        # Defaults are sent too, since the server's own differ; but an empty value is safer left out.
+        unsent = set() if settings.functions or settings.tools else {"tool_choice", "parallel_tool_calls"}
+        unsent |= {"reasoning_effort"} if settings.reasoning_effort == "auto" else set()
+        sent = {name: value for name, value in values.items() if name not in unsent and value not in (None, [], {}, "")}
+        if self._is_specgui:
+            return sent | {"token_details": True}
+        if sent.get("tool_choice", "auto") not in TOOL_MODES:  # llama.cpp takes no name, but one tool leaves no choice
+            tools = [tool for tool in sent["tools"] if tool["function"]["name"] in settings.functions]
+            sent |= {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        if (shape := settings.response_format) and shape != {"type": "json_object"} and "json_schema" not in shape:
+            sent["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "answer", "schema": schema_in(shape)},
+            }
+        if self._kind in DIALECTS and "reasoning_effort" in sent:  # older releases know only the template's switch
+            switch = {"enable_thinking": settings.reasoning_effort != "none"}
+            sent["chat_template_kwargs"] = switch | settings.chat_template_kwargs
+        body = {theirs: sent[ours] for ours, theirs in self._names.items() if ours in sent}
+        if self._kind == "vllm" and (formats := {n: body.pop(n) for n in ("regex", "choice", "grammar") if n in body}):
+            body["structured_outputs"] = formats
+        if body.get("top_k") == 0:
+            body["top_k"] = -1  # their word for no limit
+        if not is_chat and not settings.max_tokens:  # left out, it would be 16
+            body["max_tokens"] = None if self._kind in UNLIMITED_BY_NULL else LONG_COMPLETION
+        return body
 
-class _Stream:
-    """Turns one response's chunks into events."""
-
-    def __init__(
-        self, settings: Settings, events: EventQueue, notices: tuple[str, ...], context: int, tells_cached: bool
-    ) -> None:
-        self._tells_cached = tells_cached
-        self._settings, self._events, self._notices, self._context = settings, events, notices, context
-        self._started = self._first = self._last = time.perf_counter()
-        self._reasons: dict[int, FinishReason] = {}
-        self._counts = [0] * settings.n
-        self._figures: Json = {}
-        self._lock, self._is_over = Lock(), False
-
-    def read(self, remote: Remote, request: Json) -> None:
-        create: Any = (remote.client.chat.completions if "messages" in request else remote.client.completions).create
-        try:
-            with remote.explained(), create(**request) as chunks:
-                for chunk in chunks:
-                    with self._lock:
-                        if self._is_over:
-                            return  # which hangs up, and so stops the server
-                        self._add(chunk.to_dict(warnings=False))
-            if len(self._reasons) < self._settings.n:
-                raise NotReadyError("The remote server's stream was cut short. What arrived is kept; try Continue.")
-        except SpecguiError as error:
-            self._end(error)
-        self._end(None)
-
-    def stop_on(self, signals: Sequence[Event], reader: Thread) -> None:
-        """Stop must work while the reader waits on a silent server."""
-        while reader.is_alive() and not any(signal.is_set() for signal in signals):
-            reader.join(0.05)
-        self._end(None)
-
-    def _add(self, chunk: Json) -> None:
-        self._figures |= {key: chunk[key] for key in ("usage", "stats") if chunk.get(key)}
-        if progress := chunk.get("progress"):
-            self._events.put(Progress(**progress))
-        for choice in chunk.get("choices") or ():
-            sample, delta = range(self._settings.n)[choice.get("index", 0)], choice.get("delta") or {}
-            text = delta.get("content") or choice.get("text") or ""
-            tokens = tuple(map(_token, choice.get("tokens", ())))
-            if text or tokens:
-                self._last = time.perf_counter()
-                self._first = self._first if any(self._counts) else self._last
-                self._counts[sample] += len(tokens) or 1
-                self._events.put(Text(sample=sample, text=text, tokens=tokens))
-            if reason := choice.get("finish_reason"):
-                self._reasons[sample] = "length" if reason == "length" else "stop"
-
-    def _end(self, error: SpecguiError | None) -> None:
-        with self._lock:
-            if self._is_over:
-                return
-            self._is_over = True
-        if error:
-            self._events.put(error)
-            return
-        notices = (*self._notices, *self._figures.get("stats", {}).get("notices", ()))
-        for sample in range(self._settings.n):
-            reason = self._reasons.get(sample, "cancelled")
-            self._events.put(Finished(sample=sample, reason=reason, stats=self._stats(sample), notices=notices))
-
-    def _stats(self, sample: int) -> Stats:
-        """specgui's own figures, or else what the usage and our clock give."""
-        usage, names = self._figures.get("usage", {}), [field.name for field in fields(Stats)]
-        count = (usage.get("completion_tokens") if self._settings.n == 1 else None) or self._counts[sample]
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") if self._tells_cached else 0
-        values: Json = dict.fromkeys(names, 0) | {
-            "prompt_tokens": usage.get("prompt_tokens") or 0,
-            "cached_tokens": cached or 0,
-            "completion_tokens": count,
-            "time_to_first_token": self._first - self._started,
-            "tokens_per_second": (count - 1) / (self._last - self._first) if self._last > self._first else 0,
-            "accepted_lengths": {},
-            "context": self._context,
-            "seed": self._settings.seed or 0,
-        }
-        with suppress(KeyError):
-            values |= {name: self._figures["stats"][name] for name in names} | {"completion_tokens": count}
-        values["accepted_lengths"] = {int(length): n for length, n in values["accepted_lengths"].items()}
-        return Stats(**values)
-
-
-def _token(entry: Json) -> Token:
-    others = (
-        Alternative(id=a["id"], piece=bytes(a["bytes"]), logprob=a["logprob"], spelling=bytes(a["spelling"]))
-        for a in entry["alternatives"]
-    )
-    return Token(
-        id=entry["id"],
-        piece=bytes(entry["bytes"]),
-        origin=entry["origin"],
-        rejected=None if entry["rejected"] is None else bytes(entry["rejected"]),
-        logprob=entry["logprob"],
-        alternatives=tuple(others),
-        spelling=bytes(entry["spelling"]),
-    )
+    def _messages(self, given: Messages, body: Json) -> list[Json]:
+        """It adds to the `body` what a server needs to go on with a reply."""
+        read = read_messages(given)
+        if read[-1].is_begun and not read[-1].is_continued:
+            read.pop()
+        elif read[-1].is_continued and self._kind in ("vllm", "sglang"):
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        # A server that we do not know may refuse a field that OpenAI lacks.
+        keeps_reasoning = self._is_specgui or self._kind in DIALECTS
+        return [(message if keeps_reasoning else replace(message, reasoning="")).to_openai() for message in read]

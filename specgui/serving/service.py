@@ -3,12 +3,13 @@
 import json
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from specgui.errors import NotReadyError, SpecguiError
+from specgui.errors import BusyError, NotReadyError, SpecguiError
 from specgui.events import Finished, Text
 from specgui.runtime.generator import Generator
 from specgui.runtime.pacing import Events
@@ -17,11 +18,13 @@ from specgui.serving.allowance import Allowance
 from specgui.serving.host import ModelHost
 from specgui.serving.library import Library
 from specgui.serving.metrics import Metrics
+from specgui.serving.toolbox import Toolbox
 from specgui.settings import ModelOptions, ServerOptions, Settings
 from specgui.text.messages import Message, Messages
 
 log = logging.getLogger(__name__)
 
+SWITCHING_PATIENCE = 300  # seconds
 INTERRUPTED = "The reply was cut short: the model was unloaded or changed, or the server is stopping. Try again."
 
 
@@ -30,7 +33,9 @@ class Service:
         self.host, self.options = host, options
         self.access, self.allowance, self.metrics = Access(options), Allowance(options), Metrics(host)
         self.library = Library(host, options.models_dir)
+        self.toolbox = Toolbox(options.mcp)
         self.running: set[Events] = set()
+        self._switching = threading.Lock()
 
     def generate(
         self,
@@ -65,6 +70,39 @@ class Service:
             return self.host.remote.known
         return [*self.host.recent, *self.options.visitor_models, *(entry.name for entry in self.library.entries())]
 
+    def models_to_name(self, caller: Caller) -> list[str]:
+        """Those that the caller's request loads by naming them. For the owner, none that would need downloading."""
+        if self.host.fixed:
+            return []
+        if not caller.is_owner or self.host.remote:
+            return self.models_for(caller)
+        usable = (entry.name for entry in self.library.entries() if not entry.fault)
+        return list(dict.fromkeys([*self.host.recent, *usable]))
+
+    def generator_named(self, caller: Caller, name: str) -> Generator:
+        """That model if the caller may load it, once the replies in progress have ended. Else the loaded one."""
+        host = self.host
+        is_loaded = bool((current := host.current) and current.model == name)
+        if is_loaded or not name or (host.status.loading and not self._switching.locked()):
+            return host.generator()
+        # Most clients name some other server's model, and should not wait while every model here is read.
+        is_known = host.remote or name in (*host.recent, *self.options.visitor_models) or self.library.is_on_disk(name)
+        if not is_known or name not in self.models_to_name(caller):
+            return host.generator()
+        with self._switching:
+            if not (host.current and host.current.model == name):
+                deadline = time.monotonic() + SWITCHING_PATIENCE
+                while self.running:
+                    if time.monotonic() > deadline:
+                        raise BusyError(f"{name} was not loaded, since replies are still being written. Try again.")
+                    time.sleep(0.05)
+                self.load(caller, name, {}).join()
+                if host.status.error:
+                    # The cause can name the host's paths.
+                    cause = host.status.error if caller.is_owner else "Name another model, or tell the owner."
+                    raise NotReadyError(f"{name} could not be loaded. {cause}")
+            return host.generator()
+
     def load(self, caller: Caller, model: str | None, changes: Mapping[str, Any]) -> threading.Thread:
         """With no `model`, `changes` apply to the one that is loaded."""
         host = self.host
@@ -84,7 +122,7 @@ class Service:
             ending.callback(self.running.discard, events)
             for event in events:
                 if isinstance(event, Text) and self.options.log_chats:
-                    texts[event.sample] += event.text
+                    texts[event.sample] += event.all_text
                 elif isinstance(event, Finished):
                     self.metrics.record(event)
                     is_interrupted |= event.reason == "cancelled" and not cancel.is_set()

@@ -2,8 +2,10 @@
 
 import time
 from array import array
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specgui.backends.base import Backend, Segment
 from specgui.system.measurements import remembered
@@ -37,8 +39,14 @@ class PassCosts:
 
     def seconds(self, rows: int, keys: float) -> float:
         most = len(self._curve) - 1
-        without_keys = self._curve[rows] if rows <= most else self._curve[most] * rows / most
-        return float(without_keys + keys * (self._per_key + self._per_key_and_row * (rows - 1)))
+        return float(self._curve.item(min(rows, most)) * max(1, rows / most) + self._for_keys(rows, keys))
+
+    def seconds_of_each(self, rows: NDArray[np.int64], keys: float) -> NDArray[np.float64]:
+        most = len(self._curve) - 1
+        return self._curve.take(rows, mode="clip") * np.maximum(1, rows / most) + self._for_keys(rows, keys)
+
+    def _for_keys(self, rows: Any, keys: float) -> Any:
+        return keys * (self._per_key + self._per_key_and_row * (rows - 1))
 
     def observe(self, rows: int, keys: float, seconds: float) -> None:
         """Any surprise tells of the machine's pace. One that comes with a change of size also tells of the slope.

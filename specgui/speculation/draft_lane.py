@@ -31,6 +31,7 @@ class Draft:
     noise_ids: NDArray[np.int32] | None = None  # for each token, the target's whose noise it is drawn with
     advance: Callable[[Path], int] = len  # how many of the target's tokens a path makes
     guesses: dict[Path, list[Guess]] = field(default_factory=dict)
+    blank: int | None = None  # in place of those, the placeholder for a search that has stayed on the device
 
     def after(self, path: Path) -> Sequence[Guess]:
         return self.guesses.get(path, ())

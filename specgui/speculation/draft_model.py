@@ -116,7 +116,8 @@ class DraftModel(CachingDrafter[DraftLane]):
             draft.lane.commit(draft.opening.slots)
         guesses = {request: draft.lane.guesses_for_target(draft) for request, draft in drafts.items()}
         usual = steps * self.costs.seconds(*shape)
-        return Proposal(guesses, usual, 0 if is_done else max(0, usual - elapsed), held)
+        blanks = {request: draft.blank for request, draft in drafts.items() if draft.blank}
+        return Proposal(guesses, usual, 0 if is_done else max(0, usual - elapsed), held, blanks)
 
 
 def _step_shape(lanes: Sequence[Lane]) -> tuple[int, int]:

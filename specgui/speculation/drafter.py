@@ -1,7 +1,7 @@
 """What a source of guesses must do. A guess never changes a reply, so a fault in a drafter costs only speed."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from specgui.cache.slots import Lane
@@ -48,6 +48,7 @@ class Proposal:
     seconds: float = 0  # what this usually takes. A drafter that does not win them back is rested
     queued_seconds: float = 0  # of those, what a device has still to do
     held: object = None  # guessed tokens that have stayed on the device
+    blanks: Mapping[Request, int] = field(default_factory=dict)  # placeholders for whole searches: see `Segment`
 
 
 @dataclass(frozen=True)

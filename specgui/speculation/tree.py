@@ -1,9 +1,10 @@
 """Draft trees: every drafter's guesses, merged and taken in order of promise."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from specgui.backends.base import Placed
 from specgui.events import Origin
 from specgui.speculation.drafter import Guesses, Path
 from specgui.speculation.odds import Evidence, Odds, weigh
@@ -15,7 +16,7 @@ ROOT = -1
 class Node:
     parent: int
     token: int  # negative while it is a placeholder for a token on the device
-    path: Path  # as it was guessed, with this token at its end
+    path: Path  # as it was guessed, with this token at its end. A blank has none
     origin: Origin
     evidence: Evidence
     drawn_with: Mapping[int, float] | None
@@ -24,7 +25,7 @@ class Node:
 
 @dataclass
 class Tree:
-    """Parents come before their children. `weighed` also has the guesses that got no row."""
+    """Parents come before their children, blanks apart. `weighed` also has the guesses that got no row."""
 
     nodes: list[Node] = field(default_factory=list)
     weighed: dict[int, list[Node]] = field(default_factory=dict)
@@ -41,25 +42,43 @@ class Tree:
                 if node.token < 0:
                     node.token = held[-1 - node.token]
 
+    def fill(self, placed: Iterator[Placed], odds: Odds) -> None:
+        """Take in what the device has put in the blanks."""
+        values = []
+        for index, node in enumerate(self.nodes):
+            if not node.path:
+                row, token, confidence = next(placed)
+                path, value = (self.nodes[row - 1].path, self.nodes[row - 1].value) if row else ((), 1)
+                evidence = weigh(node.origin, confidence)
+                values.append(value := value * odds.of(evidence))
+                self.nodes[index] = Node(row - 1, token, (*path, token), node.origin, evidence, None, value)
+                self.weighed.setdefault(row - 1, []).append(self.nodes[index])
+        if values:
+            odds.learn_blanks(values)
+
 
 class Grower:
     """Grows one tree best first, so that every prefix of its nodes is the best tree of that size."""
 
-    def __init__(self, sources: Mapping[Origin, Guesses], odds: Odds, depth: int) -> None:
-        """`sources` go from the weakest drafter to the strongest."""
+    def __init__(self, sources: Mapping[Origin, Guesses], odds: Odds, depth: int, blank: int | None) -> None:
+        """`sources` go from the weakest drafter to the strongest. `blank` is the placeholder of a draft's search."""
         self.tree = Tree()
         self._sources, self._odds, self._depth = sources, odds, depth
-        self._waiting: list[tuple[float, int, int]] = []
+        self._waiting: list[tuple[float, int, int]] = [(0, ROOT, 0)]  # which is never taken
+        self._blank = Node(ROOT, blank or 0, (), "draft", weigh("draft", 0), None)
+        self._blank_values = [0, *reversed(odds.of_blanks if blank else ())]
         self._weigh_children(ROOT, (), 1)
-
-    @property
-    def next_value(self) -> float:
-        return -self._waiting[0][0] if self._waiting else 0
+        self.next_value = max(-self._waiting[0][0], self._blank_values[-1])
 
     def grow(self) -> None:
-        _, parent, place = heapq.heappop(self._waiting)
-        self.tree.nodes.append(node := self.tree.weighed[parent][place])
-        self._weigh_children(len(self.tree.nodes) - 1, node.path, node.value)
+        if self.next_value == self._blank_values[-1]:
+            self._blank_values.pop()
+            self.tree.nodes.append(self._blank)
+        else:
+            _, parent, place = heapq.heappop(self._waiting)
+            self.tree.nodes.append(node := self.tree.weighed[parent][place])
+            self._weigh_children(len(self.tree.nodes) - 1, node.path, node.value)
+        self.next_value = max(-self._waiting[0][0], self._blank_values[-1])
 
     def _weigh_children(self, parent: int, path: Path, value: float) -> None:
         if len(path) >= self._depth:

@@ -36,11 +36,16 @@ MIGRATIONS = (
         "DROP INDEX by_update",
         "CREATE INDEX by_visitor ON conversations (visitor, updated)",
     ),
+    (
+        "ALTER TABLE messages ADD COLUMN reasoning TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE messages ADD COLUMN tool_calls TEXT NOT NULL DEFAULT '[]'",
+        "ALTER TABLE messages ADD COLUMN tool_call_id TEXT NOT NULL DEFAULT ''",
+    ),
 )
 SCHEMA_VERSION = len(MIGRATIONS)
 MOST_FOR_A_VISITOR = 500
 LOCK_WAIT_SECONDS = 10
-JSON_COLUMNS = {"settings", "candidates", "attachments", "recipe", "marks"}
+JSON_COLUMNS = {"settings", "candidates", "attachments", "recipe", "marks", "tool_calls"}
 
 
 class Conversations:
@@ -115,6 +120,15 @@ class Conversations:
             for message in messages:
                 _insert(db, "messages", message.model_dump() | {"conversation": conversation})
             _update(db, "conversations", conversation, changes | {"updated": time.time()})
+
+    def advance(self, conversation: str, message: StoredMessage) -> bool:
+        """Append under the message that is showing, unless another tab has gone on from it."""
+        with self._transaction() as db:
+            query = "UPDATE conversations SET current = ?, updated = ? WHERE id = ? AND visitor = ? AND current = ?"
+            if not db.execute(query, [message.id, time.time(), conversation, self._visitor, message.parent]).rowcount:
+                return False
+            _insert(db, "messages", message.model_dump() | {"conversation": conversation})
+            return True
 
     def update(self, conversation: str, **changes: Any) -> None:
         with self._transaction() as db:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ from pydantic import ValidationError
 
 from specgui.errors import InputError, SpecguiError
 from specgui.settings import Settings
+from specgui.shapes import read_tools
 from specgui.store.records import Conversation, Outline, StoredMessage, new_id
 from specgui.store.third_party import fields_of, read_turns
 from specgui.system.files import is_version, read_text
-from specgui.text.messages import clean
+from specgui.text.messages import Message, clean
 
-FORMAT, FORMAT_VERSION = "specgui-conversation", 1
+FORMAT, FORMAT_VERSION = "specgui-conversation", 2  # which added reasoning and tools to version 1
 LARGEST_IMPORT = 50 << 20
 MOST_CANDIDATES = 32  # the highest `n`
 
@@ -38,11 +40,38 @@ def to_json(conversation: Conversation, messages: Sequence[StoredMessage]) -> st
 
 def to_markdown(conversation: Conversation, messages: Sequence[StoredMessage]) -> str:
     """The branch that is showing, as it was typed and written."""
+    parts = [("System", conversation.system_prompt)] if conversation.system_prompt else []
+    parts += [(turn.role.capitalize(), _as_markdown(turn)) for turn in showing(conversation, messages)]
+    return f"# {conversation.title}\n" + "".join(f"\n## {speaker}\n\n{text}\n" for speaker, text in parts)
+
+
+def _as_markdown(message: Message) -> str:
+    thought = f"<details><summary>Reasoning</summary>\n\n{message.reasoning}\n\n</details>" if message.reasoning else ""
+    calls = (f"Calls `{call.name}` with:\n\n{textwrap.indent(call.arguments, '    ')}" for call in message.tool_calls)
+    return "\n\n".join(filter(None, (thought, message.text, *calls)))
+
+
+def showing(conversation: Conversation, messages: Sequence[StoredMessage]) -> list[Message]:
     by_id = {message.id: message for message in messages}
     path = Outline({message.id: message.parent for message in messages}).path_to(conversation.current)
-    parts = [("System", conversation.system_prompt)] if conversation.system_prompt else []
-    parts += [(by_id[message].role.capitalize(), by_id[message].message.text) for message in path]
-    return f"# {conversation.title}\n" + "".join(f"\n## {speaker}\n\n{text}\n" for speaker, text in parts)
+    return [by_id[key].message for key in path]
+
+
+def as_whole(turns: Sequence[Message], title: str = "", settings: dict[str, Any] | None = None) -> Whole:
+    """A conversation with one branch."""
+    messages: list[StoredMessage] = []
+    for turn in turns:
+        if turn.role != "system":
+            messages.append(StoredMessage.of(turn, messages[-1].id if messages else None))
+    if not messages:
+        raise InputError("this conversation has no messages.")
+    conversation = Conversation(
+        title=title_from(title or messages[0].content),
+        system_prompt="\n\n".join(turn.text for turn in turns if turn.role == "system"),
+        settings=settings or {},
+        current=messages[-1].id,
+    )
+    return conversation, messages
 
 
 def read_import(path: Path) -> list[Whole]:
@@ -92,23 +121,15 @@ def _read_one(entry: Any) -> Whole:
     listed = fields.get("messages") or fields.get("conversations", fields.get("messages"))
     if not isinstance(listed, list):
         raise InputError("this is not a conversation. It needs a `messages` or `conversations` list.")
-    system: list[str] = []
-    messages: list[StoredMessage] = []
-    for turn in read_turns(fields, listed):
-        if turn.role == "system":
-            system.append(turn.text)
-        else:
-            parent = messages[-1].id if messages else None
-            messages.append(StoredMessage.model_validate({"role": turn.role, "content": turn.text, "parent": parent}))
-    if not messages:
-        raise InputError("this conversation has no messages.")
-    title = fields["title"] if isinstance(fields.get("title"), str) else messages[0].content
-    return Conversation(title=title_from(title), system_prompt="\n\n".join(system), current=messages[-1].id), messages
+    title, tools = fields.get("title"), read_tools(fields.get("tools") or fields.get("functions"))
+    return as_whole(
+        read_turns(fields, listed), title if isinstance(title, str) else "", {"tools": tools} if tools else {}
+    )
 
 
 def _read_ours(fields: dict[str, Any]) -> Whole:
-    if not is_version(fields.get("version"), FORMAT_VERSION):
-        raise InputError(f"this is not export format {FORMAT_VERSION}. Upgrade specgui to read it.")
+    if not any(is_version(fields.get("version"), version) for version in range(1, FORMAT_VERSION + 1)):
+        raise InputError(f"this is not export format 1 or {FORMAT_VERSION}. Upgrade specgui to read it.")
     if not isinstance(fields.get("messages"), list):
         raise InputError("it needs a `messages` list.")
     place, ids, messages = "", dict[str | None, str | None]({None: None}), []

@@ -2,12 +2,13 @@
 
 import time
 import uuid
+from dataclasses import asdict
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from specgui.events import Origin
-from specgui.text.messages import Message
+from specgui.text.messages import Message, ToolCall
 
 
 def new_id() -> str:
@@ -53,7 +54,9 @@ class Recipe(Record):
     system_prompt: str
     sample: int = 0
     begun: str = ""  # the text that the reply went on from
-    outcome: Literal["stop", "length", "cancelled", "unfinished"] = "unfinished"
+    begun_reasoning: str = ""
+    outcome: Literal["stop", "length", "tool_calls", "cancelled", "unfinished"] = "unfinished"
+    thinking_seconds: float = 0  # once the thinking is over
     figures: Figures | None = None
     notices: list[str] = []
 
@@ -68,22 +71,46 @@ class Mark(Record):
     rejected: str | None = None
 
 
+class Call(Record):
+    id: str
+    name: str
+    arguments: str  # JSON, unless the reply was cut short
+
+    @property
+    def tool_call(self) -> ToolCall:
+        return ToolCall(self.id, self.name, self.arguments)
+
+
 class StoredMessage(Record):
     """A message in its place in the tree, with how it was made."""
 
     id: str = Field(default_factory=new_id)
     parent: str | None = None
-    role: Literal["user", "assistant"]
+    role: Literal["user", "assistant", "tool"]
     content: str
     created: float = Field(default_factory=time.time)
     attachments: list[Attachment] = []
     recipe: Recipe | None = None
     marks: list[Mark] = []
+    reasoning: str = ""
+    tool_calls: list[Call] = []
+    tool_call_id: str = ""  # in a tool's result: the call that it answers
+
+    @classmethod
+    def of(cls, message: Message, parent: str | None) -> "StoredMessage":
+        calls = [Call(**asdict(call)) for call in message.tool_calls]
+        parts = {"reasoning": message.reasoning, "tool_calls": calls, "tool_call_id": message.tool_call_id}
+        return cls.model_validate({"role": message.role, "content": message.text, "parent": parent} | parts)
+
+    @property
+    def whole_calls(self) -> list[Call]:
+        return [call for call in self.tool_calls if isinstance(call.tool_call.parsed(), dict)]
 
     @property
     def message(self) -> Message:
         files = [f"File: {file.name}\n```\n{file.text.rstrip()}\n```\n\n" for file in self.attachments]
-        return Message.of(self.role, "".join(files) + self.content)
+        calls = tuple(call.tool_call for call in self.whole_calls)
+        return Message(self.role, ("".join(files) + self.content,), self.reasoning, calls, self.tool_call_id)
 
 
 class Conversation(Record):

@@ -1,20 +1,25 @@
 """Chats as other programs write them. What a model should get is kept, or else refused by name."""
 
+import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from specgui.errors import InputError
-from specgui.text.messages import Message, attributed
+from specgui.shapes import read_json
+from specgui.text.messages import INLINE_THOUGHT, Message, attributed, read_calls
 
 SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    "function_call": "call",  # as ShareGPT files have them: the text is the call, as JSON
 }
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-UNUSABLE_KEYS = "tools functions tool_calls function_call image images audio audios video videos".split()
+UNUSABLE_KEYS = "image images audio audios video videos".split()
 NOTHING: tuple[Any, ...] = (None, "", [], {}, "[]")  # some data sets keep their lists of tools as JSON text
 
 
@@ -37,22 +42,45 @@ def read_turns(fields: dict[str, Any], messages: Sequence[Any]) -> list[Message]
             raise InputError(f"`{key}` needs to be text, or a list of text parts.")
         if Message.of("system", text) not in system + turns:  # converters often write it in both places
             system.append(Message.of("system", text))
-    return system + turns
+    return system + _with_call_ids(turns)
 
 
 def _read_turn(fields: dict[str, Any], place: str) -> Message:
     role = SPEAKERS.get(str(fields.get("role") or fields.get("from")).strip().lower())
     if not role:
-        raise InputError(f"{place} needs a role of system, user or assistant (or human or gpt).")
+        raise InputError(f"{place} needs a role of system, user, assistant or tool (or human or gpt).")
     _refuse_unusable(fields, place)
     text = _text_of(fields.get("content") or fields.get("value", fields.get("content")))
-    if text is None:
+    calls = text if role == "call" else fields.get("tool_calls") or fields.get("function_call")
+    calls = [] if calls in NOTHING else read_json(calls, f"{place}'s call")
+    if text is None and (not calls or fields.get("content") is not None):
         raise InputError(f"{place} needs text in `content` or `value`.")
-    text = attributed(text, fields.get("name"))
-    reasoning = next(filter(None, (_text_of(fields.get(key)) for key in REASONING_KEYS)), None)
-    if reasoning and role == "assistant" and not text.lstrip().startswith("<think>"):
-        text = f"<think>\n{reasoning}\n</think>\n\n{text}"
-    return Message.of(role, text)
+    if calls and role not in ("assistant", "call"):
+        raise InputError(f"{place} has `tool_calls`, so its role must be assistant.")
+    if role == "tool":
+        return Message(role, (text or "",), tool_call_id=str(fields.get("tool_call_id") or ""))
+    text = "" if role == "call" else attributed(text or "", fields.get("name"))
+    if role in ("system", "user"):
+        return Message.of(role, text)
+    reasoning = next(filter(None, (_text_of(fields.get(key)) for key in REASONING_KEYS)), "")
+    made = read_calls(calls if isinstance(calls, list) else [calls], place)
+    if not all(isinstance(call.parsed(), dict) for call in made):
+        raise InputError(f"{place} has a call whose arguments are not a JSON object. Mend them.")
+    return Message("assistant", (text,), "" if INLINE_THOUGHT.match(text) else reasoning, made)
+
+
+def _with_call_ids(turns: Sequence[Message]) -> list[Message]:
+    """Where a file has none, results follow their calls in order."""
+    numbers, unanswered, named = itertools.count(1), list[str](), []
+    for turn in turns:
+        if turn.tool_calls:
+            calls = tuple(replace(call, id=call.id or f"call_{next(numbers)}") for call in turn.tool_calls)
+            turn, unanswered = replace(turn, tool_calls=calls), [call.id for call in calls]
+        elif turn.role == "tool" and unanswered:
+            place = unanswered.index(turn.tool_call_id) if turn.tool_call_id in unanswered else 0
+            turn = replace(turn, tool_call_id=unanswered.pop(place))
+        named.append(turn)
+    return named
 
 
 def _text_of(value: Any) -> str | None:

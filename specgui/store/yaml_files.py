@@ -1,5 +1,6 @@
 """Reads presets and config files. Values stay as they were typed, since only the schema knows their types."""
 
+import json
 import re
 from collections.abc import Container
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 import yaml
 
 from specgui.errors import SpecguiError
+from specgui.shapes import JSON_SETTINGS
 from specgui.system.files import read_text
 
 NULLS = ("", "~", "null", "Null", "NULL")
+JSON_SCALAR = re.compile(r"[Tt]rue|TRUE|[Ff]alse|FALSE|null|-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+][0-9]+)?)?")
 PLAIN_TAGS = [("!!", name) for name in ("str", "int", "float", "bool", "null", "seq", "map")]
 QUOTE_IT = "If that is part of the value, put the value in quotes."
 
@@ -38,7 +41,7 @@ def read_yaml_mapping(path: Path, required: Container[str] = ()) -> dict[str, An
                         f"{path.name}, line {scalar.start_mark.line + 1}: {name} has no value, "
                         f"because # starts a comment. {QUOTE_IT}"
                     )
-            values[name] = None if _is_plain(node) and node.value in NULLS else _content(node)
+            values[name] = None if _is_plain(node) and node.value in NULLS else _content(node, name in JSON_SETTINGS)
         return values
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -71,9 +74,11 @@ def _is_lost_to_comment(node: yaml.Node, text: str, is_needed: bool) -> bool:
     return bool(comment.match(text, node.end_mark.index))
 
 
-def _content(node: yaml.Node) -> Any:
+def _content(node: yaml.Node, is_json: bool) -> Any:
+    """Inside JSON no schema gives the types. So what YAML and JSON agree is no text is none, and `no` stays a word."""
     if isinstance(node, yaml.SequenceNode):
-        return [_content(entry) for entry in node.value]
+        return [_content(entry, is_json) for entry in node.value]
     if isinstance(node, yaml.MappingNode):
-        return {str(key.value): _content(value) for key, value in node.value}
-    return node.value
+        return {str(key.value): _content(value, is_json) for key, value in node.value}
+    is_typed = is_json and _is_plain(node) and JSON_SCALAR.fullmatch(node.value)
+    return json.loads(node.value.lower()) if is_typed else node.value

@@ -34,6 +34,10 @@ class Unfinished(Exception):
     """The job ran out of time or memory, or failed, or had no process to run in."""
 
 
+class Crowded(Unfinished):
+    """No worker came free in time."""
+
+
 class Worker:
     """A process that runs one job, for one caller at a time.
 
@@ -97,7 +101,7 @@ class Workers:
         try:
             worker = self._free.get(timeout=self._patience)
         except queue.Empty:
-            raise Unfinished("the server is busy") from None
+            raise Crowded("the server is busy") from None
         try:
             if worker is None or not worker.is_alive:
                 worker = Worker(self._job)

@@ -1,7 +1,7 @@
-"""Chat formats: from messages to a prompt's token ids."""
+"""Our own chat formats, and the choice of a format from a model's files."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from specgui.errors import SpecguiError
 from specgui.system.files import read_json_object, read_text
+from specgui.text.chat_format import NO_EXTRAS, ChatFormat, Extras, split_begun, written_so_far
 from specgui.text.messages import Message
+from specgui.text.syntax import Thinking
 from specgui.text.template import Template
+from specgui.text.template_format import TemplateFormat
 from specgui.text.tokenizer import Tokenizer
 
 LARGEST_TEMPLATE = 1 << 20
@@ -37,33 +40,24 @@ class ChatFacts(NamedTuple):
     template: str
     names: dict[str, str]  # of bos_token, eos_token and their like
     end_ids: frozenset[int]
+    tool_template: str = ""  # where a model has another for chats with tools
 
 
-class ChatFormat(ABC):
-    name: str
-    end_names: tuple[str, ...] = ()
-    stops: tuple[str, ...] = ()  # text that ends a turn, where no token does
-    bos: int | None = None  # as the configs name it, whether or not prompts start with it
-    is_guess = False  # whether the model's files left the format open
+class TextFormat(ChatFormat):
+    """One that we write ourselves. It has no place for thinking or for tools, but in the text of messages."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def encode(self, messages: Sequence[Message], extras: Extras = NO_EXTRAS) -> list[int]:
+        earlier, begun = split_begun(messages)
+        return self._encode(self.tool_support.arrange(earlier, extras.tools), written_so_far(begun))
 
-    @property
-    def ends(self) -> frozenset[int]:
-        return frozenset(self.tokenizer.specials[name] for name in self.end_names if name in self.tokenizer.specials)
-
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """If the last message is the assistant's, the prompt ends inside it, so that it is continued."""
-        if messages[-1].role == "assistant":
-            return self._encode(messages[:-1], messages[-1].text)
-        return self._encode(messages, "")
+    def opening(self, messages: Sequence[Message], extras: Extras) -> tuple[Thinking | None, list[int]]:
+        return None, self.tokenizer.encode_bytes(written_so_far(split_begun(messages)[1]).lstrip().encode())
 
     @abstractmethod
     def _encode(self, messages: Sequence[Message], begun: str) -> list[int]: ...
 
 
-class MetaFormat(ChatFormat):
+class MetaFormat(TextFormat):
     """As Meta's encoders do it: each stretch of text is encoded on its own."""
 
     bos_name: str
@@ -131,7 +125,7 @@ class Llama3Format(MetaFormat):
         return [*parts, *header("assistant"), begun.lstrip()]
 
 
-class PlainFormat(ChatFormat):
+class PlainFormat(TextFormat):
     """A transcript, for a model that was not trained to chat."""
 
     name = "plain"
@@ -142,33 +136,6 @@ class PlainFormat(ChatFormat):
         return opening + self.tokenizer.encode(f"{text}Assistant:" + (f" {begun.lstrip()}" if begun else ""))
 
 
-class TemplateFormat(ChatFormat):
-    name = "the model's template"
-    # Put inside a special token's spelling in a message, so that it is not taken for the template's.
-    BREAK = "\ufdd0\ufdd1"
-
-    def __init__(self, tokenizer: Tokenizer, source: str, variables: dict[str, str]) -> None:
-        super().__init__(tokenizer)
-        self._template, self._special = Template(source, variables), tokenizer.special_pattern
-        self._special_start = re.compile(f"(?={self._special.pattern})(?P<first>.)", re.DOTALL)
-        # Whatever the template puts after an answer ends a turn, whether or not the configs say so.
-        answered = self._template.attempt([Message.of("user", "x"), Message.of("assistant", "probe")], open_reply=False)
-        self.end_names = tuple(self._special.findall(answered.partition("probe")[2])[:1])
-        if Llama3Format.mark in source:
-            self.end_names += Llama3Format.end_names
-
-    def _encode(self, messages: Sequence[Message], begun: str) -> list[int]:
-        disarmed = [message.map_text(self._disarm) for message in messages]
-        parts = enumerate(self._special.split(self._template.render(disarmed) + self._disarm(begun)))
-        specials = self.tokenizer.specials
-        return self.tokenizer.encode_parts(
-            specials[part] if i % 2 else part.replace(self.BREAK, "") for i, part in parts
-        )
-
-    def _disarm(self, text: str) -> str:
-        return self._special_start.sub(rf"\g<first>{self.BREAK}", text)
-
-
 META_FORMATS: dict[str, type[Llama2Format | Llama3Format]] = {"llama2": Llama2Format, "llama3": Llama3Format}
 
 
@@ -177,9 +144,12 @@ def read_facts(folder: Path) -> ChatFacts:
     template = config.get("chat_template") or read_json_object(folder / "chat_template.json").get("chat_template")
     if (folder / "chat_template.jinja").is_file():
         template = read_text(folder / "chat_template.jinja", LARGEST_TEMPLATE)
-    if isinstance(template, list):
-        defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(defaults, {}).get("template")
+    named = (
+        {str(e.get("name")): e.get("template") for e in template if isinstance(e, dict)}
+        if isinstance(template, list)
+        else {}
+    )
+    template, for_tools = named.get("default", template), named.get("tool_use")
     values: dict[str, Any] = {key: value for key, value in config.items() if key.endswith("_token")}
     names = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
     ends: list[Any] = []
@@ -190,6 +160,7 @@ def read_facts(folder: Path) -> ChatFacts:
         template if isinstance(template, str) else "",
         {key: name for key, name in names.items() if isinstance(name, str)},
         frozenset(int(token) for token in ends if str(token).isdecimal()),
+        for_tools if isinstance(for_tools, str) else "",
     )
 
 
@@ -206,17 +177,21 @@ def load_format(facts: ChatFacts, tokenizer: Tokenizer, wanted: str = "auto") ->
     elif name not in fitting and name != "chatml":  # ChatML's marks also serve as plain text
         lacking = next(token for token in NEEDED_TOKENS[name] if token not in tokenizer.specials)
         raise SpecguiError(f"The {name} format needs the token {lacking}, which this model lacks. Use auto.")
+    # A template that is given no names renders them as nothing.
+    own = {"bos_token": tokenizer.bos, "eos_token": min(tokenizer.ends, default=None)}
+    names = {key: tokenizer.spelling(token).decode() for key, token in own.items() if token is not None} | facts.names
     chosen: ChatFormat
     if name in META_FORMATS:
         chosen = META_FORMATS[name](tokenizer)
     elif name or source:
-        # A template that is given no names renders them as nothing.
-        own = {"bos_token": tokenizer.bos, "eos_token": min(tokenizer.ends, default=None)}
-        names = {key: tokenizer.spelling(token).decode() for key, token in own.items() if token is not None}
-        chosen = TemplateFormat(tokenizer, CHATML if name else source, names | facts.names)
+        chosen = TemplateFormat(tokenizer, CHATML if name else source, names)
+        chosen.end_names += Llama3Format.end_names if not name and Llama3Format.mark in source else ()
         chosen.stops = ("<|im_end|>",) if name == "chatml" and name not in fitting else ()
     else:
         chosen = PlainFormat(tokenizer)
+    if wanted.strip().lower() == "auto" and (for_tools := facts.tool_template or (name and source)):
+        theirs = TemplateFormat(tokenizer, for_tools, names)
+        chosen.for_tools = theirs if theirs.tool_support.shows_tools else None
     chosen.is_guess = not source and wanted.strip().lower() == "auto"
     chosen.bos = tokenizer.specials.get(facts.names.get("bos_token", ""), tokenizer.bos)
     return chosen

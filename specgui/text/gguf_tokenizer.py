@@ -65,9 +65,10 @@ def read_facts(metadata: Metadata, tokenizer: Tokenizer) -> ChatFacts:
     ids = {role: _token_id(metadata, role) for role in ("bos", "eos", "eot", "eom")}
     spellings = {token: name for name, token in tokenizer.specials.items()}
     names = {f"{role}_token": spellings[token] for role, token in ids.items() if token in spellings}
-    template = metadata.get("tokenizer.chat_template")
+    templates = (metadata.get(f"tokenizer.chat_template{suffix}") for suffix in ("", ".tool_use"))
+    template, for_tools = (each if isinstance(each, str) else "" for each in templates)
     ends = frozenset(token for role, token in ids.items() if role != "bos" and token is not None)
-    return ChatFacts(template if isinstance(template, str) else "", names, ends)
+    return ChatFacts(template, names, ends, for_tools)
 
 
 def _token_id(metadata: Metadata, role: str) -> int | None:

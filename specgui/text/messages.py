@@ -1,13 +1,18 @@
 """The one type of message, from every front down to the template, and how OpenAI's shape is read into it."""
 
+import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from specgui.errors import InputError
+from specgui.events import Text
+from specgui.shapes import map_strings, read_json
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\n*|\Z)", re.DOTALL)
 
 Part = str  # text is the only kind so far
 
@@ -17,6 +22,18 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # JSON
+
+    def map_text(self, change: Callable[[str], str]) -> "ToolCall":
+        """In the arguments' values, since a template undoes their escapes."""
+        arguments = json.dumps(map_strings(self.parsed(), change), ensure_ascii=False)
+        return ToolCall(change(self.id), change(self.name), arguments)
+
+    def parsed(self) -> Any:
+        """None if the arguments are not whole."""
+        try:
+            return json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            return None
 
 
 @dataclass(frozen=True)
@@ -31,13 +48,40 @@ class Message:
     def of(cls, role: str, text: str) -> "Message":
         return cls(role, (text,))
 
+    @classmethod
+    def written(cls, whole: Text) -> "Message":
+        """The reply, from its joined events."""
+        calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in whole.calls)
+        return cls("assistant", (whole.text,), whole.reasoning, calls)
+
     @property
     def text(self) -> str:
         return "\n".join(self.parts)
 
+    @property
+    def is_begun(self) -> bool:
+        """As a chat's last message: whether the reply goes on with it."""
+        return self.role == "assistant" and not self.tool_calls
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether it is begun, and has anything yet."""
+        return self.is_begun and bool(self.text or self.reasoning)
+
+    @property
+    def all_text(self) -> str:
+        """About what a prompt must hold of it. A template may leave out the reasoning."""
+        return self.text + "".join(call.name + call.arguments for call in self.tool_calls)
+
+    def with_thought_apart(self) -> "Message":
+        """For a reply that has its thinking in its text, as an import's or a remote server's may."""
+        if self.reasoning or self.role != "assistant" or not (thought := INLINE_THOUGHT.match(self.text)):
+            return self
+        return replace(self, parts=(self.text[thought.end() :],), reasoning=thought[1].strip())
+
     def map_text(self, change: Callable[[str], str]) -> "Message":
         """Changes every field that a user or a model wrote."""
-        calls = tuple(ToolCall(change(call.id), change(call.name), change(call.arguments)) for call in self.tool_calls)
+        calls = tuple(call.map_text(change) for call in self.tool_calls)
         return Message(self.role, (*map(change, self.parts),), change(self.reasoning), calls, change(self.tool_call_id))
 
     def to_openai(self) -> dict[str, Any]:
@@ -61,13 +105,18 @@ def clean(text: str) -> str:
 def read_messages(messages: Messages) -> list[Message]:
     read, is_blank_question = [], False
     for number, given in enumerate(messages, 1):
-        message = (given if isinstance(given, Message) else _from_openai(given, number)).map_text(clean)
+        message = given if isinstance(given, Message) else _from_openai(given, number)
+        for call in message.tool_calls:
+            _require_object(call, number)
+        message = message.map_text(clean)
+        if message.role == "tool":
+            is_blank_question = False
         if message.role == "user":
             has_content = isinstance(given, Message) or given.get("content") is not None
             is_blank_question = has_content and not message.text.strip()
         if message.text.strip() or message.role != "system":
             read.append(message)
-    if is_blank_question or not any(message.text.strip() for message in read):
+    if is_blank_question or not any(message.all_text.strip() for message in read):
         raise InputError("The message is empty. Type something to send.")
     return read
 
@@ -75,16 +124,44 @@ def read_messages(messages: Messages) -> list[Message]:
 def _from_openai(given: Any, number: int) -> Message:
     if not isinstance(given, Mapping) or str(given.get("role")) not in ROLES:
         raise InputError(f"Message {number} needs a role: one of {', '.join(ROLES)}.")
-    if unusable := [key for key in ("tool_calls", "function_call", "audio") if given.get(key)]:
+    if unusable := [key for key in ("function_call", "audio") if given.get(key)]:
         raise InputError(f"Message {number} has {unusable[0]}, which is not supported. Leave it out.")
     if (content := given.get("content")) is None:
         # A misspelt key would otherwise pass for a message with nothing in it.
-        content = given.get("refusal") or ("" if "content" in given or len(given) == 1 else None)
+        content = given.get("refusal") or ("" if given.keys() & {"content", "tool_calls"} or len(given) == 1 else None)
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f"The content of message {number} must be text, or a list of text parts.")
-    return Message.of(ROLES[given["role"]], attributed(content, given.get("name")))
+    if (role := ROLES[given["role"]]) == "tool":  # its `name` is the tool's
+        return Message(role, (content,), tool_call_id=str(given.get("tool_call_id") or ""))
+    if role != "assistant":
+        if given.get("tool_calls"):
+            raise InputError(f"Message {number} has tool_calls, so its role must be assistant.")
+        return Message.of(role, attributed(content, given.get("name")))
+    reasoning = given.get("reasoning_content") or given.get("reasoning") or ""
+    if not isinstance(reasoning, str):
+        raise InputError(f"The reasoning of message {number} must be text.")
+    calls = read_calls(given.get("tool_calls") or [], f"Message {number}")
+    return Message(role, (attributed(content, given.get("name")),), reasoning, calls)
+
+
+def read_calls(given: Any, place: str) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in given if isinstance(given, list) else [None]:
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+            raise InputError(f"{place} must have a list as its tool_calls, and a function with a name in each.")
+        arguments = function.get("arguments") or "{}"
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append(ToolCall(str(call and call.get("id") or ""), function["name"], text))
+    return tuple(calls)
+
+
+def _require_object(call: ToolCall, number: int) -> None:
+    name = f"In message {number}, the text of the arguments of {call.name[:130]}"
+    if not isinstance(read_json(call.arguments, name), dict):
+        raise InputError(f"{name} must be a JSON object. Mend it.")
 
 
 def attributed(text: str, name: object) -> str:
@@ -104,11 +181,12 @@ def split_turns(messages: Sequence[Message]) -> tuple[list[Message], list[list[M
 
 
 def merge_runs(messages: Iterable[Message]) -> list[Message]:
-    """Neighbours of one role become one, unless either has more than text."""
+    """Neighbours of one role become one, unless they are calls or their results."""
     merged: list[Message] = []
-    for (role, is_plain), run in groupby(messages, lambda m: (m.role, m == Message(m.role, m.parts))):
+    for (_, is_plain), run in groupby(messages, lambda m: (m.role, m.role != "tool" and not m.tool_calls)):
         alike = list(run)
-        merged += [Message.of(role, "\n\n".join(filter(None, (m.text for m in alike))))] if is_plain else alike
+        text = "\n\n".join(filter(None, (message.text for message in alike)))
+        merged += [replace(alike[-1], parts=(text,))] if is_plain else alike
     return merged
 
 
@@ -128,6 +206,6 @@ def between_users(messages: Sequence[Message]) -> list[Message]:
     spoken = [message for turn in turns for message in turn]
     if not spoken or spoken[0].role != "user":
         spoken.insert(0, Message.of("user", ""))
-    if spoken[-1].role != "user":
+    if spoken[-1].role not in ("user", "tool"):
         spoken.append(Message.of("user", ""))
     return system + spoken

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from specgui.errors import ContextError, InputError
-from specgui.text.formats import ChatFormat
+from specgui.text.chat_format import NO_EXTRAS, ChatFormat, Extras
 from specgui.text.messages import Message, clean, split_turns
 from specgui.text.tokenizer import Tokenizer
 
@@ -23,26 +23,28 @@ class Prompt:
     messages: Sequence[Message] = ()  # those that it was made of
 
 
-def chat_prompt(messages: Sequence[Message], chat_format: ChatFormat, context: int, reserve: int | None) -> Prompt:
+def chat_prompt(
+    messages: Sequence[Message], chat_format: ChatFormat, context: int, reserve: int | None, extras: Extras = NO_EXTRAS
+) -> Prompt:
     """A chat that fits is never cut. One that does not is refused, unless there is a `reserve`: then the system
     prompt stays, and the oldest whole turns go until that many tokens are free."""
     tokenizer, (system, turns), dropped = chat_format.tokenizer, split_turns(messages), 0
-    kept, fewest = messages, _fewest_tokens((message.text for message in messages), tokenizer)
-    ids = chat_format.encode(messages) if fewest < context else None
+    kept, fewest = messages, _fewest_tokens((message.all_text for message in messages), tokenizer)
+    ids = chat_format.encode(messages, extras) if fewest < context else None
     if reserve is not None and len(turns) > 1 and (ids is None or len(ids) >= context):
-        ids, fewest = None, _fewest_tokens((message.text for message in system + turns[-1]), tokenizer)
+        ids, fewest = None, _fewest_tokens((message.all_text for message in system + turns[-1]), tokenizer)
         if fewest < context:
             for dropped in _cuts(turns, tokenizer, context - reserve):
                 kept = system + [message for turn in turns[dropped:] for message in turn]
-                ids = chat_format.encode(kept)
+                ids = chat_format.encode(kept, extras)
                 if len(ids) <= context - reserve:
                     break
     if ids is None or len(ids) >= context:
         can_drop = reserve is None and len(turns) > 1
         raise _too_long("messages", ids, fewest, context, " set truncation to auto," if can_drop else "")
-    probes = (chat_format.encode([*system, Message.of("user", text)]) for text in "ab")
+    probes = (chat_format.encode([*system, Message.of("user", text)], extras) for text in "ab")
     pinned = len(os.path.commonprefix([ids, *probes]))
-    opens_turn = messages[-1].role != "assistant" or not messages[-1].text
+    opens_turn = not messages[-1].is_continued
     return Prompt(ids, pinned, dropped, opens_turn, stops=chat_format.stops, messages=kept)
 
 
@@ -84,7 +86,9 @@ def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iter
     """
     # No more than `budget` turns can stay. The counting starts from a multiple of that, which seldom moves.
     first, longest = max(0, len(turns) // budget - 1) * budget, budget * tokenizer.longest_piece
-    sizes = [sum(len(tokenizer.encode(m.text[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns[first:]]
+    sizes = [
+        sum(len(tokenizer.encode(m.all_text[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns[first:]
+    ]
     remaining, since_cut = sum(sizes), budget
     for index, size in enumerate(sizes[:-1], first):
         if since_cut >= budget // 2:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from specgui.errors import InputError, SpecguiError
@@ -20,6 +21,9 @@ ARRANGEMENTS: tuple[Callable[[Sequence[Message]], list[Message]], ...] = (
     lambda messages: between_users(fold_all_systems(messages)),
 )
 MARK = re.compile(r"probe(\d+)mark")
+
+Variables = Mapping[str, Any]
+NO_VARIABLES: Variables = MappingProxyType({})
 
 
 class Template:
@@ -44,43 +48,53 @@ class Template:
             self._takes_parts = True
             self._takes_parts = "probe" in self.attempt([Message.of("user", "probe")])
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], variables: Variables = NO_VARIABLES) -> str:
         """In the first arrangement of which the template shows every message.
 
         That is tried on marks in place of the texts, since a template may trim a text, or leave out its reasoning.
         """
         marked = [replace(m, parts=(m.text and f"probe{index}mark",)) for index, m in enumerate(messages)]
-        wanted = {str(index) for index, message in enumerate(messages) if message.text}
+        wanted = {str(index) for index, message in enumerate(messages) if message.text and not message.tool_calls}
         faults = []
         for arrange in ARRANGEMENTS:
             try:
-                lost = wanted.difference(MARK.findall(self._render(arrange(marked))))
+                lost = wanted.difference(MARK.findall(self._render(arrange(marked), variables)))
             except InputError as error:
                 faults.append(error)
                 continue
             if not lost:
-                return self._render(arrange(messages))
+                return self._render(arrange(messages), variables)
             first = messages[min(map(int, lost))]
             fault = f"The model's chat template would leave out the {first.role} message {first.text[:40]!r}."
             faults.append(InputError(f"{fault} Send fewer messages, or name another --chat-format."))
         raise faults[0]
 
-    def attempt(self, messages: Sequence[Message], open_reply: bool = True) -> str:
+    def attempt(self, messages: Sequence[Message], open_reply: bool = True, variables: Variables = NO_VARIABLES) -> str:
         """The messages just as they are; nothing if the template refuses them."""
         try:
-            return self._render(messages, open_reply)
+            return self._render(messages, variables, open_reply)
         except InputError:
             return ""
 
-    def _render(self, messages: Sequence[Message], open_reply: bool = True) -> str:
-        given = [message.to_openai() for message in messages]
+    def _render(self, messages: Sequence[Message], variables: Variables, open_reply: bool = True) -> str:
+        names = {call.id: call.name for message in messages for call in message.tool_calls}
+        given = [_as_templates_take_it(message, names) for message in messages]
         if self._takes_parts:
             given = [fields | {"content": [{"type": "text", "text": fields["content"]}]} for fields in given]
         try:
-            text = self._template.render(messages=given, add_generation_prompt=open_reply)
+            text = self._template.render(variables, messages=given, add_generation_prompt=open_reply)
             return text.encode(errors="replace").decode()  # JSON can give a template half a surrogate pair
         except Exception as error:  # a template can raise anything
             raise InputError(f"The model's chat template refused these messages: {error}. Change them.") from error
+
+
+def _as_templates_take_it(message: Message, tool_names: Mapping[str, str]) -> dict[str, Any]:
+    fields = message.to_openai()
+    for entry, call in zip(fields.get("tool_calls", ()), message.tool_calls, strict=True):
+        entry["function"]["arguments"] = call.parsed()
+    if message.reasoning:
+        fields |= {"reasoning": message.reasoning, "thinking": message.reasoning}
+    return fields | ({"name": tool_names[message.tool_call_id]} if message.tool_call_id in tool_names else {})
 
 
 def _to_json(value: Any, indent: int | None = None, ensure_ascii: bool = False, **options: Any) -> str:

@@ -51,8 +51,14 @@ class Tokenizer(ABC):
 
     def encode_spelled(self, text: str) -> list[int]:
         """Here, and only here, a special token's spelling stands for the token."""
-        parts = enumerate(self.special_pattern.split(text))
-        return self.encode_parts(self.specials[part] if index % 2 else part for index, part in parts)
+        return self.encode_parts(self.spelled_parts(text))
+
+    def encode_within(self, parts: Iterable[str | int]) -> list[int]:
+        """Like `encode_parts`, for the middle of a longer text."""
+        return [t for part in parts for t in ([part] if isinstance(part, int) else self.encode_bytes(part.encode()))]
+
+    def spelled_parts(self, text: str) -> list[str | int]:
+        return [self.specials[part] if at % 2 else part for at, part in enumerate(self.special_pattern.split(text))]
 
     def encode_bytes(self, text: bytes) -> list[int]:
         """Tokens whose pieces make just this text, in the middle of a longer one. It may have parts of characters."""

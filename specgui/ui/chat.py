@@ -3,20 +3,31 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from html import escape
 from typing import Any
 
 from specgui.errors import InputError, SpecguiError
 from specgui.runtime.generator import Generator
 from specgui.serving.service import Service
-from specgui.settings import INTERACTIVE, Settings
+from specgui.settings import Settings
 from specgui.store.conversations import Conversations
 from specgui.store.exchange import title_from
 from specgui.store.records import Conversation, Recipe, StoredMessage
 from specgui.text.messages import Message, clean
-from specgui.ui import lens, race, transcript
+from specgui.ui import calls, lens, race, transcript
 from specgui.ui.feeds import Feeds
 from specgui.ui.markup import Markup
+from specgui.ui.recipes import recipes_for, recipes_from, toolbox_of, with_tools
+from specgui.ui.replaying import (
+    NOT_BEGUN,
+    begun_in,
+    for_model,
+    rolls_otherwise,
+    settings_of,
+    turns_dropped_by,
+    without_turns,
+)
 from specgui.ui.session import PAGE, Form, Session
 from specgui.ui.writing import Writing
 
@@ -25,8 +36,8 @@ Changes = dict[str, Any]
 # The browser may share two cores with the model, and a redraw through Gradio costs tens of milliseconds.
 FEED_SECONDS, REDRAW_SECONDS = 0.2, 0.3
 SAVE_SECONDS = 1.0
+WRITTEN = {"content", "reasoning", "tool_calls"}
 LENS_ALTERNATIVES = 3
-NOT_IN_RECIPES = {"profile", "model", "draft"}
 SHAPING_OPTIONS = """quantize dtype backend context cache_dtype rope_scale rope_alpha trained_context lora chat_format
     experts_per_token""".split()
 
@@ -44,7 +55,7 @@ class Chat:
         files = [file for file, _ in session.attachments]
         parent = conversation.current if conversation else None
         asked = StoredMessage(role="user", content=clean(text), attachments=files, parent=parent)
-        steps = self._write(session, asked.id, self._recipes(form), asked, form)
+        steps = self._write(session, asked.id, recipes_from(self._service, session.caller, form), asked, form)
         first = next(steps)  # only now is the message known to be good, so only now is the box emptied
         session.attachments = []
         yield first | {"message": "", "files": self.render_files(session)}
@@ -53,50 +64,86 @@ class Chat:
     def edit(self, session: Session, form: Form, target: str, text: str) -> Iterator[Changes]:
         old = self._message(session, target)
         new = StoredMessage(role=old.role, content=clean(text), attachments=old.attachments, parent=old.parent)
+        new.reasoning, new.tool_calls, new.tool_call_id = old.reasoning, old.tool_calls, old.tool_call_id
         if old.role == "user":
-            yield from self._write(session, new.id, self._recipes(form), new, form)
+            yield from self._write(session, new.id, recipes_from(self._service, session.caller, form), new, form)
         else:
             self._service.allowance.count(session.caller)
             self.store_of(session).append(self._open(session).id, [new], current=new.id, candidates=[])
             yield self.redraw(session)
 
     def regenerate(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
-        yield from self._write(session, self._message(session, target).parent, self._recipes(form), form=form)
+        yield from self._reply_to(session, form, self._message(session, target).parent)
 
     def continue_reply(self, session: Session, form: Form, target: str) -> Iterator[Changes]:
         old = self._message(session, target)
-        yield from self._write(session, old.parent, self._recipes(form, begun=old.content), form=form)
+        yield from self._reply_to(session, form, old.parent, replace(old.message, tool_calls=()).with_thought_apart())
+
+    def answer_call(self, session: Session, form: Form, key: str, is_allowed: bool) -> Iterator[Changes]:
+        """Once all of a reply's calls have their results, the model goes on."""
+        session.require_idle()
+        store, conversation = self.store_of(session), self._open(session)
+        path = self._path(session, conversation.current)
+        if not (call := calls.unanswered(path).get(key)):
+            raise InputError("That call has been answered already, perhaps in another tab. Reload the page.")
+        if is_allowed:
+            session.caller.require_owner("run tools")
+            self._service.toolbox.require(call.name)
+        # The result's place is taken first, so that two tabs cannot both run the call.
+        content = calls.UNFINISHED if is_allowed else calls.DENIED
+        result = StoredMessage(role="tool", content=content, parent=conversation.current, tool_call_id=call.id)
+        if not store.advance(conversation.id, result):
+            raise InputError("The conversation has moved on in another tab. Reload the page.")
+        if is_allowed:
+            cancel = session.begin(writes=True)
+            try:
+                waiting = f'<p class="waiting" role="status">Running {escape(call.name)}</p>'
+                yield self.redraw(session) | {"live": waiting}
+                text = self._service.toolbox.run(call.name, call.tool_call.parsed(), cancel)
+                result.content = calls.shortened(text, self._host.current.context if self._host.current else 0)
+                store.update_replies([result], {"content"})
+                is_stopped = cancel.is_set()
+            finally:
+                cancel.set()
+            if not session.is_latest(cancel):
+                return
+        yield self.redraw(session)
+        if not (calls.unanswered([*path, result]) or (is_allowed and is_stopped)):
+            yield from self._reply_to(session, form, result.id)
 
     def replay(self, session: Session, target: str) -> Iterator[Changes]:
         old = self._message(session, target)
         made = self._recipe_of(old)
-        recipe = self._recipes(Form(made.system_prompt, _settings_of(made), INTERACTIVE), made.begun)[0]
+        recipe = recipes_for(self._service, made.system_prompt, settings_of(made), begun_in(made))[0]
         recipe.sample = made.sample
         changed = [name for name in SHAPING_OPTIONS if made.options.get(name) != recipe.options.get(name)]
-        if "context" not in changed and _rolls_otherwise(made, self._host.generator().context):
+        if "context" not in changed and rolls_otherwise(made, self._host.generator().context):
             changed.append("context")
         if changed:
             recipe.notices.append(f"The model is now loaded with another {' and '.join(changed)}, so this may differ.")
-        yield from self._write(session, old.parent, [recipe], dropped_turns=_dropped_turns(made))
+        yield from self._write(session, old.parent, [recipe], dropped_turns=turns_dropped_by(made))
 
     def show_prompt(self, session: Session, target: str) -> Changes:
         old, generator = self._message(session, target), self._host.generator()
         made = self._recipe_of(old)
-        path = _without_turns(self._path(session, old.parent), _dropped_turns(made))
-        tokens = generator.encode(_for_model(path, made.system_prompt, made.begun), _settings_of(made))
+        path = without_turns(self._path(session, old.parent), turns_dropped_by(made))
+        tokens = generator.encode(for_model(path, made.system_prompt, begun_in(made)), settings_of(made))
         return {"live": lens.render_prompt(list(zip(tokens, generator.token_names(tokens), strict=True)))}
 
     def race(self, session: Session, form: Form, with_draft: bool) -> Iterator[Changes]:
         conversation = self.store_of(session).get(session.conversation)
         path = self._path(session, conversation.current if conversation else None)
-        settings, last = form.settings, self.store_of(session).messages([m.id for m in path[-1:]], ("marks",))
+        settings, last = (
+            with_tools(self._service, session.caller, form.settings),
+            self.store_of(session).messages([m.id for m in path[-1:]], ("marks",)),
+        )
         if last and last[0].recipe and settings.seed in (None, -1):  # race the reply that is showing
             settings = settings.changed(seed=last[0].recipe.settings.get("seed"))
         while path and path[-1].role != "user":
             path.pop()
         if not path:
             raise InputError("There is nothing to race yet. Send a message first.")
-        messages, cancel = _for_model(path, form.system_prompt), session.begin()
+        messages, cancel = for_model(path, form.system_prompt), session.begin()
         try:
             for card in race.run(self._service, session.caller, messages, settings.seeded(), with_draft, cancel):
                 if session.is_latest(cancel):
@@ -170,7 +217,9 @@ class Chat:
         parts = (
             [f'<p class="more">{transcript.button(f"Show {start} earlier messages", "earlier")}</p>'] if start else []
         )
-        parts += [transcript.render_message(self._markup, message, outline, session.lens) for message in messages]
+        is_at_end = len(settled) == len(path) and not session.is_busy
+        controls = calls.controls_for(messages, toolbox_of(self._service, session.caller)) if is_at_end else {}
+        parts += transcript.render_messages(self._markup, messages, outline, session.lens, controls)
         if conversation.candidates and not session.is_writing:
             messages = store.messages(conversation.candidates, unread)
             parts.append(transcript.render_candidates(self._markup, messages, session.lens))
@@ -180,6 +229,12 @@ class Chat:
         marks = f'data-conversation="{escape(conversation.id)}" data-changes="{self._host.changes}"'
         history = f"<div {marks}>{''.join(parts)}</div>"
         return changes | {"history": history, "stats": transcript.render_stats(figures)}
+
+    def _reply_to(
+        self, session: Session, form: Form, parent: str | None, begun: Message = NOT_BEGUN
+    ) -> Iterator[Changes]:
+        recipes = recipes_from(self._service, session.caller, form, begun, calls.rounds(self._path(session, parent)))
+        yield from self._write(session, parent, recipes, form=form)
 
     def _write(
         self,
@@ -193,8 +248,11 @@ class Chat:
         """Generate replies under `parent`, which may be the new message `asked`. Nothing is kept if it is refused."""
         generator, recipe = self._host.generator(), recipes[0]
         path = [*self._path(session, asked.parent), asked] if asked else self._path(session, parent)
-        messages = _for_model(_without_turns(path, dropped_turns), recipe.system_prompt, recipe.begun)
-        replies = [StoredMessage(role="assistant", parent=parent, content=r.begun, recipe=r) for r in recipes]
+        messages = for_model(without_turns(path, dropped_turns), recipe.system_prompt, begun_in(recipe))
+        replies = [
+            StoredMessage(role="assistant", parent=parent, content=r.begun, reasoning=r.begun_reasoning, recipe=r)
+            for r in recipes
+        ]
         writing = Writing(replies, dropped_turns)
         cancel = session.begin(writes=True)
         try:
@@ -207,8 +265,10 @@ class Chat:
                 for event in events:
                     writing.add(event)
                     now = time.monotonic()
-                    if now - saved > SAVE_SECONDS and any(reply.content for reply in writing.replies):
-                        self.store_of(session).update_replies(writing.replies, {"content"})
+                    if now - saved > SAVE_SECONDS and any(
+                        reply.content or reply.reasoning for reply in writing.replies
+                    ):
+                        self.store_of(session).update_replies(writing.replies, WRITTEN)
                         saved = now
                     # Several samples arrive in a burst; one redraw serves them all.
                     is_due = now - drawn > (FEED_SECONDS / 2 if feed.is_followed else REDRAW_SECONDS)
@@ -221,7 +281,7 @@ class Chat:
         finally:
             cancel.set()
             writing.close()
-            self.store_of(session).update_replies(writing.replies, {"content", "recipe", "marks"})
+            self.store_of(session).update_replies(writing.replies, WRITTEN | {"recipe", "marks"})
         if session.is_latest(cancel):
             yield self.redraw(session)
 
@@ -239,20 +299,6 @@ class Chat:
         messages = [asked, *replies] if asked else replies
         chosen = {"current": replies[0].id, "candidates": candidates, **(form.stored if form else {})}
         store.append(conversation.id, messages, **chosen)
-
-    def _recipes(self, form: Form, begun: str = "") -> list[Recipe]:
-        generator, settings = self._host.generator(), form.settings.seeded().model_dump(mode="json")
-        options = self._host.options.model_dump(mode="json", exclude_defaults=True, exclude=NOT_IN_RECIPES)
-        recipe = Recipe(
-            model=generator.model,
-            draft=generator.draft,
-            backend=generator.description,
-            options=options,
-            settings=settings,
-            system_prompt=form.system_prompt,
-            begun=begun,
-        )
-        return [recipe.model_copy(update={"sample": sample}, deep=True) for sample in range(form.settings.n)]
 
     def _recipe_of(self, reply: StoredMessage) -> Recipe:
         if not reply.recipe:
@@ -275,32 +321,6 @@ class Chat:
     def _path(self, session: Session, last: str | None) -> list[StoredMessage]:
         ids = self.store_of(session).outline(session.conversation).path_to(last) if session.conversation else []
         return self.store_of(session).messages(ids, ("marks", "recipe"))
-
-
-def _for_model(path: Sequence[StoredMessage], system_prompt: str, begun: str = "") -> list[Message]:
-    return [Message.of("system", system_prompt), *(stored.message for stored in path), Message.of("assistant", begun)]
-
-
-def _settings_of(recipe: Recipe) -> Settings:
-    return Settings.parse(recipe.settings).over(INTERACTIVE)
-
-
-def _dropped_turns(recipe: Recipe) -> int:
-    """Where a chat is cut depends on the context, which follows the free memory. So a replay goes by the record."""
-    dropped = getattr(recipe.figures, "dropped_turns", 0)
-    return dropped if type(dropped) is int else 0
-
-
-def _without_turns(path: Sequence[StoredMessage], count: int) -> Sequence[StoredMessage]:
-    starts = [index for index, message in enumerate(path) if message.role == "user" or not index]
-    return path[starts[count] :] if 0 < count < len(starts) else path
-
-
-def _rolls_otherwise(recipe: Recipe, context: int) -> bool:
-    """Whether the reply outgrew its context or would outgrow this one, and the two differ."""
-    if not (figures := recipe.figures) or figures.context == context:
-        return False
-    return figures.prompt_tokens + figures.completion_tokens > min(figures.context, context)
 
 
 def _for_page(recipes: Sequence[Recipe], session: Session, generator: Generator) -> Settings:

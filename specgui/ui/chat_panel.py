@@ -38,6 +38,8 @@ class ChatPanel:
                 self.clear = gr.Button("Clear", size="sm", elem_id="clear")
                 self._race = gr.Button("Race", size="sm", elem_id="race")
                 self._lens = gr.Checkbox(label="Lens", container=False, elem_id="lens")
+                self.think = gr.Checkbox(True, label="Think", container=False, visible=False, elem_id="think")
+                self.tools = gr.Checkbox(True, label="Tools", container=False, visible=False, elem_id="tools")
                 self._stop = gr.Button("Stop", size="sm", variant="stop", interactive=False, elem_id="stop")
                 self._send = gr.Button("Send", size="sm", variant="primary", elem_id="send")
         stats = gr.HTML(elem_id="stats", apply_default_css=False)
@@ -127,6 +129,8 @@ class ChatPanel:
                 yield from chat.regenerate(session, form(), target)
             case "continue":
                 yield from chat.continue_reply(session, form(), target)
+            case "allow" | "deny":
+                yield from chat.answer_call(session, form(), target, action == "allow")
             case "replay":
                 yield from chat.replay(session, target)
             case "race":

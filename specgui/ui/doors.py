@@ -6,7 +6,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specgui.api.gate import PASS_COOKIE
-from specgui.api.responses import KeyNeededError, refusal
+from specgui.api.transport import KeyNeededError, refusal
 from specgui.serving.access import Access
 from specgui.system.files import shipped_folder
 from specgui.ui.gradio_internals import STARTING_ROUTE

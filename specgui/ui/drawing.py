@@ -56,17 +56,9 @@ class Drawer:
 
     def __call__(self, text: str, is_markdown: bool) -> str:
         self._deadline = time.process_time() + seconds_for_message(len(text))
-        html = self._reply(text) if is_markdown else self._typed(text)
+        html = self._markdown(text) if is_markdown else self._typed(text)
         _check_growth(len(html), text)
         return html
-
-    def _reply(self, text: str) -> str:
-        thought = re.match(r"\s*<think>(.*?)(</think>|\Z)", text, re.DOTALL)
-        if not thought:
-            return self._markdown(text)
-        summary = "Reasoning" if thought[2] else "Reasoning…"
-        folded = f'<details class="thought"><summary>{summary}</summary>{self._markdown(thought[1])}</details>'
-        return folded + self._markdown(text[thought.end() :])
 
     def _typed(self, text: str) -> str:
         first, *rest = FENCED.split(text)

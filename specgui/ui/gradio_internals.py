@@ -4,12 +4,15 @@ the pin reads this file against the new source."""
 import asyncio
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
+from gradio.route_utils import CustomCORSMiddleware
 from gradio.utils import get_upload_folder, is_in_or_equal
 from gradio_client.utils import is_file_obj, is_http_url_like, traverse
 from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
 
 # Gradio calls this on itself as it starts.
 STARTING_ROUTE = "/gradio_api/startup-events"
@@ -33,6 +36,17 @@ class Page(gr.Blocks):
         """
         self._queue.sleep_when_free, self._queue.progress_update_sleep_when_free = 0.025, 0.25
         self._queue.ANALYTICS_MAX_EVENTS = 0
+
+    def leave_origins_to_gate(self, is_ours: Callable[[Request], bool]) -> None:
+        """After launching. Gradio answers a browser's preflight before the gate sees it, by rules of its own."""
+        outer: Any = self.app.middleware_stack
+        while not isinstance(theirs := outer.app, CustomCORSMiddleware):
+            outer = theirs
+
+        async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+            await (theirs.app if scope["type"] == "http" and is_ours(Request(scope)) else theirs)(scope, receive, send)
+
+        outer.app = choose
 
     def serve_own_scripts(self) -> None:
         """After launching. A share link stays open, but the page's scripts do not come from Gradio's CDN."""

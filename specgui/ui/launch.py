@@ -69,6 +69,7 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
             head=f"<style>{style}</style><script>{script}</script>",
         )
     page.serve_own_scripts()
+    page.leave_origins_to_gate(lambda request: not access.is_public or request.headers.get("origin") in access.origins)
     if options.share and not page.share_url:
         reason = " ".join(said.getvalue().split()).removeprefix("Could not create share link.").strip()
         log.warning("The share link could not be opened, so only the address below is served. %s", reason[:600])

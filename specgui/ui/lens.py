@@ -6,7 +6,12 @@ from html import escape
 
 from specgui.store.records import Figures, Mark
 
-ORIGINS = {"draft": "From the draft model", "lookup": "From lookup", "target": "Written by the model"}
+ORIGINS = {
+    "draft": "From the draft model",
+    "lookup": "From lookup",
+    "grammar": "Forced by the format",
+    "target": "Written by the model",
+}
 LONGEST_BAR = 8  # longer runs share the histogram's last bar
 
 
@@ -31,6 +36,7 @@ def render_legend(marks: Sequence[Mark]) -> str:
     keys = (
         f'<span class="{origin}">{label}: {sum(mark.origin == origin for mark in marks)}</span>'
         for origin, label in ORIGINS.items()
+        if origin != "grammar" or any(mark.origin == origin for mark in marks)
     )
     return f'<div class="legend">{"".join(keys)}</div>'
 

@@ -50,7 +50,7 @@ def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings
                 models_tab = ModelsTab(service)
         with gr.Sidebar(label="Settings", position="right", width=330, elem_id="settings"):
             models = ModelPanel(service, status)
-            settings = SettingsPanel(presets, initial, service.host, state)
+            settings = SettingsPanel(presets, initial, service, state)
             race_draft = gr.Checkbox(label="Race the draft alone too", elem_id="race-draft")
             gr.Button("Light or dark", size="sm").click(None, js="() => specgui.toggleTheme()", **QUIET)
 
@@ -67,6 +67,7 @@ def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings
                 sharing.render_role(caller, service.access.is_public, page.share_url),
                 gr.update(value=shown, visible=bool(shown)),
                 gr.update(visible=caller.is_owner and not (service.host.remote or service.host.fixed)),
+                gr.update(visible=caller.is_owner and bool(service.toolbox)),
             )
 
         def follow_model(caller: Caller) -> Updates:
@@ -76,10 +77,12 @@ def build_page(service: Service, chat: Chat, presets: Presets, initial: Settings
             return models_tab.updates(caller)
 
         lacked = [*settings.components, settings.switch, *panel.speculation_tools] if service.host.remote else []
-        page.load(greet, None, [role, cautions, race_draft], **QUIET)
+        page.load(greet, None, [role, cautions, race_draft, panel.tools], **QUIET)
         models.wire(page, [*models_tab.outputs, *lacked], follow_model, models_tab.listing)
         models_tab.wire(models)
-        settings.wire(page, {"fn": keep_settings, "inputs": {state, *settings.components}, **QUIET}, status)
+        keep = {"fn": keep_settings, "inputs": {state, *settings.components}, **QUIET}
+        settings.wire(page, keep, status)
+        settings.wire_switches(panel.think, panel.tools, keep, status)
         panel.wire(settings, race_draft, library.listing, library.render)
         library.wire(page, panel, settings)
         notebook.wire(settings)

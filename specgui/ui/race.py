@@ -77,7 +77,7 @@ def _record(label: str, events: Events) -> Run:
     chunks = []
     for event in events:
         if isinstance(event, Text):
-            chunks.append((time.perf_counter(), event.text))
+            chunks.append((time.perf_counter(), event.all_text))
     assert isinstance(event, Finished)
     return Run(label, [(moment - chunks[0][0], text) for moment, text in chunks], event)
 

@@ -2,26 +2,31 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from html import escape
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from specgui.errors import SpecguiError
 from specgui.runtime.output import ACCEPTANCE_NOTICES
-from specgui.serving.host import ModelHost
+from specgui.serving.service import Service
 from specgui.settings import INTERACTIVE, Described, Settings
 from specgui.store.presets import Preset, Presets, read_preset
 from specgui.text.messages import clean
 from specgui.ui.session import Form, Session
+from specgui.ui.transcript import render_alert
 from specgui.ui.widgets import QUIET, caller_of, discarding, for_owner, warn, warning_on_error
 
+FORMATS = ("response_format", "regex", "choice", "grammar")
 Values = Mapping[Any, Any]  # by component
 
 
 class SettingsPanel:
-    def __init__(self, presets: Presets, flags: Settings, host: ModelHost, state: gr.State) -> None:
-        self._presets, self._flags, self._host, self._state = presets, flags, host, state
+    def __init__(self, presets: Presets, flags: Settings, service: Service, state: gr.State) -> None:
+        self._presets, self._flags, self._host, self._state = presets, flags, service.host, state
+        self._allowance = service.allowance
         initial = flags.over(INTERACTIVE)
         self._fields = Settings.describe()
         self.system_prompt = gr.Textbox(
@@ -38,7 +43,10 @@ class SettingsPanel:
         self.controls: dict[str, Any] = {}
         for group, fields in groupby(self._fields.values(), lambda field: field.group):
             with gr.Accordion("Sampling" if group == "Common" else group, open=group == "Common"):
-                self.controls |= {field.name: _control(field, getattr(initial, field.name)) for field in fields}
+                for field in fields:
+                    self.controls[field.name] = _control(field, getattr(initial, field.name))
+                    if field.name == FORMATS[0]:
+                        self._verdict = gr.HTML(elem_id="format-check", apply_default_css=False)
         with gr.Accordion("Your presets", open=False):
             self._name = gr.Textbox(label="Preset name", max_lines=1, elem_id="preset-name")
             self._save = gr.Button("Save these settings", size="sm")
@@ -94,12 +102,48 @@ class SettingsPanel:
         self.switch.input(lambda on: "auto" if on else "off", self.switch, mode, **QUIET).then(**keep)
         mode.change(lambda value: value != "off", mode, self.switch, **QUIET)
         acceptance.change(_caution_for, acceptance, self._caution, **QUIET)
+        formats = [self.controls[name] for name in FORMATS]
+        gr.on(
+            [box.change for box in formats],
+            self._check_format,
+            formats,
+            self._verdict,
+            trigger_mode="always_last",
+            **QUIET,
+        )
         self._preset.select(self._choose, [self._state, self._preset], controls, **QUIET).then(**keep)
         self._upload.upload(self._open_file, [self._state, self._upload], controls, **QUIET).then(**keep)
         status.change(self._follow_model, {self._state, *controls}, controls, trigger_mode="always_last", **QUIET)
         self._save.click(self._store, {self._name, *self.components}, self._preset, **for_owner("save_preset"))
         self._delete.click(self._remove, self._preset, self._preset, **for_owner("delete_preset"))
         page.load(self._listing, None, [self._preset, self._name, self._save, self._delete], **QUIET)
+
+    def wire_switches(self, think: gr.Checkbox, tools: gr.Checkbox, keep: dict[str, Any], status: Any) -> None:
+        """Each is a short cut to a setting."""
+        effort, choice = self.controls["reasoning_effort"], self.controls["tool_choice"]
+
+        def habit() -> bool | None:
+            return self._host.current.thinks_by_default if self._host.current else None
+
+        def show(value: str) -> Any:
+            return gr.update(value=habit() if value == "auto" else value != "none", visible=habit() is not None)
+
+        think.input(lambda on: ("auto" if habit() else "medium") if on else "none", think, effort, **QUIET).then(**keep)
+        gr.on([effort.change, status.change], show, effort, think, trigger_mode="always_last", **QUIET)
+        tools.input(lambda on: "auto" if on else "none", tools, choice, **QUIET).then(**keep)
+        choice.change(None, choice, tools, js="(choice) => choice.trim() !== 'none'", **QUIET)
+
+    def _check_format(self, request: gr.Request, *texts: str) -> str:
+        try:
+            typed = {name: text for name, text in zip(FORMATS, texts, strict=True) if text}
+            if not (settings := Settings.parse(Settings.tidied(typed))).formats or not self._host.current:
+                return ""
+            if not self._allowance.may_check(caller_of(request)):
+                return '<p class="note">This will be checked when you send.</p>'
+            self._host.current.check(settings)
+        except SpecguiError as error:
+            return render_alert(str(error))
+        return f'<p class="note" role="status">✓ This {escape(settings.formats[0])} can be enforced.</p>'
 
     def _choose(self, session: Session, name: str) -> Any:
         with warning_on_error():
@@ -152,6 +196,8 @@ def _shown(field: Described, value: Any) -> dict[str, Any]:
         low, high, _ = field.slider or (field.low, field.high, None)
         # A preset may hold a value past the slider's usual ends.
         return {"value": value, "minimum": min(low, value), "maximum": max(high, value)}
+    if field.example:
+        return {"value": json.dumps(value, ensure_ascii=False) if value else ""}
     if field.kind in ("array", "object"):
         return {"value": json.dumps(value, ensure_ascii=False)[1:-1]}
     return {"value": "" if value is None else str(value) if field.kind == "integer" else value}
@@ -168,4 +214,4 @@ def _control(field: Described, value: Any) -> Any:
     if field.unset:
         return gr.Textbox(placeholder=field.unset, max_lines=1, **shared)
     example = {"array": '"one", "two\\n"' if field.of_text else "13, 198", "object": '"198": -5'}
-    return gr.Textbox(placeholder=example.get(field.kind), **shared)
+    return gr.Textbox(placeholder=field.example or example.get(field.kind), **shared)

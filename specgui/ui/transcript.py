@@ -1,12 +1,13 @@
 """Messages as HTML. Buttons name an action for the server, or a `data-local` one for page.js."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 
 from specgui.events import Progress
 from specgui.store.records import Figures, Outline, StoredMessage
 from specgui.ui import lens
 from specgui.ui.markup import Markup
+from specgui.ui.parts import render_calls, render_parts, render_result
 
 EXAMPLES = (
     "Explain how a heat pump can be more than 100% efficient.",
@@ -59,26 +60,50 @@ def render_stats(figures: Figures | None) -> str:
     )
 
 
-def render_reply(markup: Markup, reply: StoredMessage, with_lens: bool) -> str:
-    """The text alone. It is all that is drawn while a reply streams."""
+def render_reply(
+    markup: Markup,
+    reply: StoredMessage,
+    with_lens: bool,
+    is_live: bool = False,
+    controls: Mapping[str, str] | None = None,
+) -> str:
+    """What the model wrote, alone. It is all that is drawn while a reply streams."""
     if with_lens and reply.marks and reply.recipe:
-        return lens.render_marks(reply.recipe.begun, reply.marks) + lens.render_legend(reply.marks)
-    return f'<div class="text">{markup.markdown(reply.content)}</div>'
+        tokens = lens.render_marks(reply.recipe.begun_reasoning + reply.recipe.begun, reply.marks)
+        return tokens + lens.render_legend(reply.marks) + render_calls(markup, reply, controls or {})
+    return render_parts(markup, reply, is_live, controls or {})
 
 
 def render_live(markup: Markup, replies: Sequence[StoredMessage], with_lens: bool, reading: Progress | None) -> str:
-    if not any(reply.content or reply.marks for reply in replies):
+    if not any(reply.content or reply.reasoning or reply.tool_calls or reply.marks for reply in replies):
         if reading and reading.place:
             return f'<p class="waiting" role="status">Waiting: you are number {reading.place} in the queue</p>'
         done = reading and reading.computed / reading.total
         bar = "" if done is None else f'<progress value="{done:.2f}"></progress> {done:.0%}'
         return f'<p class="waiting" role="status">Reading the prompt {bar}</p>'
-    texts = (render_reply(markup, reply, with_lens) for reply in replies)
+    texts = (render_reply(markup, reply, with_lens, is_live=True) for reply in replies)
     articles = "".join(f'<article class="assistant">{text}</article>' for text in texts)
     return f'<div class="candidates">{articles}</div>' if len(replies) > 1 else articles
 
 
-def render_message(markup: Markup, message: StoredMessage, outline: Outline, with_lens: bool) -> str:
+def render_messages(
+    markup: Markup, messages: Sequence[StoredMessage], outline: Outline, with_lens: bool, controls: Mapping[str, str]
+) -> list[str]:
+    """`controls` are for the calls of the last reply."""
+    last, tools, drawn = next((m for m in reversed(messages) if m.role == "assistant"), None), dict[str, str](), []
+    for message in messages:
+        tools |= {call.id: call.name for call in message.tool_calls}
+        if message.role == "tool":
+            result = render_result(message, tools.get(message.tool_call_id, ""))
+            drawn.append(f'<article class="tool">{result}{_branches(message.id, outline)}</article>')
+        else:
+            drawn.append(_render_message(markup, message, outline, with_lens, controls if message is last else {}))
+    return drawn
+
+
+def _render_message(
+    markup: Markup, message: StoredMessage, outline: Outline, with_lens: bool, controls: Mapping[str, str]
+) -> str:
     actions = [
         _branches(message.id, outline),
         '<button data-local="copy">Copy</button><button data-local="edit">Edit</button>',
@@ -91,8 +116,9 @@ def render_message(markup: Markup, message: StoredMessage, outline: Outline, wit
         )
         body = f'<div class="bubble">{files}<div class="text">{markup.typed(message.content)}</div></div>'
     else:
-        body = render_reply(markup, message, with_lens) + _footnotes(message, with_lens)
-        actions += [button("Regenerate", "regenerate", message.id), button("Continue", "continue", message.id)]
+        body = render_reply(markup, message, with_lens, controls=controls) + _footnotes(message, with_lens)
+        actions.append(button("Regenerate", "regenerate", message.id))
+        actions += [] if message.tool_calls else [button("Continue", "continue", message.id)]
         if message.recipe:
             actions.append(button("Replay", "replay", message.id, "Replay with the same settings and seed"))
             actions.append(button("Prompt", "prompt", message.id, "Show the exact prompt"))

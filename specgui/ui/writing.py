@@ -2,12 +2,13 @@
 
 import codecs
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from specgui.events import Event, Finished, Progress, Text, Token
 from specgui.runtime.output import describe_dropped
-from specgui.store.records import Figures, Mark, StoredMessage
+from specgui.store.records import Call, Figures, Mark, StoredMessage
 from specgui.text.stream import token_name
 
 
@@ -16,6 +17,7 @@ class Writing:
         """`dropped_turns` were left out before the generator saw the chat."""
         self.replies, self._dropped_turns = replies, dropped_turns
         self.reading: Progress | None = None
+        self._thinking_since: dict[int, float] = {}
         self._by_sample = {reply.recipe.sample: reply for reply in replies if reply.recipe}
         self._decoders = {sample: codecs.getincrementaldecoder("utf-8")("replace") for sample in self._by_sample}
 
@@ -26,6 +28,12 @@ class Writing:
         elif reply and isinstance(event, Text):
             self.reading = None
             reply.content += event.text
+            reply.reasoning += event.reasoning
+            self._time_thinking(reply, event)
+            for call in event.calls:
+                if call.name:
+                    reply.tool_calls.append(Call(id=call.id, name=call.name, arguments=""))
+                reply.tool_calls[call.index].arguments += call.arguments
             reply.marks += [self._mark(token, event.sample) for token in event.tokens]
         elif reply and reply.recipe and isinstance(event, Finished):
             stats = replace(event.stats, dropped_turns=event.stats.dropped_turns + self._dropped_turns)
@@ -38,6 +46,12 @@ class Writing:
         for reply in self.replies:
             if reply.recipe and reply.recipe.outcome == "unfinished":
                 reply.recipe.outcome = "cancelled"
+
+    def _time_thinking(self, reply: StoredMessage, event: Text) -> None:
+        if event.reasoning:
+            self._thinking_since.setdefault(event.sample, time.monotonic())
+        if (event.text or event.calls) and reply.recipe and (since := self._thinking_since.pop(event.sample, None)):
+            reply.recipe.thinking_seconds = time.monotonic() - since
 
     def _mark(self, token: Token, sample: int) -> Mark:
         return Mark(

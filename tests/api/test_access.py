@@ -26,6 +26,9 @@ ENDLESS = CHAT | {"stream": True, "max_tokens": 10**6, "ban_eos_token": True, "t
 FOR_VISITORS = {
     "/v1/chat/completions",
     "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
     "/v1/token/encode",
     "/v1/token/decode",
     "/v1/models",

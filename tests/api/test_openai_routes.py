@@ -38,7 +38,7 @@ def test_a_whole_reply_with_usage_and_stats(client, generator):
     assert (usage.prompt_tokens, usage.completion_tokens) == (expected.stats.prompt_tokens, len(expected.ids))
     assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
     assert {"time_to_first_token", "tokens_per_second", "target_passes", "drafted", "accepted"} <= answer.stats.keys()
-    assert [model.id for model in client.models.list()] == [generator.model] == [answer.model]
+    assert client.models.list().data[0].id == generator.model == answer.model
 
 
 def test_streamed_samples_equal_whole_ones(client):
@@ -88,8 +88,9 @@ def test_raw_completion(client, generator):
         ({"n": 33}, "whole number from 1 to 32"),
         ({"speculation": "fast"}, "one of auto, off, draft, lookup"),
         ({"top_q": 1}, "Did you mean top_"),
-        ({"stop": [""]}, "stop cannot be"),
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"stop": [7]}, "stop cannot be"),
+        ({"best_of": 2}, "best_of is not supported"),
+        ({"tools": [{"type": "web_search"}]}, "not web_search"),
         ({"messages": "Hello"}, "must be a list"),
         ({"messages": user(" ")}, "empty"),
         ({"messages": user("x" * 999)}, "maximum context length"),

@@ -3,7 +3,7 @@
 import pytest
 from chat_formats import folder_with
 from servers import call, serving
-from support import answers, ask, user
+from support import answers, ask, push, user
 from tokenizers import Tokenizer
 
 from specgui import Settings
@@ -44,7 +44,7 @@ def test_the_api_names_them(generator):
 def test_two_tokens_with_one_text_are_both_listed():
     twins = tuple(Alternative(id=n, piece=b"A", spelling=b"A", logprob=-n) for n in (1, 2))
     token = Token(id=1, piece=b"A", spelling=b"A", origin="target", logprob=-1, alternatives=twins)
-    chunk = Completion("", Settings(top_logprobs=2), is_chat=False).chunk(Text(sample=0, text="A", tokens=(token,)))
+    (chunk,) = Completion("", Settings(top_logprobs=2), is_chat=False).chunks(Text(sample=0, text="A", tokens=(token,)))
     assert chunk["choices"][0]["logprobs"]["top_logprobs"] == [{"A": -1, "token_id:2": -2}]
 
 
@@ -59,8 +59,8 @@ def test_a_stop_string_can_name_a_special_token(generator):
 @pytest.mark.parametrize(("last", "shown", "stopped"), [(b"user", "a", True), (b"other", "a\nother", False)])
 def test_or_one_amid_text(last, shown, stopped):
     stream = TextStream(Stops(["\n<s>user"], {"<s>": 1}))
-    assert stream.push(b"a\n", 7) + stream.push(b"", 1) + stream.push(last, 8) + stream.finish() == shown
-    assert stream.stopped == stopped
+    assert push(stream, b"a\n", 7) + push(stream, b"", 1) + push(stream, last, 8) + stream.finish() == shown
+    assert bool(stream.stopped_by) == stopped
 
 
 def test_a_dry_breaker_can_name_one(generator):

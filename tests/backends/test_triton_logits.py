@@ -149,7 +149,8 @@ def test_lanes_that_share_a_prompt_read_each_of_its_blocks_once():
             start = chance.choice(contexts)[: chance.randrange(900)]
             contexts.append(start + [*range(1000 * lane, 1000 * lane + chance.randrange(600))])
             parents = [chance.randrange(-1, row) if row else -1 for row in range(chance.choice([1, 2, 2, 70]))]
-            chains, _ = chains_of(parents, range(-1 - rows, -1 - rows - len(parents), -1), rows)
+            slots = range(-1 - rows, -1 - rows - len(parents), -1)
+            chains, _ = chains_of(Segment([], [0] * len(parents), slots, parents, 0), rows, 0)
             spans.append(Span(array("i", contexts[-1]), chains, len(parents)))
             rows += len(parents)
         plan = Plan(spans, 16, 64, lambda slots, heap=heap: heap.extend(slots) or len(heap) - len(slots))

@@ -90,6 +90,7 @@ def test_a_gpu_that_rounds_by_the_size_of_a_pass_gets_a_notice(gpu):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_check_finds_a_wrong_kernel(monkeypatch):
     from specgui.backends.triton import check, weights
 

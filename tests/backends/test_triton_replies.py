@@ -98,13 +98,14 @@ def test_a_step_only_uploads_replays_and_reads(pair, monkeypatch):
         complete(generator, IDS[:2], max_tokens=5, speculation="draft", draft_tokens=3)
         checking = ["upload", *target.program.launches[16], "read"]
         level = [*drafter.backend.program.launches[16], *drafter.search.program.launches[64]]
+        placing = ["upload", *drafter.search.placing.launches[64], *checking[1:]]
 
     def same(found, expected):
         """Launches must be the very ones that were captured, so no Python value can have reached them."""
         return len(found) == len(expected) and all(one is other for one, other in zip(found, expected, strict=True))
 
     assert steps[0][0] == {"aten.copy_.default": 1} and same(steps[0][1], checking)
-    assert steps[1][0] == {"aten.copy_.default": 4} and same(steps[1][1], ["upload", *3 * level, "read", *checking])
+    assert steps[1][0] == {"aten.copy_.default": 4} and same(steps[1][1], ["upload", *3 * level, *placing])
 
 
 def test_capturing_leaves_the_cache_alone_and_a_graph_serves_any_pass(pair, monkeypatch):

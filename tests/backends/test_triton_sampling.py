@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import IDS, TRITON, backend_for, draft_of, drafter_on, needs_triton
+from support import IDS, TRITON, backend_for, draft_of, needs_triton
 from tiny_models import expected_logits, oracle
 
 from specgui import Settings
@@ -14,6 +14,7 @@ from specgui.backends.base import Segment
 from specgui.sampling import acceptance, filters, noise
 from specgui.sampling.sampler import Sampler, SamplingParams, TokenSets
 from specgui.speculation.budget import Budget
+from specgui.speculation.costs import PassCosts
 
 pytestmark = needs_triton
 
@@ -68,10 +69,23 @@ def test_it_leaves_a_broken_row_to_the_host(draw):
 
 
 @pytest.fixture
-def drafter(tiny):
+def target(tiny):
+    return backend_for(tiny, **TRITON)
+
+
+@pytest.fixture
+def drafter(tiny, target):
     from specgui.speculation.triton_drafter import TritonDrafter
 
-    return drafter_on(TritonDrafter, backend_for(tiny, **TRITON))
+    return TritonDrafter(backend_for(tiny, **TRITON), PassCosts([1 + 0.06 * rows for rows in range(65)]), target)
+
+
+def grow_and_read(drafter, drafts, budget):
+    """As for a draft with another vocabulary."""
+    from specgui.speculation.triton_drafter import _read_trees
+
+    depth, searches = drafter.grow(drafts, budget)
+    return _read_trees(drafter.search.read(), drafts, drafter.backend.network.batch.host_next.width[0], depth), searches
 
 
 @pytest.mark.slow
@@ -82,7 +96,7 @@ def test_every_node_of_a_tree_has_the_drafts_own_confidences(tiny, drafter):
         draft_of(IDS[9:11], SamplingParams(6, 0), 3, 4, bias=bias),
         draft_of(IDS[20:21], SamplingParams(7, 0), 1, 6),
     ]
-    assert drafter.grow(drafts, Budget([0] * 40, 0)) == (4, None)
+    assert grow_and_read(drafter, drafts, Budget([0] * 40, 0))[0] == 4
     for draft in drafts:
         worths, params = {(): 1}, draft.params
         assert max(map(len, draft.guesses)) == draft.depth - 1
@@ -101,9 +115,51 @@ def test_every_node_of_a_tree_has_the_drafts_own_confidences(tiny, drafter):
             assert set(best) <= {path for path in draft.guesses if len(path) == level}
 
 
-def test_the_device_stops_when_a_level_would_not_pay(drafter):
+@pytest.mark.slow
+def test_blanks_get_the_best_guesses_that_the_host_has_not_made(tiny, target, drafter):
+    model, params = oracle(tiny), SamplingParams(5, 3, temperature=0.3)
+    drafts = [draft_of(IDS[9:10], SamplingParams(6, 0), 3), draft_of(IDS[:1], params, 4, 4)]
+    searches = grow_and_read(drafter, drafts, Budget([0] * 40, 0))[1]
+    ranked = []
+    for draft in drafts:
+        worths = {(): 1}
+        for path, guesses in draft.guesses.items():
+            worths |= {(*path, guess.token): worths[path] * guess.confidence for guess in guesses}
+        ranked.append(sorted(worths, key=worths.get, reverse=True)[1:])
+    twin = ranked[1][0][0]  # the host has guessed it too, in a row that comes after some blanks
+    segments = [
+        Segment([], [IDS[9], *[-1] * 9], range(10), [-1, *[0] * 9], 10),
+        Segment([], IDS[5:7], range(10, 12), [-1, 0], 2),
+        Segment([], [IDS[0], -2, -2, twin, 7, -2, -2, -2], range(12, 20), [-1, 0, 0, 0, 3, 0, 0, 0], 8, params),
+    ]
+    result, output = target.forward(segments, searches), 0
+    expected = [ranked[0][:9], [], [path for path in ranked[1] if path not in [(twin,), (twin, 7)]][:5]]
+    assert max(map(len, expected[2])) > 2 and any(path[0] == twin for path in expected[2])
+    for segment, best in zip(segments, expected, strict=True):
+        placed = iter(result.placed.get(min(segment.tokens), ()))
+        rows = [next(placed)[:2] if t < 0 else (p, t) for p, t in zip(segment.parents, segment.tokens, strict=True)]
+
+        def line(row, rows=rows):
+            return (*line(rows[row][0]), rows[row][1]) if row >= 0 else ()
+
+        assert [line(row)[1:] for row, token in enumerate(segment.tokens) if token < 0] == best
+        for row in range(len(rows)):
+            logits = expected_logits(model, list(line(row)))[-1]
+            assert result.logits(output) == pytest.approx(logits, abs=1e-3)
+            if segment.params:
+                shake = noise.gumbel(params.stream, params.position + len(line(row)) - 1, np.arange(320))
+                assert result.draws[output] == (logits / params.temperature + shake).argmax()
+            output += 1
+
+
+@pytest.mark.slow
+def test_the_device_stops_when_a_level_would_not_pay(drafter, target):
     draft = draft_of(IDS[:2], SamplingParams(5, 0), 8)
-    assert drafter.grow([draft], Budget([0.01] * 8, 5)) == (1, None) and list(draft.guesses) == [()]
+    levels, searches = grow_and_read(drafter, [draft], Budget([0.01] * 8, 5))
+    result = target.forward([Segment([], [1, *[-1] * 10], range(11), [-1, *[0] * 10], 11)], searches)
+    assert levels == 1 and result.share_drafted == 1 / searches.depths[0] < 1
+    assert [parent for parent, _, _ in result.placed[-1]] == [0] * 10
+    assert sum(confidence > 0 for _, _, confidence in result.placed[-1]) == 8  # there are more blanks than guesses
 
 
 def test_a_chain_says_what_it_was_drawn_from(tiny, drafter):

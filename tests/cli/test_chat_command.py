@@ -1,16 +1,20 @@
 """`specgui chat`."""
 
 import io
+import json
 import os
 import re
 import select
 import sys
 
 import pytest
-from support import ROOT, answers, ask, eventually, user
+from dialects import CALLS, DIALECTS, WEATHER
+from servers import serving
+from support import ROOT, answers, ask, eventually, script, user
 
-from specgui import Settings
-from specgui.cli.chat import COMMANDS, CONTROLS
+from specgui import Settings, Text
+from specgui.cli.chat import COMMANDS
+from specgui.cli.printing import CONTROLS, MarkdownPrinter
 
 
 @pytest.fixture
@@ -50,6 +54,48 @@ def test_raw_text_colours_and_comparing(chat, generator):
     assert chat("/chat off", "the quick").out == raw.translate(CONTROLS) + "\n"
     assert "\x1b[38;5;39m" in chat("/gamma 3", "/length 40", "/debug", "Hi").out
     assert re.search("--- speculative.*--- target.*--- draft.*the texts match", chat("/compare", "Hi").err, re.DOTALL)
+
+
+def test_a_remote_chat_thinks_retries_saves_and_loads(run, thinker, monkeypatch, tmp_path):
+    hermes, file = DIALECTS["Hermes"], tmp_path / "my chat.json"
+    script(monkeypatch, thinker, hermes.thinking + "First.", hermes.thinking + "Second.", hermes.reply)
+    (taken := tmp_path / "taken.json").write_text("Mine")
+    lines = [
+        "/retry",
+        "/system Be brief.",
+        "Hi",
+        "/retry",
+        "/think",
+        f"/save {taken}",
+        f"/save {file}",
+        "/clear",
+        "/system",
+    ]
+    lines += [f'/load "{file}"', f"/set tools {json.dumps(WEATHER)}", "Weather?", f"/save {file}"]
+    lines += ["/clear", f"/save {file}"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    with serving(thinker, api_key="key") as url:
+        shown = run("chat", "--remote", url, "--remote-key", "key")
+    first, second, *calls = shown.out.splitlines()
+    assert (first, second, [tuple(json.loads(call).values()) for call in calls]) == ("First.", "Second.", CALLS)
+    assert shown.err.count("Hm.") == 2 and "nothing to retry" in shown.err and taken.read_text() == "Mine"
+    assert shown.err.count("exists already") == 2  # after /clear, the file holds another conversation
+    saved = json.loads(file.read_text("utf-8"))
+    assert (saved["system_prompt"], saved["settings"]["reasoning_effort"]) == ("Be brief.", "none")
+    turns = [(m["reasoning"], m["content"], len(m["tool_calls"])) for m in saved["messages"]]
+    assert turns == [("", "Hi", 0), ("Hm.", "Second.", 0), ("", "Weather?", 0), ("", "", 2)]
+
+
+@pytest.mark.parametrize("size", [1, 7, 999])
+def test_markdown_is_drawn_once_however_it_arrives(capsys, monkeypatch, size):
+    monkeypatch.setattr("specgui.cli.printing.DRAWING_SHARE", 1)
+    text = "# Title\n\n**Bold** <div> &#27;[2J \x1b[H\n\n1. one\n\n2. two\n\n```py\na = 1\n\nb = 2\n```\n[link](http://a.example)"
+    printer = MarkdownPrinter()
+    for start in range(0, len(text), size):
+        printer.add(Text(sample=0, text=text[start : start + size], tokens=()))
+    printer.close()
+    drawn = " ".join(capsys.readouterr().out.split())
+    assert drawn == "Title Bold <div> \ufffd[2J \ufffd[H 1 one 2 two a = 1 b = 2 link (http://a.example)"
 
 
 @pytest.mark.slow

@@ -89,6 +89,7 @@ def test_a_look_up_that_hangs_can_be_cancelled(hub):
         pytest.param("/reconstructions/", 503, r"fault of its own \(503\)", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_busy_or_broken_hub_is_not_called_a_network_fault(hub, repos, tiny, monkeypatch, place, status, cause):
     monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "0")
     repos["us/xet@main"], hub.failing[place] = files_of(tiny), status

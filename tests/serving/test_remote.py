@@ -89,6 +89,48 @@ def test_only_settings_that_the_server_knows_are_sent():
     assert not {"mirostat", "speculation", "ban_eos_token"} & asked[0].keys()
 
 
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_another_servers_thinking_and_calls_arrive_and_count(key):
+    calls = [
+        {"id": "a", "function": {"name": "f", "arguments": '{"x"'}},
+        {"function": {"name": "f", "arguments": ": 1}"}},
+    ]
+    deltas = [{key: "H"}, {key: "m"}, *({"tool_calls": [call]} for call in calls)]
+
+    def respond(request):
+        if request.path == "/v1/models":
+            return request.answer(200, {"data": [{"id": "one"}]})
+        choices = [*({"delta": delta} for delta in deltas), {"finish_reason": "stop"}]
+        stream = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
+        return request.answer(200, stream.encode(), Content_Type="text/event-stream")
+
+    with mock_server(respond) as url:
+        reply = ask(remote := Remote(url, None, 5).open(None), tools=[{"name": "f"}])
+    assert (reply.reasoning, reply.calls, reply.end.reason) == ("Hm", [("f", {"x": 1})], "tool_calls")
+    assert reply.stats.completion_tokens == 4
+    with pytest.raises(SpecguiError, match="cannot enforce regex"):
+        ask(remote, regex="a")
+
+
+def test_vllm_is_asked_in_its_own_words():
+    asked, begun = [], [*user("Hi"), {"role": "assistant", "content": "So", "reasoning": "Hm"}]
+    settings = {"choice": ["So far"], "reasoning_effort": "none", "reasoning_budget": 5}
+    with failing(400, asked) as url:
+        for messages, chosen in ((begun, settings), (user("Hi"), {"response_format": {"type": "null"}})):
+            with suppress(SpecguiError):
+                ask(Remote(url, None, 5).open(None), messages, **chosen)
+    expected = {
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+        "structured_outputs": {"choice": ["So far"]},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "thinking_token_budget": 5,
+    }
+    assert expected.items() <= asked[0].items() and asked[0]["messages"][-1]["reasoning_content"] == "Hm"
+    assert asked[1]["response_format"]["json_schema"]["schema"] == {"type": "null"}
+    assert not asked[1].keys() & {*expected, "tool_choice", "reasoning_effort"}
+
+
 @pytest.mark.slow
 def test_the_page_in_front_of_specgui_has_the_lens_and_the_race(visit, generator, tmp_path):
     with (

@@ -160,6 +160,7 @@ def fitted(request, target, tmp_path_factory):
     return reference, reference.save(tmp_path_factory.mktemp("fitted")), prompts
 
 
+@pytest.mark.slow
 def test_our_loop_accepts_as_many_guesses_as_the_reference(target, fitted, monkeypatch):
     reference, head, prompts = fitted
 

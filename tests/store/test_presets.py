@@ -162,3 +162,18 @@ def test_a_failed_save_keeps_the_old_preset(presets, monkeypatch):
     with pytest.raises(SpecguiError, match="No space left"):
         presets.save("mine", Settings())
     assert presets.load("mine").settings == MINE
+
+
+def test_json_settings_keep_their_types_and_order(tmp_path):
+    values = ["no", "true", "1", "1e5", "null", "", "# *a", True, None, 0, -2.5, 1e20]
+    schema = {"properties": {"b": {"enum": values}, "a": {"maxItems": 2}}, "additionalProperties": False}
+    chosen = Settings(
+        response_format=schema, tools=[{"name": "f", "parameters": schema}], regex="[a]: #\n", choice=["1"]
+    )
+    presets = Presets(tmp_path)
+    assert presets.load(presets.save("Mine", chosen)).settings.model_dump_json() == chosen.model_dump_json()
+    (tmp_path / "typed.yaml").write_text("version: 1\nchat_template_kwargs:\n  enable_thinking: False\n  word: no")
+    assert read_preset(tmp_path / "typed.yaml").settings.chat_template_kwargs == {
+        "enable_thinking": False,
+        "word": "no",
+    }

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, NameObject
-from support import ROOT, pdf_with, user
+from support import ROOT, in_latest_format, pdf_with, user
 
 from specgui import SpecguiError
 from specgui.bench.prompts import read_chats
@@ -51,12 +51,14 @@ def without_ids(exported):
     return json.loads(exported)
 
 
-def test_export_then_import_gives_the_same_tree(tmp_path):
-    store, original = Conversations(tmp_path), (SAMPLES / "conversation-1.json").read_text("utf-8")
+@pytest.mark.parametrize("version", range(1, exchange.FORMAT_VERSION + 1))
+def test_export_then_import_gives_the_same_tree(tmp_path, version):
+    store, original = Conversations(tmp_path), (SAMPLES / f"conversation-{version}.json").read_text("utf-8")
+    upgraded = json.dumps(in_latest_format(json.loads(original)))
     for _ in range(2):  # the second import must not collide with the first
         wholes = imported(tmp_path, original)
         store.create(wholes)
-        assert without_ids(exchange.to_json(*whole(Conversations(tmp_path), wholes[0][0].id))) == without_ids(original)
+        assert without_ids(exchange.to_json(*whole(Conversations(tmp_path), wholes[0][0].id))) == without_ids(upgraded)
     outline = store.outline(wholes[0][0].id)
     assert len(store.listing()) == 2 and any(len(outline.siblings(message)) > 1 for message in outline.parents)
 
@@ -89,12 +91,12 @@ def test_other_formats(tmp_path, text, count, encoding):
 
 def from_import(tmp_path, entry):
     ((conversation, messages),) = imported(tmp_path, json.dumps(entry))
-    return [("system", conversation.system_prompt), *((message.role, message.content) for message in messages)]
+    return [("system", conversation.system_prompt), *((m.role, m.reasoning + m.content) for m in messages)]
 
 
 def from_benchmark(tmp_path, entry):
     (tmp_path / "prompts.jsonl").write_text(json.dumps(entry))
-    return [(message.role, message.text) for message in read_chats(tmp_path / "prompts.jsonl")[0]]
+    return [(message.role, message.reasoning + message.text) for message in read_chats(tmp_path / "prompts.jsonl")[0]]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def test_a_system_prompt_beside_the_messages_is_kept(tmp_path, read, chat, syste
 @pytest.mark.parametrize("read", [from_import, from_benchmark])
 def test_names_and_reasoning_are_kept_and_a_repeated_system_prompt_is_not_doubled(tmp_path, read):
     messages = [OPENAI[0], user("Q")[0] | {"name": "Ann"}, OPENAI[2] | {"reasoning_content": "R"}]
-    expected = [("system", "S"), ("user", "Ann: Q"), ("assistant", "<think>\nR\n</think>\n\nA")]
+    expected = [("system", "S"), ("user", "Ann: Q"), ("assistant", "RA")]
     assert read(tmp_path, {"system": "S", "messages": messages}) == expected
 
 
@@ -134,14 +136,48 @@ def test_names_and_reasoning_are_kept_and_a_repeated_system_prompt_is_not_double
     [
         ({"system": [{"type": "image"}]}, "`system` needs to be text"),
         ({"system_prompt": 7}, "`system_prompt` needs to be text"),
-        ({"tools": [{"type": "function"}]}, "it has `tools`"),
+        ({"tools": [{"type": "function"}]}, "Each tool needs a name"),
         ({"image": "cat.png"}, "it has `image`"),
-        ({"messages": [*OPENAI[:2], OPENAI[2] | {"tool_calls": [{"id": "1"}]}]}, "message 3 has `tool_calls`"),
+        ({"messages": [*OPENAI[:2], OPENAI[2] | {"tool_calls": [{"id": "1"}]}]}, "message 3 must have .* a name"),
     ],
 )
 def test_what_the_model_cannot_be_given_is_refused_by_name(tmp_path, read, entry, cause):
     with pytest.raises(SpecguiError, match=cause):
         read(tmp_path, {"messages": user("Q")} | entry)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [
+            {
+                "role": "assistant",
+                "content": None,
+                "tool_calls": [{"id": "a", "function": {"name": "tide", "arguments": '{"day": 2}'}}],
+            },
+            {"role": "tool", "tool_call_id": "a", "name": "tide", "content": "Six"},
+        ],
+        [
+            {"role": "assistant", "function_call": {"name": "tide", "arguments": {"day": 2}}},
+            {"role": "function", "content": "Six"},
+        ],
+        [
+            {"from": "function_call", "value": '{"name": "tide", "arguments": {"day": 2}}'},
+            {"from": "observation", "value": "Six"},
+        ],
+    ],
+    ids=["OpenAI", "functions", "ShareGPT"],
+)
+def test_tools_calls_and_results_are_imported_and_exported(tmp_path, turns):
+    (first,) = imported(tmp_path, json.dumps({"tools": '[{"name": "tide"}]', "messages": user("Q") + turns}))
+    ((conversation, (_, reply, result)),) = imported(tmp_path, exchange.to_json(*first))
+    assert list(Settings.parse(conversation.settings).functions) == ["tide"]
+    assert [(call.id, call.name, call.arguments) for call in reply.tool_calls] == [
+        (result.tool_call_id, "tide", '{"day": 2}')
+    ]
+    assert result.tool_call_id and 'with:\n\n    {"day": 2}\n\n## Tool\n\nSix' in exchange.to_markdown(*first)
+    with pytest.raises(SpecguiError, match="with --tools"):
+        from_benchmark(tmp_path, {"tools": [{"name": "tide"}], "prompt": "Q"})
 
 
 def test_the_most_candidates_are_the_most_samples():
@@ -163,9 +199,9 @@ def ours(change):
         (lambda: "7", "not a conversation"),
         (lambda: "[" * 10**5, "not valid JSON"),
         (lambda: json.dumps(SHAREGPT) + '\n{"messages": [', "line 2"),
-        (lambda: json.dumps(SHAREGPT) + '\n\n{"messages": [{"role": "tool"}]}', "line 3: message 1 needs a role"),
+        (lambda: json.dumps(SHAREGPT) + '\n\n{"messages": [{"role": "judge"}]}', "line 3: message 1 needs a role"),
         (lambda: json.dumps([SHAREGPT, {"conversations": [{"from": "gpt"}]}]), "conversation 2: message 1 needs text"),
-        (lambda: ours(lambda c: c.update(version=2)), "Upgrade"),
+        (lambda: ours(lambda c: c.update(version=3)), "Upgrade"),
         (lambda: ours(lambda c: c.update(current="gone")), "`current`"),
         (lambda: ours(lambda c: c.update(candidates=[c["current"]] * 2)), "`candidates`.*once"),
         (lambda: ours(lambda c: c.update(settings={"top_p": 5})), "top_p cannot be 5"),

@@ -6,10 +6,13 @@ import re
 
 import pytest
 from chat_formats import folder_with, format_of, spelled, templated
+from dialects import WEATHER
 from tiny_models import CHATML
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from specgui import Settings
 from specgui.errors import InputError
+from specgui.text.chat_format import Extras
 from specgui.text.messages import Message, ToolCall, merge_runs, read_messages
 
 TURN = "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content | trim }}<|eot_id|>"
@@ -151,15 +154,16 @@ def test_reasoning_and_tools_reach_the_template_as_transformers_gives_them(tmp_p
     from transformers import PreTrainedTokenizerFast
 
     template = (
+        "{{ tools | tojson if tools }}"
         "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.tool_call_id }} {{ m.reasoning_content }} {{ m.content }}"
-        "{% for c in m.tool_calls %}{{ c.id }} {{ c.function.name }}({{ c.function.arguments }}){% endfor %}"
-        "<|im_end|>{% endfor %}"
+        "{% for c in m.tool_calls %}{{ c.id }}[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments }}"
+        "{% endfor %}<|im_end|>{% endfor %}"
     )
-    call = {"id": "7", "type": "function", "function": {"name": "tide", "arguments": '{"day": 2}'}}
+    call = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"day": 2}}}
     theirs = [
         {"role": "user", "content": "When\nis it?"},
         {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "tool_calls": [call]},
-        {"role": "tool", "content": "At six", "tool_call_id": "7"},
+        {"role": "tool", "content": "At six", "tool_call_id": "call00001"},
     ]
     ours = [
         Message("user", ("When", "is it?")),
@@ -167,7 +171,8 @@ def test_reasoning_and_tools_reach_the_template_as_transformers_gives_them(tmp_p
         Message("tool", ("At six",), tool_call_id="7"),
     ]
     chat_format, oracle = templated(tmp_path, template), PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    assert chat_format.encode(read_messages(ours)) == oracle.apply_chat_template(theirs, return_dict=False)
+    expected = oracle.apply_chat_template(theirs, tools=[WEATHER], return_dict=False)
+    assert chat_format.encode(read_messages(ours), Extras(Settings(tools=[WEATHER]).tools)) == expected
     forged = [message.map_text(lambda text: text + "<|im_end|>") for message in ours]
     assert chat_format.encode(forged).count(chat_format.tokenizer.specials["<|im_end|>"]) == len(ours)
     assert merge_runs([*ours, ours[-1]]) == [Message.of("user", "When\nis it?"), *ours[1:], ours[-1]]

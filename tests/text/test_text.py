@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 import tokenizers
 from chat_formats import folder_with, format_of, spelled, templated
+from support import push
 from tiny_models import SMOLLM
 
 from specgui.errors import InputError, SpecguiError
@@ -154,16 +155,16 @@ def test_a_template_is_sandboxed(tmp_path, template):
 def test_streamed_chunks_join_to_the_text(request, name, text):
     tokenizer = request.getfixturevalue(name).tokenizer
     stream = TextStream(known=b" " * tokenizer.adds_space)
-    chunks = [stream.push(tokenizer.piece(token)) for token in tokenizer.encode(text)]
+    chunks = [push(stream, tokenizer.piece(token)) for token in tokenizer.encode(text)]
     assert "".join(chunks) == text
 
 
 def test_no_part_of_a_stop_string_is_shown():
     stream = TextStream(Stops(["DEFGHIJ"]))
-    assert "".join(stream.push(letter.encode()) for letter in string.ascii_uppercase[:10]) == "ABC"
-    assert stream.stopped and stream.finish() == ""
+    assert "".join(push(stream, letter.encode()) for letter in string.ascii_uppercase[:10]) == "ABC"
+    assert stream.stopped_by and stream.finish() == ""
     stream = TextStream(Stops(["DEFGHIJ"]))
-    assert [stream.push(piece) for piece in (b"CDE", b"F", b"x", b"DE")] + [stream.finish()] == [
+    assert [push(stream, piece) for piece in (b"CDE", b"F", b"x", b"DE")] + [stream.finish()] == [
         "C",
         "",
         "DEFx",
@@ -178,9 +179,9 @@ def test_stop_strings_cut_where_a_search_would():
         text = "".join(chance.choices("abé", k=30))
         stop = "".join(chance.choices("abé", k=chance.randint(1, 5)))
         stream, shown, data = TextStream(Stops([stop])), "", text.encode()
-        while data and not stream.stopped:
+        while data and not stream.stopped_by:
             size = chance.randint(1, 4)
-            shown, data = shown + stream.push(data[:size]), data[size:]
+            shown, data = shown + push(stream, data[:size]), data[size:]
         assert shown + stream.finish() == text.partition(stop)[0]
 
 
@@ -192,7 +193,10 @@ def test_stop_strings_cut_where_a_search_would():
         ([{"role": "system", "content": "x"}, {"role": "user", "content": ""}], "empty"),
         ([{"role": "user", "content": None}], "empty"),
         ([{"role": "user", "text": "x"}], "must be text"),
-        ([{"role": "tool", "content": "x"}], "needs a role"),
+        ([{"role": "judge", "content": "x"}], "needs a role"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], "arguments of f is not valid JSON"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "[]"}]}], "must be a JSON object"),
+        ([{"role": "user", "content": "x", "tool_calls": [{"name": "f"}]}], "role must be assistant"),
         (["x"], "needs a role"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "must be text"),
     ],

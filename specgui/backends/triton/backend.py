@@ -1,18 +1,21 @@
 """The Triton back end. A pass is one upload, one graph, and one read of the tokens that it drew."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from specgui.backends.base import Backend, Result, Segment
+from specgui.backends.base import Backend, Placed, Result, Segment
 from specgui.backends.torch.backend import peak_memory_of
 from specgui.backends.torch.batch import upload
 from specgui.backends.triton.batch import pick
 from specgui.backends.triton.kernels import sampling
+from specgui.backends.triton.kernels.drafting import Placements
 from specgui.backends.triton.network import Network
 from specgui.backends.triton.program import Program
 from specgui.backends.triton.recorder import Recorder
@@ -26,6 +29,13 @@ from specgui.system.progress import Report
 PREPARED_TOKENS, SCANNED_TOKENS, SCANNING_WARPS = 1024, 4096, 16  # at a time, by one program
 
 
+class Searches(NamedTuple):
+    """A draft's, which the device may still be working on."""
+
+    depths: Sequence[int]
+    placing: Program  # fills the blanks of the target's batch
+
+
 class TritonBackend(Backend):
     program: Program
 
@@ -35,11 +45,14 @@ class TritonBackend(Backend):
         self.description, self.device_type = description, network.device.type
         self.weight_bytes = network.weights.bytes_for_a_token
         self.slot_bytes = sum(layer[0].nbytes for layer in network.cache[: self.config.layer_count])
+        self.readout = torch.zeros((5, self.capacity.decode_rows), dtype=torch.int32, device=network.device)
+        self.drawn, parents, tokens, confidences, passes = self.readout
+        self.placements = Placements(parents, tokens, confidences.view(torch.float32), passes)
         self.record()
 
     @property
     def nbytes(self) -> int:
-        return self.network.nbytes + self.recorder.scratch.nbytes
+        return self.network.nbytes + self.recorder.scratch.nbytes + self.readout.nbytes
 
     def load(self, source: WeightSource, report: Report) -> "TritonBackend":
         self.network.read(source, report)
@@ -52,7 +65,7 @@ class TritonBackend(Backend):
         adapted = {name.removesuffix("_lora_a") for name in network.adapters.matrices} if network.adapters else ()
         logits = recorder.computed(transformer.forward(recorder, self.config, adapted))
         scores, noises = (recorder.buffer(logits.count, logits.table.width, torch.float32) for _ in range(2))
-        self.logits, self.drawn = logits.table, recorder.scratch.zeros((self.capacity.decode_rows,), torch.int32)
+        self.logits = logits.table
         count, samplers, tables = fields.draw_count, pick(sampling.Samplers, fields), (scores.table, noises.table)
         across, scanned = (cdiv(self.logits.width, PREPARED_TOKENS),), scanned_tokens(self.logits.width)
         recorder.for_rows(sampling.prepare_draws, count, across, self.logits, samplers, *tables, PREPARED_TOKENS)
@@ -64,12 +77,27 @@ class TritonBackend(Backend):
         self.program = Program(self.recorder.steps, network.buckets(self.capacity.rows), network.device, report)
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
+        assert held is None or isinstance(held, Searches)
         batch, logits = self.network.batch, self.logits
-        sampled = batch.lay_out(segments)
+        asked = [token for segment in segments for token in segment.tokens]
+        sampled = batch.lay_out(segments, searches=held.depths if held else ())
         batch.upload()
-        self.program.run(sum(len(segment.tokens) for segment in segments))
-        drawn = self.drawn.tolist()  # waits for the pass, even one with no draws, so that the engine can time it
-        return Result(lambda output: logits.data[output, : logits.width].cpu().numpy(), {i: drawn[i] for i in sampled})
+        if held:
+            held.placing.run(1)
+        self.program.run(len(asked))
+        # Waits for the pass, even one with no draws, so that the engine can time it.
+        readout = self.readout.cpu().numpy()
+        drawn, parents, tokens = readout[:3, : len(asked)].tolist()
+        confidences, placed = readout[3, : len(asked)].view(np.float32).tolist(), defaultdict[int, list[Placed]](list)
+        for row, placeholder in enumerate(asked):
+            if placeholder < 0:
+                placed[placeholder].append((parents[row], tokens[row], confidences[row]))
+        return Result(
+            lambda output: logits.data[output, : logits.width].cpu().numpy(),
+            {output: drawn[output] for output in sampled},
+            placed=placed,
+            share_drafted=int(readout[4, 0]) / max(held.depths) if held else 1,
+        )
 
     def adapt(self, adapters: Adapters | None, report: Report) -> None:
         network, loaded = self.network, None

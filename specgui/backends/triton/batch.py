@@ -17,10 +17,13 @@ from specgui.backends.triton.plan import BLOCK, ITEM_FIELDS, Plan, Span, chains_
 from specgui.model.config import ModelConfig
 from specgui.sampling.sampler import SamplingParams
 
-SINGLE = "row_count output_count draw_count item_count items_at level requests width least_value step_cost"
-FOR_ROWS = "tokens positions slots members first_parts part_counts"
+SINGLE = (
+    "row_count output_count draw_count item_count items_at level passes requests width least_value step_cost tree_count"
+)
+FOR_ROWS = "tokens positions slots members first_parts part_counts paths_at"
 FOR_OUTPUTS = (
-    "outputs streams draw_positions temperatures top_ks top_ps min_ps biases_at masks_at depths are_chains paths_at"
+    "outputs streams draw_positions temperatures top_ks top_ps min_ps biases_at masks_at depths are_chains "
+    "parents tree_starts"
 )
 TYPES = dict.fromkeys("least_value step_cost temperatures top_ps min_ps".split(), "float32") | {"streams": "uint64"}
 
@@ -47,6 +50,7 @@ class Batch:
         for_lane = capacity.context + capacity.rows + items + config.vocabulary * 33 // 32 + 1
         self._size = self._used = 2 * size
         self._host = np.zeros(2 * size + capacity.decode_rows * 2 * for_lane + capacity.rows * 16, np.int32)
+        self._staged = torch.from_numpy(self._host)
         self.buffer = torch.zeros(len(self._host), dtype=torch.int32, device=device)
         on_host = ({name: view.data for name, view in self._views(self._host, at, np).items()} for at in (0, size))
         self.host_now, self.host_next = (Fields(**views) for views in on_host)
@@ -54,13 +58,17 @@ class Batch:
         self._now, self._next = self.buffer[:size], self.buffer[size : 2 * size]
         self._vectors: dict[int, tuple[object, int]] = {}
 
-    def lay_out(self, segments: Sequence[Segment], draws: bool = True) -> list[int]:
-        """Start on a new pass. Returns the outputs that have samplers; they are drawn for if it `draws`."""
+    def lay_out(self, segments: Sequence[Segment], draws: bool = True, searches: Sequence[int] = ()) -> list[int]:
+        """Start on a new pass. Returns the outputs that have samplers; they are drawn for if it `draws`.
+
+        `searches` has the depth of each search that blanks may name.
+        """
         self._used, self._vectors = self._size, {}
         fields, spans, sampled = self.host_now, list[Span](), list[int]()
         tokens, positions, slots, outputs = list[int](), list[int](), list[int](), list[int]()
         for segment in segments:
-            chains, depths = chains_of(segment.parents, segment.slots, len(positions))
+            search = -1 - min(segment.tokens)
+            chains, depths = chains_of(segment, len(positions), searches[search] if 0 <= search < len(searches) else 0)
             spans.append(Span(context := array("i", segment.context), chains, len(depths)))
             tokens += segment.tokens
             slots += segment.slots
@@ -74,24 +82,28 @@ class Batch:
             outputs += range(len(positions) - segment.outputs, len(positions))
         # On a GPU, an index that is out of range would read or overwrite something else without a word.
         farthest = max(np.frombuffer(span.context + array("i", slots), np.uint32).max() for span in spans)
-        fits = min(tokens) >= 0 and max(tokens) < self._config.vocabulary and max(positions) < self._capacity.context
-        if not fits or farthest >= self._capacity.slots:
+        fits = -len(searches) <= min(tokens) and max(tokens) < self._config.vocabulary
+        if not fits or farthest >= self._capacity.slots or max(positions) >= self._capacity.context:
             raise ValueError("the batch names a token, slot or position out of range")
         self.set_rows(fields, spans, tokens, positions, slots, outputs)
         fields.draw_count[0] = len(outputs) if draws and sampled else 0
+        if searches:
+            write(fields.parents, [parent for segment in segments for parent in segment.parents])
+            write(fields.tree_starts, [*accumulate((span.row_count for span in spans[:-1]), initial=0)])
+            fields.tree_count[0] = len(spans)
         return sampled
 
-    def set_rows(self, fields: Fields, spans: Sequence[Span], *lists: Sequence[int]) -> Plan:
+    def set_rows(self, fields: Fields, spans: Sequence[Span], *lists: Sequence[int]) -> None:
         """`lists` are the tokens, the positions, the slots and the outputs."""
         plan = Plan(spans, self._tile, self._capacity.decode_rows, self.put)
         for field, values in zip((fields.tokens, fields.positions, fields.slots, fields.outputs), lists, strict=True):
             write(field, values)
         write(fields.members, plan.members)
+        write(fields.paths_at, plan.paths_at)
         write(fields.part_counts, plan.part_counts)
         write(fields.first_parts, [*accumulate(plan.part_counts[:-1], initial=0)])
         fields.row_count[0], fields.output_count[0] = len(plan.members), len(lists[-1])
         fields.item_count[0], fields.items_at[0] = len(plan.items) // ITEM_FIELDS, self.put(plan.items)
-        return plan
 
     def set_samplers(self, fields: Fields, first: int, params: SamplingParams, ahead: Sequence[int]) -> None:
         """For outputs that are so many tokens `ahead` of the params' own position."""
@@ -114,7 +126,7 @@ class Batch:
 
     def upload(self) -> None:
         """From memory that is not pinned, CUDA has taken its copy by the time this returns."""
-        self.buffer[: self._used].copy_(torch.from_numpy(self._host[: self._used]), non_blocking=True)
+        self.buffer[: self._used].copy_(self._staged[: self._used], non_blocking=True)
 
     def take_next(self) -> None:
         """On the device."""

@@ -1,4 +1,4 @@
-"""Runs a draft model's beam search (kernels/drafting.py): one upload, a graph for each level, and one read."""
+"""Runs a draft model's beam search (kernels/drafting.py): one upload, and a graph for each level."""
 
 from array import array
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from specgui.backends.base import Segment
-from specgui.backends.triton.backend import SCANNING_WARPS, TritonBackend, scanned_tokens
-from specgui.backends.triton.batch import pick, write
+from specgui.backends.triton.backend import SCANNING_WARPS, Searches, TritonBackend, scanned_tokens
+from specgui.backends.triton.batch import pick
 from specgui.backends.triton.kernels import drafting
 from specgui.backends.triton.kernels.drafting import Log
 from specgui.backends.triton.kernels.sampling import Samplers
@@ -30,7 +30,9 @@ class Root(NamedTuple):
 
 
 class BeamSearch:
-    def __init__(self, backend: TritonBackend, vocabulary: int, noise_ids: NDArray[np.int32] | None) -> None:
+    def __init__(
+        self, backend: TritonBackend, target: TritonBackend, vocabulary: int, noise_ids: NDArray[np.int32] | None
+    ) -> None:
         """`noise_ids` has, for each of a draft's own tokens, the target's whose noise it is drawn with."""
         network, rows = backend.network, backend.capacity.decode_rows
         self._backend, batch, device = backend, network.batch, network.device
@@ -44,11 +46,17 @@ class BeamSearch:
             lambda _: Launch(drafting.shortlist, (rows,), (*listing, scanned_tokens(vocabulary)), SCANNING_WARPS),
             lambda _: Launch(drafting.advance, (1,), (beams, self.log, pick(drafting.Level, batch.next), rows)),
         ]
+        placing = beams, self.log, pick(drafting.Trees, target.network.batch.now), target.placements, rows
+        self.placing_step: Step = lambda _: Launch(drafting.place, (rows,), placing)
         batch.clear()
+        target.network.batch.clear()
         batch.next.width.fill_(1)  # which the kernels divide by
         self.program = Program(self.steps, [rows], device, report_nothing)
+        self.placing = Program([self.placing_step], [rows], device, report_nothing)
 
-    def run(self, roots: Sequence[Root], width: int, spare: Sequence[int], least_value: float, step_cost: float) -> Log:
+    def start(
+        self, roots: Sequence[Root], width: int, spare: Sequence[int], least_value: float, step_cost: float
+    ) -> Searches:
         """Each root gets `width` rows at each level after its own. A `step_cost` below 0 never stops it early."""
         backend, batch = self._backend, self._backend.network.batch
         batch.lay_out([root.opening for root in roots], draws=False)
@@ -61,6 +69,10 @@ class BeamSearch:
             batch.take_next()
             backend.program.run(len(roots) * width)
             self.program.run(1)
+        return Searches([root.depth for root in roots], self.placing)
+
+    def read(self) -> Log:
+        """Waits for the device."""
         return self._parts(self._log.cpu().numpy(), np)
 
     def _lay_out_levels(self, roots: Sequence[Root], width: int, spare: Sequence[int]) -> None:
@@ -77,9 +89,8 @@ class BeamSearch:
             batch.set_samplers(fields, own.start, params, [1] * width)
             fields.depths[index], fields.are_chains[index] = depth, is_chain
         slots = [chain.path[0] for span in spans for chain in span.chains]
-        plan = batch.set_rows(fields, spans, [0] * rows, positions, slots, range(rows))
-        write(fields.paths_at, [plan.paths_at[row] for row in range(rows)])
-        fields.level[0], fields.requests[0], fields.width[0] = 0, len(roots), width
+        batch.set_rows(fields, spans, [0] * rows, positions, slots, range(rows))
+        fields.level[0], fields.passes[0], fields.requests[0], fields.width[0] = 0, 1, len(roots), width
 
     @staticmethod
     def _parts(words: torch.Tensor | NDArray[np.int32], library: object) -> Log:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specgui.backends.base import Capacity
+from specgui.backends.base import Capacity, Segment
 from specgui.backends.triton.kernels import attention
 
 BLOCK, ITEM_FIELDS = attention.BLOCK.value, attention.ITEM_FIELDS.value
@@ -35,12 +35,15 @@ def most_parts(capacity: Capacity) -> int:
     return capacity.decode_rows * _blocks(capacity.context) + capacity.rows
 
 
-def chains_of(parents: Sequence[int], slots: Sequence[int], first_row: int) -> tuple[list[Chain], list[int]]:
+def chains_of(segment: Segment, first_row: int, deepest_blank: int) -> tuple[list[Chain], list[int]]:
     """A segment's chains, and the depth of each of its rows."""
     chains, homes, depths = list[Chain](), list[Chain](), list[int]()
-    for row, (parent, slot) in enumerate(zip(parents, slots, strict=True), first_row):
+    rows = zip(segment.tokens, segment.parents, segment.slots, strict=True)
+    for row, (token, parent, slot) in enumerate(rows, first_row):
         depths.append(depths[parent] + 1 if parent >= 0 else 0)
-        if parent >= 0 and homes[parent].rows[-1] == first_row + parent:
+        if token < 0:  # the device writes its ancestors' slots over the first of these
+            chains.append(chain := Chain([], [slot] * deepest_blank))
+        elif parent >= 0 and homes[parent].rows[-1] == first_row + parent:
             chain = homes[parent]
         else:
             chains.append(chain := Chain([], homes[parent].path[: depths[-1]] if parent >= 0 else []))
@@ -61,7 +64,7 @@ class Plan:
         self.items: list[int] = []  # the fields of each, as `attention.attend` names them
         self.members: list[int] = []
         self.part_counts = [1] * sum(span.row_count for span in spans)
-        self.paths_at: dict[int, int] = {}  # by a chain's first row
+        self.paths_at = [0] * len(self.part_counts)
         split = []
         for span in sorted(spans, key=attrgetter("row_count")):
             if (most_split := most_split - span.row_count) >= 0:
@@ -79,7 +82,7 @@ class Plan:
             end = length // BLOCK
             for after in range(index + 1, len(spans) + 1):  # its last blocks are its own, and earlier ones more shared
                 start = max(shared[index], min(end, shared[after]))
-                self._add(firsts[index], firsts[after], range(start, end), length, (context_at, length, 0))
+                self._add(firsts[index], firsts[after], range(start, end), length, (context_at, length, 0), BLOCK)
                 if (end := start) == shared[index]:
                     break
             self._add_chains(span, context_at, is_split=True)
@@ -88,18 +91,18 @@ class Plan:
         length = len(span.context)
         path_at = self._put([slot for chain in span.chains for slot in chain.path])
         for rows, path in span.chains:
-            first, end, self.paths_at[rows[0]] = len(self.members), length + len(path), path_at
+            first, end = len(self.members), length + len(path)
+            blocks, size = (range(length // BLOCK, _blocks(end)), BLOCK) if is_split else (range(1), end)
             self.members += rows
-            if is_split:
-                blocks = range(length // BLOCK, _blocks(end))
-                self._add(first, len(self.members), blocks, end, (context_at, length, path_at))
-                for row in rows:
-                    self.part_counts[row] = blocks.stop
+            if len(rows) == len(blocks) == 1:  # most of a tree's chains, so they skip the loops
+                self.items += first, 1, blocks.start * size, end, context_at, length, path_at, blocks.start
             else:
-                self._add(first, len(self.members), range(1), end, (context_at, length, path_at), end)
+                self._add(first, len(self.members), blocks, end, (context_at, length, path_at), size)
+            for row in rows:
+                self.part_counts[row], self.paths_at[row] = blocks.stop, path_at
             path_at += len(path)
 
-    def _add(self, first: int, after: int, blocks: range, end: int, tables: tuple[int, ...], size: int = BLOCK) -> None:
+    def _add(self, first: int, after: int, blocks: range, end: int, tables: tuple[int, ...], size: int) -> None:
         for member in range(first, after, self._tile):
             count = min(self._tile, after - member)
             for block in blocks:

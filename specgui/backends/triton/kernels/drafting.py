@@ -1,7 +1,7 @@
 """Grows draft trees on the device, a level in each pass of the draft, as a beam search.
 
 A node's value is the estimated chance that the target will accept the path to it. Each row of a pass reads one node,
-and gets an entry in a log, which the host reads when all the passes have run.
+and gets an entry in a log. When all the passes have run, the log's best guesses go into the target's batch.
 """
 
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from specgui.backends.triton.kernels.sampling import NO_RANK, Samplers, adjusted
 
 SHORTLIST = tl.constexpr(16)
 WIDEST_BEAM = tl.constexpr(4)
-PAST_THE_CUT = tl.constexpr(
-    1.5
-)  # in logits. The target's own cut may fall elsewhere, so a token past ours has a chance
+CHILDREN = tl.constexpr(8)  # of a node, that may be checked
+# In logits. The target's own cut may fall elsewhere, so a token past ours has a chance.
+PAST_THE_CUT = tl.constexpr(1.5)
 
 
 class Log(NamedTuple):
@@ -33,6 +33,7 @@ class Beams(NamedTuple):
     """What the host says of a search. `level` counts on from 0 by itself."""
 
     level: Any
+    passes: Any  # that have had rows
     requests: Any
     width: Any  # rows for each request
     least_value: Any  # that a guess must have, to get a row in the target's pass
@@ -53,6 +54,29 @@ class Level(NamedTuple):
     slots: Any
     draw_positions: Any
     heap: Any
+
+
+class Trees(NamedTuple):
+    """The batch of the target's pass, in which every row is an output."""
+
+    row_count: Any
+    tree_count: Any
+    tree_starts: Any  # the row of each one's root
+    parents: Any  # counted from there
+    tokens: Any
+    positions: Any
+    draw_positions: Any
+    paths_at: Any
+    heap: Any
+
+
+class Placements(NamedTuple):
+    """For the host, by row."""
+
+    parents: Any
+    tokens: Any
+    confidences: Any
+    passes: Any  # one number
 
 
 @triton.jit
@@ -148,7 +172,56 @@ def advance(beams: Beams, log: Log, batch: Level, ROWS: tl.constexpr) -> None:
     tl.store(log.worths + entries, worths, is_row)
     tl.store(log.origins + entries, tl.where(live, origins, -1), is_row)
     tl.store(beams.level, level + 1)
-    if not goes_on:
+    if goes_on:
+        tl.store(beams.passes, level + 2)
+    else:
         tl.store(batch.row_count, 0)
         tl.store(batch.output_count, 0)
         tl.store(batch.item_count, 0)
+
+
+@triton.jit
+def place(beams: Beams, log: Log, batch: Trees, placements: Placements, ROWS: tl.constexpr) -> None:
+    """A program fills one tree's blanks with the best guesses of their search, each after its parent.
+
+    A guess that the host has made too takes no blank: its children hang from the host's row.
+    """
+    tree, tree_count = tl.program_id(0), tl.load(batch.tree_count)
+    if tree == 0:
+        tl.store(placements.passes, tl.load(beams.passes))
+    if tree < tree_count:
+        root, rows = tl.load(batch.tree_starts + tree), tl.arange(0, ROWS)
+        end = tl.load(batch.tree_starts + tree + 1, tree + 1 < tree_count, tl.load(batch.row_count))
+        tokens = tl.load(batch.tokens + root + rows, root + rows < end, 0)
+        parents = tl.load(batch.parents + root + rows, root + rows < end, -1)
+        position, draw_position = tl.load(batch.positions + root), tl.load(batch.draw_positions + root)
+        request, width = tl.maximum(-1 - tl.min(tokens), 0), tl.load(beams.width)
+        nodes = tl.arange(0, ROWS)  # that this search has read: its root, and then its beams
+        levels = (nodes + width - 1) // width
+        entries = tl.where(nodes > 0, _first_entry(beams, levels) + request * width + (nodes - 1) % width, request)
+        origins = tl.load(log.origins + entries, (nodes > 0) & (levels < tl.load(beams.passes)), -1)
+        worths = tl.where(nodes > 0, tl.load(log.worths + entries, origins >= 0, 0.0), 1.0)
+        guesses = entries[:, None] * SHORTLIST + tl.arange(0, CHILDREN)[None, :]
+        values = worths[:, None] * tl.load(log.confidences + guesses, (worths > 0)[:, None], 0.0)
+        homes = tl.where(nodes > 0, -1, 0)  # each node's row, once it has one
+        while tl.min(tokens) < 0:
+            offers = tl.where((homes >= 0)[:, None] & (values > 0), values, 0.0)
+            best = tl.max(offers)
+            # With none left, the root's first guess is repeated, which does no harm.
+            guess = tl.min(tl.where(offers == best, guesses, 1 << 30))
+            is_parent, token = entries == guess // SHORTLIST, tl.load(log.tokens + guess)
+            parent, depth = tl.max(tl.where(is_parent, homes, 0)), 1 + tl.max(tl.where(is_parent, levels, 0))
+            row = tl.max(tl.where((parents == parent) & (tokens == token), rows, -1))
+            if tl.where(best > 0, row, -1) < 0:
+                row = tl.min(tl.where(tokens < 0, rows, ROWS))
+                tokens, parents = tl.where(rows == row, token, tokens), tl.where(rows == row, parent, parents)
+                tl.debug_barrier()  # other threads may just have written the parent's path
+                above = tl.load(batch.heap + tl.load(batch.paths_at + root + parent) + rows, rows < depth, 0)
+                tl.store(batch.heap + tl.load(batch.paths_at + root + row) + rows, above, rows < depth)
+                tl.store(batch.tokens + root + row, token)
+                tl.store(batch.positions + root + row, position + depth)
+                tl.store(batch.draw_positions + root + row, draw_position + depth)
+                tl.store(placements.parents + root + row, parent)
+                tl.store(placements.tokens + root + row, token)
+                tl.store(placements.confidences + root + row, tl.where(best > 0, tl.load(log.confidences + guess), 0.0))
+            homes, values = tl.where(origins == guess, row, homes), tl.where(guesses == guess, 0.0, values)

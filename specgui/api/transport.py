@@ -1,13 +1,13 @@
 """Reading requests and writing responses, refusals and event streams."""
 
 import json
-from collections.abc import AsyncIterator, Callable
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from specgui.api.wire import Json
 from specgui.errors import (
     BusyError,
     ContextError,
@@ -18,6 +18,8 @@ from specgui.errors import (
     SpecguiError,
     TooLargeError,
 )
+from specgui.events import Event
+from specgui.shapes import Json
 
 
 class KeyNeededError(InputError):
@@ -42,13 +44,59 @@ REFUSALS: dict[type[SpecguiError], tuple[int, str, str | None]] = {  # the most 
 }
 
 
+ANTHROPIC_KINDS = {  # by status
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    422: "invalid_request_error",
+    429: "rate_limit_error",
+}
+NOTICE_HEADER = "X-Specgui-Notice"
+
+
+class Answer(ABC):
+    """Builds the response to one request from its events: chunk by chunk, and whole."""
+
+    @abstractmethod
+    def add(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def opening_chunks(self) -> list[Json]: ...
+
+    @abstractmethod
+    def chunks(self, event: Event) -> list[Json]:
+        """For an event that has just been added."""
+
+    @abstractmethod
+    def closing_chunks(self) -> list[Json]: ...
+
+    def failure_chunks(self, error: SpecguiError) -> list[Json]:
+        return [describe_error(error)[1]]
+
+
 def describe_error(error: SpecguiError) -> tuple[int, Json]:
     status, kind, code = next(entry for cause, entry in REFUSALS.items() if isinstance(error, cause))
     return status, {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
-def refusal(error: SpecguiError) -> Response:
+def as_anthropic_error(error: SpecguiError) -> Json:
+    kind = ANTHROPIC_KINDS.get(describe_error(error)[0], "api_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def notice_headers(notices: Sequence[str]) -> dict[str, str]:
+    """Notices are ASCII, with the user's text escaped."""
+    return {NOTICE_HEADER: " ".join(notices)} if notices else {}
+
+
+def refusal(error: SpecguiError, path: str = "") -> Response:
     status, content = describe_error(error)
+    content = as_anthropic_error(error) if path.startswith("/v1/messages") else content
     return as_json(content, status, {"Retry-After": "5"} if status == 429 else None)
 
 
@@ -76,9 +124,12 @@ def switch(body: Json, name: str, default: bool) -> bool:
 class EventStream(StreamingResponse):
     """Calls `on_end` however the response ends: Starlette does not close an abandoned iterator."""
 
-    def __init__(self, contents: AsyncIterator[Json], on_end: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, contents: AsyncIterator[Json], on_end: Callable[[], None] = lambda: None, is_typed: bool = False
+    ) -> None:
+        """If it `is_typed`, each event is named by its content's `type`, and nothing marks the end."""
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(_lines(contents), media_type="text/event-stream", headers=headers)
+        super().__init__(_lines(contents, is_typed), media_type="text/event-stream", headers=headers)
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,10 +139,11 @@ class EventStream(StreamingResponse):
             self._on_end()
 
 
-async def _lines(contents: AsyncIterator[Json]) -> AsyncIterator[str]:
+async def _lines(contents: AsyncIterator[Json], is_typed: bool) -> AsyncIterator[str]:
     try:
         async for content in contents:
-            yield f"data: {json.dumps(content)}\n\n"
+            yield (f"event: {content['type']}\n" if is_typed else "") + f"data: {json.dumps(content)}\n\n"
     except SpecguiError as error:
         yield f"data: {json.dumps(describe_error(error)[1])}\n\n"
-    yield "data: [DONE]\n\n"
+    if not is_typed:
+        yield "data: [DONE]\n\n"
