@@ -84,7 +84,7 @@ def growth(model: str | None) -> None:
 
     def drawing(paragraphs: int) -> Callable[[], object]:
         """As a worker does it, but in this process, where its memory can be seen."""
-        return partial(Drawer(), PARAGRAPH * paragraphs, is_markdown=True)
+        return partial(Drawer().markdown, PARAGRAPH * paragraphs)
 
     jobs: dict[str, tuple[Callable[[int], Callable[[], object]], int]] = {
         "Encoding a message of {} paragraphs": (lambda n: partial(generator.encode, prompts.asking(PARAGRAPH * n)), 14),

@@ -1,107 +1,161 @@
-"""Markdown, code and maths as HTML. Raw HTML stays text, and nothing is fetched.
+"""Markdown and code as blocks of HTML. Raw HTML stays text, and nothing is fetched.
 
 This runs in a worker process. `markup.py` is the way to it.
 """
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from html import escape, unescape
-from typing import Any
-from xml.etree.ElementTree import Element
+from html import escape
+from typing import Any, NamedTuple
 
-from latex2mathml.converter import convert_to_element
+import pygments
 from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
-from mdit_py_plugins.dollarmath import dollarmath_plugin
-from mdit_py_plugins.texmath import texmath_plugin
-from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 from specgui.system.workers import Unfinished, within
+from specgui.ui.dialect import new_parser
+from specgui.ui.formulas import UNDECIDED
 
-LONGEST_FORMULA, LONGEST_HIGHLIGHT = 4000, 40_000
-BRACKETED = re.compile(rf"\\\[(.{{1,{LONGEST_FORMULA}}}?)\\\]", re.DOTALL)
+LONGEST_HIGHLIGHT = 40_000
 FENCED = re.compile(r"^```([\w+#-]*)\n(.*?)(?:^```$\n?|\Z)", re.DOTALL | re.MULTILINE)
-MATH_TAGS = frozenset(
-    "math mrow mi mn mo ms mtext mspace mfrac msqrt mroot msub msup msubsup munder mover munderover "
-    "mtable mtr mtd mstyle mpadded mphantom menclose".split()
-)
-MATH_ATTRIBUTES = frozenset(
-    "display displaystyle mathvariant stretchy fence form accent linethickness columnalign notation "
-    "minsize maxsize lspace rspace scriptlevel width".split()
-)
-# Ordinary text grows 20 times at most. Macros, link references and sparse tables can grow without bound.
+LINE_END = re.compile(r"\r\n?|\n")
+# Ordinary text grows 20 times at most. Sparse tables can grow without bound.
 MOST_GROWTH, SMALL_HTML = 50, 20_000
+# A lexer that starts in the middle of code may go wrong. So growing code is coloured whole up to the first of these
+# lengths, then from a line where that changes nothing, and beyond the second from any line.
+SHORT_CODE, LONG_CODE = 3000, 8000
+LINES_AFTER_SEAM = 10
+
+
+class Block(NamedTuple):
+    """One element. Code, lists and tables have an empty element marked `data-pieces`, whose children are `pieces`."""
+
+    shell: str
+    pieces: tuple[str, ...] = ()
+
+
+class Seam(NamedTuple):
+    """A place in a text such that nothing added to the text can change what is drawn before it."""
+
+    position: int = 0
+    blocks: int = 0  # how many are finished
+    pieces: int = 0  # how many of the next block's are finished
+    reopening: str = ""  # the Markdown that leads back into that block: a fence, or a table's head
+
+
+class Drawing(NamedTuple):
+    blocks: list[Block]
+    seam: Seam  # the last one
 
 
 def seconds_for_step(characters: int) -> float:
-    """To parse a text, colour a block or convert a formula. A lexer may first have to load others."""
+    """To parse a text or colour a block. A lexer may first have to load others."""
     return 0.5 + 25e-6 * characters  # ordinary text takes a tenth of this rate, and dense tables half
 
 
 def seconds_for_message(characters: int) -> float:
-    """After this, the remaining code and formulas are left as they were written."""
+    """After this, the remaining code is left uncoloured."""
     return 2 + 50e-6 * characters
 
 
 class Drawer:
     def __init__(self) -> None:
-        # A growing reply is drawn several times a second, and its finished blocks and formulas do not change.
-        self._drawn: dict[tuple[Any, ...], str] = {}
+        # The same code is drawn again when its reply ends, and whenever its conversation is shown.
+        self._coloured: dict[tuple[str, str], str | None] = {}
         self._deadline = 0.0
 
-    def __call__(self, text: str, is_markdown: bool) -> str:
+    def __call__(self, method: Callable[["Drawer", str], Any], text: str) -> Any:
+        """A worker runs one callable, so it is told which of the methods is meant."""
+        return method(self, text)
+
+    def typed(self, text: str) -> str:
         self._deadline = time.process_time() + seconds_for_message(len(text))
-        html = self._markdown(text) if is_markdown else self._typed(text)
+        first, *rest = FENCED.split(text)
+        html = escape(first) + "".join(
+            _code_frame(language, f"<code>{self._code(code, language)}</code>") + escape(after)
+            for language, code, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+        )
         _check_growth(len(html), text)
         return html
 
-    def _typed(self, text: str) -> str:
-        first, *rest = FENCED.split(text)
-        blocks = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
-        return escape(first) + "".join(self._code(code, language) + escape(after) for language, code, after in blocks)
-
-    def _markdown(self, text: str) -> str:
+    def markdown(self, text: str) -> Drawing:
         parser = self._parser
-        if (tokens := within(seconds_for_step(len(text)), lambda: parser.parse(text))) is None:
+        self._deadline = time.process_time() + seconds_for_message(len(text))
+        notes: dict[str, int] = {}
+        if (tokens := within(seconds_for_step(len(text)), lambda: parser.parse(text, notes))) is None:
             raise Unfinished("it takes too long")
-        # Each use of a link's reference repeats its address, so those are counted before they fill the memory.
-        values = (value for token in tokens for child in token.children or () for value in child.attrs.values())
-        _check_growth(sum(len(str(value)) for value in values), text)
-        return parser.renderer.render(tokens, parser.options, {})
+        elements = list(_siblings(tokens))
+        blocks = [self._block(element) for element in elements]
+        _check_growth(sum(len(html) for block in blocks for html in (block.shell, *block.pieces)), text)
+        return Drawing(blocks, self._last_seam(text, elements, blocks, notes.get(UNDECIDED)))
+
+    def _block(self, element: Sequence[Token]) -> Block:
+        first = element[0]
+        if first.tag == "code":
+            return Block(code_shell(first.info.strip()), self._code_lines(_code_of(first), first))
+        if (inside := _pieces_of(element)) is None:
+            return Block(self._html(element))
+        opening = self._html(element[: inside.start]).removesuffix(">")
+        pieces = tuple(self._html(piece) for piece in _siblings(element[inside]))
+        return Block(f"{opening} data-pieces>{self._html(element[inside.stop :])}", pieces)
+
+    def _last_seam(self, text: str, elements: list[list[Token]], blocks: list[Block], undecided: int | None) -> Seam:
+        starts = [0, *(found.end() for found in LINE_END.finditer(text))]
+        # What a line begins is known once it is whole and the next is too, which could make it a table's head.
+        latest = len(starts) - 3 if undecided is None else min(len(starts) - 3, undecided)
+        begun = [element for element in elements if _first_line(element) <= latest]
+        if not begun:
+            return Seam()
+        index, element = len(begun) - 1, begun[-1]
+        first = _first_line(element)
+        if element[0].tag == "code":
+            head = 1 if element[0].type == "fence" else 0
+            pieces = self._finished_lines(element[0], blocks[index])
+            line = first + head + pieces
+        elif inside := _pieces_of(element):
+            head = 2 if element[0].tag == "table" else 0
+            lines = [line for line in map(_first_line, _siblings(element[inside])) if line <= latest] or [first]
+            pieces, line = len(lines) - 1, lines[-1]
+        else:
+            head, pieces, line = 0, 0, first
+        if not pieces:
+            return Seam(starts[first], index)
+        return Seam(starts[line], index, pieces, text[starts[first] : starts[first + head]])
+
+    def _finished_lines(self, token: Token, block: Block) -> int:
+        if len(token.content) <= SHORT_CODE:
+            return 0
+        lines = _code_of(token).split("\n")
+        count = max(0, len(block.pieces) - LINES_AFTER_SEAM)
+        while token.type == "code_block" and count and not lines[count].strip():  # a blank line cannot begin one
+            count -= 1
+        if count == 0 or len(token.content) > LONG_CODE:
+            return count
+        return count if self._code_lines("\n".join(lines[count:]), token) == block.pieces[count:] else 0
+
+    def _html(self, tokens: Sequence[Token]) -> str:
+        return self._parser.renderer.render(tokens, self._parser.options, {}).strip()
+
+    def _nested_code(self, token: Token) -> str:
+        return _code_frame(token.info.strip(), f"<code>{self._code(_code_of(token), _language_of(token))}</code>")
+
+    def _code_lines(self, code: str, token: Token) -> tuple[str, ...]:
+        # Pygments closes its elements at the end of each line.
+        return tuple(f"<span>{line}\n</span>" for line in self._code(code, _language_of(token)).split("\n")[:-1])
 
     def _code(self, code: str, language: str) -> str:
-        body = ""
-        if len(code) <= LONGEST_HIGHLIGHT and language.lower() in self._languages:
-            body = self._once(_coloured, code, language)
-        return code_block(body or escape(code), language)
-
-    def _formula(self, latex: str, display: str) -> str:
-        mathml = self._once(_converted, latex, display) if len(latex) <= LONGEST_FORMULA else ""
-        return mathml or f"<code>{escape(latex)}</code>"
-
-    def _once(self, draw: Callable[[str, str], str | None], source: str, kind: str) -> str:
-        """Empty if it cannot be drawn, or not in time."""
-        key = (draw, source, kind)
-        if key not in self._drawn and time.process_time() < self._deadline:
+        key = (code, language)
+        is_wanted = code and len(code) <= LONGEST_HIGHLIGHT and language.lower() in self._languages
+        if is_wanted and key not in self._coloured and time.process_time() < self._deadline:
             try:
-                self._drawn[key] = draw(source, kind) or ""
-            except Exception:  # the libraries' errors share no base; the source is shown instead
-                self._drawn[key] = ""
-        return self._drawn.get(key, "")
-
-    def _render_code(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
-        return self._code(tokens[index].content, (tokens[index].info.split() or [""])[0])
-
-    def _render_formula(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
-        token = tokens[index]
-        if token.markup == "$" and re.match(r"\d[^\\]* [A-Za-z]{2,} ", token.content):  # prose between two prices
-            return escape(f"${token.content}$")
-        return self._formula(token.content.strip(), "inline" if token.type == "math_inline" else "block")
+                self._coloured[key] = _coloured(code, language)
+            except Exception:  # the lexers' errors share no base
+                self._coloured[key] = None
+        return self._coloured.get(key) or escape(code)
 
     @cached_property
     def _languages(self) -> frozenset[str]:
@@ -110,25 +164,18 @@ class Drawer:
 
     @cached_property
     def _parser(self) -> MarkdownIt:
-        parser = MarkdownIt("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
-        # Any other link would run something, or point into this server.
-        parser.validateLink = lambda url: url.lower().startswith(("http://", "https://", "mailto:"))  # type: ignore[method-assign]
-        # No space inside the dollars and no digit after them, so that prices stay prices.
-        parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, allow_labels=False, double_inline=True)
-        parser.use(texmath_plugin, delimiters="brackets")
-        parser.inline.ruler.before("escape", "bracketed_formula", _bracketed_formula)
-        rules = parser.renderer.rules  # type: ignore[attr-defined]
-        for rule in ("math_inline", "math_inline_double", "math_block", "math_block_eqno"):
-            rules[rule] = self._render_formula
-        rules.update(fence=self._render_code, code_block=self._render_code, image=_render_image, link_open=_render_link)
-        return parser
+        return new_parser(self._nested_code)
 
 
-def code_block(body: str, label: str) -> str:
-    """`body` is HTML already."""
+def code_shell(label: str) -> str:
+    return _code_frame(label, "<code data-pieces></code>")
+
+
+def _code_frame(label: str, code_element: str) -> str:
     return (
         f'<div class="code"><div class="code-bar"><span>{escape(label)}</span>'
-        f'<button data-local="copy-code" aria-label="Copy code">Copy</button></div><pre><code>{body}</code></pre></div>'
+        '<button data-local="copy-code" aria-label="Copy code">Copy</button></div>'
+        f'<pre tabindex="0">{code_element}</pre></div>'
     )
 
 
@@ -139,34 +186,44 @@ def _check_growth(size: int, text: str) -> None:
 
 def _coloured(code: str, language: str) -> str | None:
     lexer = get_lexer_by_name(language, stripnl=False)
-    return within(seconds_for_step(len(code)), lambda: highlight(code, lexer, HtmlFormatter(nowrap=True)))
+
+    def colour() -> str | None:
+        tokens = list(lexer.get_tokens(code))
+        if "".join(text for _, text in tokens) not in (code, code + "\n"):  # a few lexers drop or rewrite text
+            return None
+        return pygments.format(tokens, HtmlFormatter(nowrap=True))
+
+    return within(seconds_for_step(len(code)), colour)
 
 
-def _converted(latex: str, display: str) -> str | None:
-    return within(seconds_for_step(len(latex)), lambda: _mathml(convert_to_element(latex, display=display)))
+def _siblings(tokens: Sequence[Token]) -> Iterator[list[Token]]:
+    """The tokens of each outermost element."""
+    start = depth = 0
+    for index, token in enumerate(tokens):
+        depth += token.nesting
+        if depth == 0:
+            yield list(tokens[start : index + 1])
+            start = index + 1
 
 
-def _mathml(element: Element) -> str:
-    """Written out by us, because the converter passes a formula's markup and links through."""
-    tag = element.tag if element.tag in MATH_TAGS else "mrow"
-    attributes = "".join(f' {name}="{escape(value)}"' for name, value in element.items() if name in MATH_ATTRIBUTES)
-    return f"<{tag}{attributes}>{escape(unescape(element.text or ''))}{''.join(map(_mathml, element))}</{tag}>"
+def _pieces_of(element: Sequence[Token]) -> slice | None:
+    """Where a list's items or a table's rows are among its tokens."""
+    if element[0].tag in ("ul", "ol"):
+        return slice(1, -1)
+    if element[0].tag == "table":
+        return slice([token.type for token in element].index("tbody_open") + 1, -2)
+    return None
 
 
-def _bracketed_formula(state: StateInline, silent: bool) -> bool:
-    """Models often put \\[ ... \\] inside a paragraph, where the plugin does not look."""
-    if not (found := BRACKETED.match(state.src, state.pos, state.posMax)):
-        return False
-    if not silent:
-        state.push("math_inline_double", "math", 0).content = found[1]
-    state.pos = found.end()
-    return True
+def _first_line(element: Sequence[Token]) -> int:
+    assert element[0].map is not None
+    return element[0].map[0]
 
 
-def _render_image(tokens: Sequence[Token], index: int, *_: Any) -> str:
-    source, label = escape(str(tokens[index].attrs["src"])), escape(tokens[index].content or "image")
-    return f'<a href="{source}" target="_blank" rel="noopener noreferrer">[{label}]</a>'
+def _code_of(token: Token) -> str:
+    """With its last line ended, as it will be once it is whole."""
+    return token.content.removesuffix("\n") + "\n" if token.content else ""
 
 
-def _render_link(tokens: Sequence[Token], index: int, *_: Any) -> str:
-    return f'<a href="{escape(str(tokens[index].attrs["href"]))}" target="_blank" rel="noopener noreferrer">'
+def _language_of(token: Token) -> str:
+    return (token.info.split() or [""])[0]
