@@ -1,10 +1,12 @@
 """A Hugging Face hub on loopback."""
 
 import hashlib
+import json
 import re
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
+from urllib.parse import parse_qs
 
 from servers import mock_server
 
@@ -20,10 +22,13 @@ def mock_hub(repos, home):
     While `flowing` is clear, weights trickle out. While `answering` is clear, nothing is answered. `dropped` is set
     when a client hangs up on either. A request whose path holds a key of `failing` gets that key's status. While
     `is_stale`, it says that a branch is at a commit which it no longer has, as a caching mirror may.
+
+    A search finds the repositories that have every word in their names. `listed` adds to or replaces what it says of
+    each "owner/model", in the hub's own terms, and `searches` has the queries. `sizes` has what a file of that name is
+    said to weigh, if not its length.
     """
-    commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in repos}
     events = {name: threading.Event() for name in ("flowing", "trickling", "answering", "asked", "dropped")}
-    hub = SimpleNamespace(**events, fetched=[], failing={}, is_stale=False)
+    hub = SimpleNamespace(**events, fetched=[], failing={}, is_stale=False, listed={}, searches=[], sizes={})
     hub.flowing.set()
     hub.answering.set()
     in_xet = {}
@@ -33,14 +38,29 @@ def mock_hub(repos, home):
         if not hub.answering.is_set():
             request.rfile.read(1)  # until the client hangs up
             return hub.dropped.set()
-        path = request.path.partition("?")[0]
+        path, _, query = request.path.partition("?")
         if status := next((status for part, status in hub.failing.items() if part in path), None):
             return request.answer(status, {}, Retry_After=0)
+        if path == "/api/models":
+            return respond_to_search(request, parse_qs(query))
         return respond_as_xet(request, path) if path.startswith("/cas/") else respond_as_hub(request, path)
+
+    def respond_to_search(request, query):
+        hub.searches.append(query)
+        known = {name.removesuffix("@main"): files for name, files in repos.items() if name.endswith("@main")}
+        models = [
+            listing_of(repo, known.get(repo, {})) | hub.listed.get(repo, {})
+            for repo in known | hub.listed
+            if all(word in repo.lower() for word in query["search"][0].lower().split())
+        ]
+        models.sort(key=lambda model: model["downloads"] if isinstance(model["downloads"], int) else 0, reverse=True)
+        wanted = ["id", *query["expand"]]
+        request.answer(200, [{key: model[key] for key in wanted if key in model} for model in models])
 
     def respond_as_hub(request, path):
         pattern = r"/(?:api/models/)?([^/]+/[^/]+)(?:/(tree|revision|resolve)/([^/]+))?/?(.*)"
         repo, action, revision, file = re.match(pattern, path).groups()
+        commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in repos}  # a test may have added some
         name = next((n for n in repos if n == f"{repo}@{revision or 'main'}" or commits[n] == revision), None)
         if "gated" in repo and request.headers.get("Authorization") != f"Bearer {TOKEN}":
             return request.answer(401, {}, X_Error_Code="GatedRepo")
@@ -49,9 +69,9 @@ def mock_hub(repos, home):
             return request.answer(404, {}, X_Error_Code="RevisionNotFound" if is_known else "RepoNotFound")
         files, headers = repos[name], {"X_Repo_Commit": commits[name]}
         if action == "tree":
-            return request.answer(
-                200, [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
-            )
+            tree = [{"type": "file", "path": n, "size": hub.sizes.get(n, len(d)), "oid": n} for n, d in files.items()]
+            folders = {n.rpartition("/")[0] for n in files} - {""}
+            return request.answer(200, tree + [{"type": "directory", "path": n, "oid": n} for n in folders])
         if action != "resolve":
             commit = "0" * 40 if hub.is_stale and revision != commits[name] else commits[name]
             return request.answer(200, {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]})
@@ -102,6 +122,15 @@ def mock_hub(repos, home):
     with mock_server(respond) as url:
         hub.env = {"HF_ENDPOINT": url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home), "HF_HUB_OFFLINE": "0"}
         yield hub
+
+
+def listing_of(repo, files):
+    model = {"id": repo, "downloads": 0, "gated": "manual" if "gated" in repo else False, "tags": ["text-generation"]}
+    if "config.json" in files:
+        model["config"] = {"model_type": json.loads(files["config.json"]).get("model_type")}
+    if any(name.endswith(".gguf") for name in files):
+        model |= {"tags": ["gguf", "text-generation"], "gguf": {"architecture": "llama"}}
+    return model
 
 
 def files_of(folder):

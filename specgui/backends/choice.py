@@ -32,7 +32,7 @@ class TritonUnavailableError(SpecguiError):
 
 
 def choose(options: ModelOptions, for_sizes: bool = False) -> BackendFactory:
-    """A factory that is only `for_sizes` has not tried its kernels on the GPU."""
+    """A factory that is only `for_sizes` has not tried its kernels, and must not build a back end."""
     if options.backend == "transformers":
         from specgui.backends.torch.via_transformers import TransformersFactory
 
@@ -45,7 +45,7 @@ def choose(options: ModelOptions, for_sizes: bool = False) -> BackendFactory:
     missing = None
     if options.backend == "cpu" or (options.backend == "auto" and not reason and not _has_gpu(options)):
         try:
-            return CpuFactory(options)
+            return CpuFactory(options, for_sizes)
         except KernelsUnavailableError as error:
             if options.backend == "cpu" or options.kernels != "auto":
                 raise

@@ -63,8 +63,31 @@ def build_parser() -> argparse.ArgumentParser:
     space.add_argument("--hardware", choices=["cpu", "zerogpu"], default="cpu", help="Default: cpu.")
     add_flags(space, ModelOptions)
 
+    _add_models(command("models", "List the models on disk and some to try; or find, download or remove one."))
+
     command("doctor", "Report devices, kernels, compilers and memory, and what each missing piece costs.")
     return parser
+
+
+def _add_models(models: argparse.ArgumentParser) -> None:
+    def add_shared(parser: argparse.ArgumentParser, default: str | None) -> None:
+        parser.add_argument("--config", metavar="FILE.yaml", default=default, help="The file that `serve` is given.")
+        parser.add_argument("--models-dir", metavar="DIR", default=default, help="A folder of models of your own.")
+
+    add_shared(models, None)
+    actions = models.add_subparsers(dest="action", metavar="ACTION")
+
+    def action(name: str, text: str) -> argparse.ArgumentParser:
+        parser = actions.add_parser(name, help=text, description=text, allow_abbrev=False)
+        add_shared(parser, argparse.SUPPRESS)  # a default here would replace a value given before the action
+        return parser
+
+    action("search", "Search Hugging Face by name.").add_argument("words", metavar="WORDS", nargs="+")
+    action("quants", "List the GGUF files of a repository.").add_argument("name", metavar="REPO")
+    action("pull", "Download a model, without loading it.").add_argument("name", metavar="NAME")
+    remove = action("remove", "Delete a download and its quantized copies. Files of your own are kept.")
+    remove.add_argument("name", metavar="NAME", help="As `specgui models` lists it.")
+    remove.add_argument("--yes", action="store_true", help="Do not ask first.")
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -1,21 +1,77 @@
-"""Default models, and which draft suits which model."""
+"""Default and recommended models, and which draft suits which model."""
 
 import re
 from dataclasses import dataclass
 
-from specgui.model.config import ModelConfig
+from specgui.model.config import Attention, Layer, Mlp, ModelConfig
 from specgui.model.weights import weights_of
 
 CPU_DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLLM2_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
-SUGGESTED = (CPU_DEFAULT, SMOLLM3, "HuggingFaceTB/SmolLM2-360M-Instruct", SMOLLM2_DRAFT)
+LLAMA_8B = "unsloth/Llama-3.1-8B-Instruct"
 
 # Ungated models and their weight counts, largest first.
 GPU_DEFAULTS = (
-    ("unsloth/Llama-3.1-8B-Instruct", 8.1e9),
+    (LLAMA_8B, 8.1e9),
     ("unsloth/Llama-3.2-3B-Instruct", 3.3e9),
     (CPU_DEFAULT, 1.8e9),
+)
+
+
+@dataclass(frozen=True)
+class Recommended:
+    name: str
+    about: str
+    size: int  # of the weights and the tokenizer
+    shape: ModelConfig  # as far as memory depends on it, so that its fit is known without the network
+
+
+def _shape(
+    vocabulary: int, hidden: int, mlp: int, layers: int, heads: tuple[int, int, int], tied: bool = True
+) -> ModelConfig:
+    """`heads` has the number for queries, the number for keys, and their size."""
+    return ModelConfig(vocabulary, hidden, (Layer(Attention(), Mlp(mlp)),) * layers, *heads, 8192, tied_head=tied)
+
+
+# Ungated, and smallest first. The last two sizes are worked out from the number of weights.
+RECOMMENDED = (
+    Recommended(
+        SMOLLM2_DRAFT,
+        "the quickest way to try things; often wrong",
+        271_170_000,
+        _shape(49152, 576, 1536, 30, (9, 3, 64)),
+    ),
+    Recommended(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "fast on any computer; for short, simple chats",
+        725_790_000,
+        _shape(49152, 960, 2560, 32, (15, 5, 64)),
+    ),
+    Recommended(
+        CPU_DEFAULT,
+        "everyday chat, rewriting and summaries, on a CPU",
+        3_424_890_000,
+        _shape(49152, 2048, 8192, 24, (32, 32, 64)),
+    ),
+    Recommended(
+        SMOLLM3,
+        "thinks before it answers, and calls tools; six languages",
+        6_167_530_000,
+        _shape(128256, 2048, 11008, 36, (16, 4, 128)),
+    ),
+    Recommended(
+        "Qwen/Qwen3-4B",
+        "maths, code and many languages; thinks before it answers",
+        8_060_000_000,
+        _shape(151936, 2560, 9728, 36, (32, 8, 128)),
+    ),
+    Recommended(
+        LLAMA_8B,
+        "general knowledge and long texts; best on a GPU",
+        16_080_000_000,
+        _shape(128256, 4096, 14336, 32, (32, 8, 128), tied=False),
+    ),
 )
 
 

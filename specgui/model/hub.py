@@ -49,7 +49,7 @@ class HubName(NamedTuple):
 def cache_home() -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE)
+    return Path(constants.HF_HUB_CACHE).resolve()  # as the library does, so that its paths lie within this one
 
 
 def local_path(name: str) -> Path | None:

@@ -14,7 +14,8 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -25,31 +26,54 @@ from specgui.system.progress import Report
 
 REPORT_SECONDS = 0.1
 TIDYING_SECONDS = 2  # that a cancelled process gets to delete its partial files, before it is killed
+LISTING_SECONDS = 20  # for a search or a list of files, which nobody can cancel
 
 Message = dict[str, Any]
 
 
 def look_up(repo: str, revision: str | None, patterns: Sequence[str], report: Report) -> tuple[Path, list[str]]:
     """Download the small files that match. Gives the snapshot's folder, and the names of all that the hub has."""
-    answer = _ask({"repo": repo, "revision": revision, "patterns": list(patterns)}, report)
+    answer = _ask("look up", {"repo": repo, "revision": revision, "patterns": list(patterns)}, report)
     return Path(answer["folder"]), answer["names"]
 
 
 def download(repo: str, commit: str, labels: dict[str, str], report: Report) -> None:
     """`labels` has each file's name, and what to call it in reports."""
-    _ask({"repo": repo, "revision": commit, "labels": labels}, report)
+    _ask("download", {"repo": repo, "revision": commit, "labels": labels}, report)
 
 
-def _ask(request: Message, report: Report) -> Message:
+def search(words: str, most: int) -> list[Message]:
+    """Text-generation models, the most downloaded first. The values are the hub's, and may be of any type."""
+    return _ask("search", {"words": words, "most": most}, _time_limit())["models"]
+
+
+def file_sizes(repo: str, revision: str | None) -> Message:
+    """By each file's name. Nothing is downloaded."""
+    return _ask("list", {"repo": repo, "revision": revision}, _time_limit())
+
+
+def _time_limit() -> Report:
+    deadline = time.monotonic() + LISTING_SECONDS
+
+    def check(activity: str, fraction: float | None) -> None:
+        if time.monotonic() > deadline:
+            raise SpecguiError(
+                f"Hugging Face did not answer in {LISTING_SECONDS} seconds. Check the network, and try again."
+            )
+
+    return check
+
+
+def _ask(job: str, request: Message, report: Report) -> Message:
     from huggingface_hub import constants
 
-    activity, fraction = f"Looking up {request['repo']}", None
+    activity, fraction = f"Looking up {request.get('repo', 'models')}", None
     report(activity, fraction)
     environment = {"HF_HUB_DISABLE_TELEMETRY": "1", **os.environ}
     # The library has read these already, and a program that uses it may have changed them since.
     environment["HF_HUB_CACHE"], environment["HF_ENDPOINT"] = str(constants.HF_HUB_CACHE), constants.ENDPOINT
     environment["HF_HUB_OFFLINE"] = str(int(constants.HF_HUB_OFFLINE))
-    process = start_child(__name__, json.dumps(request), stdout=subprocess.PIPE, env=environment)
+    process = start_child(__name__, job, json.dumps(request), stdout=subprocess.PIPE, env=environment)
     messages: queue.Queue[Message] = queue.Queue()
     threading.Thread(target=_listen, args=(process.stdout, messages), name="specgui-hub", daemon=True).start()
     try:
@@ -91,11 +115,13 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 def serve() -> None:
     """The process's whole life: one request."""
     threading.Thread(target=_exit_with_caller, daemon=True).start()
-    request = json.loads(sys.argv[1])
+    jobs: dict[str, Callable[..., Message]]
+    jobs = {"look up": _look_up, "download": _download, "search": _search, "list": _file_sizes}
+    job, request = sys.argv[1], json.loads(sys.argv[2])
     try:
-        _send({"answer": _download(**request) if "labels" in request else _look_up(**request)})
+        _send({"answer": jobs[job](**request)})
     except Exception as error:
-        _send({"error": _explain(error, request["repo"])})
+        _send({"error": _explain_search(error) if job == "search" else _explain(error, request["repo"])})
     os._exit(0)  # without waiting for the library's threads
 
 
@@ -137,6 +163,29 @@ def _download(repo: str, revision: str, labels: dict[str, str]) -> Message:
     for file, label in labels.items():
         hf_hub_download(repo, file, revision=revision, tqdm_class=_progress_bar(label))
     return {}
+
+
+def _search(words: str, most: int) -> Message:
+    from huggingface_hub import HfApi
+
+    facts: list[Any] = ["downloads", "gated", "tags", "config", "gguf"]
+    found = HfApi().list_models(
+        search=words, pipeline_tag="text-generation", sort="downloads", limit=most, expand=[*facts, "safetensors"]
+    )
+    models = [
+        {fact: getattr(model, fact, None) for fact in ("id", *facts)}
+        | {"weights": model.safetensors and model.safetensors.parameters}
+        for model in found
+    ]
+    return {"models": models}
+
+
+def _file_sizes(repo: str, revision: str | None) -> Message:
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    tree = HfApi().list_repo_tree(repo, revision=revision, recursive=True)
+    return {file.path: file.size for file in tree if isinstance(file, RepoFile)}
 
 
 def _progress_bar(label: str) -> Any:
@@ -194,6 +243,19 @@ def _explain(error: Exception, name: str) -> str:
         f"Cannot reach Hugging Face to download {name} ({type(cause).__name__}). "
         "Check the network and HF_HUB_OFFLINE, or name a local folder."
     )
+
+
+def _explain_search(error: Exception) -> str:
+    status, instead = _status_of(error), "or name a model as owner/model"
+    if status == 429:
+        return "Hugging Face has had too many requests from here (429). Wait a few minutes, or set HF_TOKEN."
+    if status >= 500:
+        return f"Hugging Face has a fault of its own ({status}), and did not search. Try again later."
+    if status:
+        return f"Hugging Face refused to search ({status}). Check HF_TOKEN and HF_ENDPOINT, {instead}."
+    if isinstance(error, (ValueError, TypeError, KeyError, AttributeError)):
+        return f"What came back from the search is no list of models. Check HF_ENDPOINT and any proxy, {instead}."
+    return f"Cannot reach Hugging Face to search ({type(error).__name__}). Check the network and HF_HUB_OFFLINE."
 
 
 def _status_of(error: BaseException) -> int:

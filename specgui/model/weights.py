@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ class Weight:
 
 class WeightSource(ABC):
     identity = ""  # changes whenever the weights do
+    origin: Path | None = None  # the first of its files, by which cached copies of the weights are found again
 
     @abstractmethod
     def read(self, weight: Weight) -> torch.Tensor: ...

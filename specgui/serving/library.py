@@ -1,16 +1,18 @@
-"""The models on this machine: what they are, whether they fit, and which can draft for which."""
+"""The models on this machine, and those to be had: what they are, whether they fit, and which can draft for which."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from specgui.backends import choice
+from specgui.backends.cpu.factory import CpuFactory
+from specgui.backends.cpu.weights import copies_of
 from specgui.backends.factory import WORKING_MEMORY, BackendFactory, Model
-from specgui.errors import SpecguiError
-from specgui.model import hub
+from specgui.errors import InputError, NotReadyError, SpecguiError
+from specgui.model import catalog, hub, hub_cache
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import NotBuiltInError
 from specgui.model.formats import stored
@@ -19,11 +21,16 @@ from specgui.model.heads.base import OtherTargetError
 from specgui.model.heads.registry import read_head
 from specgui.runtime import sizing
 from specgui.runtime.files import SIBLING, STRANGER, Files
+from specgui.serving import offers
 from specgui.serving.host import ModelHost
+from specgui.serving.offers import Offer
 from specgui.text.tokenizer import is_same_vocabulary
 
 DEPTH = 3  # of folders under --models-dir: publisher, model, variant
 STRIDE = 61  # a sample of each vocabulary is enough to list drafts by; loading compares all of it
+# For models whose shape is not known yet: the bits of a weight with its scales, and a KV cache's share on top.
+QUANTIZED_BITS, CACHE_SHARE = {"none": 16, "int8": 8.5, "int6": 7.0, "int4": 5.3}, 0.1
+UNFINISHED = "It is not whole, or not of the main branch. Download it again, or remove it."
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Entry:
     fault: str | None = None
     needs_transformers: bool = False
     head_folder: Path | None = None  # if it is a draft head
+    copies: int = 0  # bytes of our quantized copies
+    is_downloaded: bool = False  # whether it lies in the Hugging Face cache
 
 
 class Library:
@@ -47,13 +56,60 @@ class Library:
     def entries(self) -> list[Entry]:
         return [entry for entry in self._models_and_heads() if not entry.head_folder]
 
+    def others(self) -> list[Entry]:
+        """What takes room and can be removed, but not loaded as a model: draft heads, and unfinished downloads."""
+        whole = {entry.name: entry for entry in self._models_and_heads()}
+        unfinished = [
+            Entry(name, size=sum(_sizes(download.files()).values()), fault=UNFINISHED, is_downloaded=True)
+            for name, download in self._downloads().items()
+            if name not in whole
+        ]
+        return [*(entry for entry in whole.values() if entry.head_folder), *unfinished]
+
+    def is_downloaded(self, name: str) -> bool:
+        return name in self._downloads()
+
     def is_on_disk(self, name: str) -> bool:
         """Quick, since it reads no model."""
         return name in self._names()
 
     def fits(self, entry: Entry) -> bool:
         """In place of the model that is loaded."""
-        return entry.needed + WORKING_MEMORY <= self._factory.available_memory() + self._host.reclaimable
+        return self._has_room(entry.needed)
+
+    def recommended(self) -> list[Offer]:
+        """Needs no network."""
+        offered = []
+        for model, needed in zip(catalog.RECOMMENDED, self._needs_of_recommended, strict=True):
+            fits = self._has_room(needed) if needed else None
+            offered.append(Offer(model.name, model.about, model.size, fits, _is_whole(model.name)))
+        return offered
+
+    def search(self, words: str) -> list[Offer]:
+        """Asks the hub. Whether each fits is an estimate."""
+        return offers.search(words, list(filter(_is_whole, hub_cache.downloads())), self._would_fit)
+
+    def quants(self, repo: str) -> list[Offer]:
+        """Asks the hub. Whether each fits is an estimate."""
+        return offers.quants(repo, self._would_fit)
+
+    def freed_by(self, name: str) -> int:
+        """The most that `remove` would free. It refuses what that would."""
+        download, copies = self._removable(name)
+        return sum(_sizes([*copies, *(download.files() if download else ())]).values())
+
+    def remove(self, name: str) -> int:
+        """Delete a download, and our quantized copies of it or of the user's own files. Gives the bytes freed."""
+        download, copies = self._removable(name)
+        sizes = _sizes([*copies, *(download.files() if download else ())])
+        try:
+            for copy in copies:  # first, since they are found by way of the model's files
+                copy.unlink(missing_ok=True)
+            if download:
+                download.delete()
+        except OSError as error:
+            raise SpecguiError(f"Cannot remove all of {name}: {error}. Check the folder's permissions.") from error
+        return sum(size for path, size in sizes.items() if not path.exists())  # another repository may share a blob
 
     def drafts(self) -> list[tuple[str, str]]:
         """Each with its kind, as a draft for the loaded model; and then the others, with the reason against them."""
@@ -77,11 +133,66 @@ class Library:
         others = {entry: judged(entry) for entry in self._models_and_heads() if entry.name != target.name}
         return [(entry.name, others[entry][1]) for entry in sorted(others, key=lambda e: (not others[e][0], e.size))]
 
+    def _removable(self, name: str) -> tuple[hub_cache.Download | None, list[Path]]:
+        """The download, unless the files are the user's own; and our copies."""
+        if download := self._downloads().get(name):
+            download.refuse_links()
+            files = download.files()
+        elif name in self._names():
+            files = found.paths if (found := hub.find_local(name)) else []
+        else:
+            raise InputError(
+                f"{name[:200]!r} is not among the models on disk. Give its name as it is listed, with any quant; "
+                "a folder of your own is listed with --models-dir."
+            )
+        if self._host.status.loading:  # which draft it will want is not known yet
+            raise NotReadyError("A model is loading or downloading, and may need this one. Wait for it, or cancel it.")
+        if loader := self._host.loader:
+            real = set(map(os.path.realpath, files))
+            for used, way_out in (
+                (loader.target, "is loaded. Unload it, or load another model"),
+                (loader.draft, "is the loaded model's draft. Choose another draft, or unload the model"),
+            ):
+                paths = used.stored.paths if used else []
+                if any(os.path.realpath(path) in real or (download and download.holds(path)) for path in paths):
+                    raise InputError(f"{name} {way_out}, and then remove it.")
+        return download, copies_of(files)
+
+    def _downloads(self) -> dict[str, hub_cache.Download]:
+        """A name that is a path here too means that path, as it does to --model."""
+        found = hub_cache.downloads() | hub_cache.leftovers()
+        return {name: download for name, download in found.items() if not hub.local_path(name)}
+
+    def _has_room(self, needed: float) -> bool:
+        return needed + WORKING_MEMORY <= self._factory.available_memory() + self._host.reclaimable
+
+    def _would_fit(self, weights: float, stored_bits: float | None) -> bool:
+        usual = stored_bits or QUANTIZED_BITS["int8" if isinstance(self._factory, CpuFactory) else "none"]
+        return self._has_room(
+            weights * QUANTIZED_BITS.get(self._factory.options.quantize, usual) / 8 * (1 + CACHE_SHARE)
+        )
+
+    @cached_property
+    def _needs_of_recommended(self) -> list[int]:
+        def needed(model: catalog.Recommended) -> int:
+            with suppress(SpecguiError):  # the server's flags may not suit it
+                if self._factory.options.backend != "transformers":  # which counts the weights in the files
+                    return self._needed(model.name, Stored(hub.cache_home(), "safetensors", ()), model.shape)
+            return 0
+
+        return list(map(needed, catalog.RECOMMENDED))
+
+    def _needed(self, name: str, found: Stored, config: ModelConfig) -> int:
+        context = sizing.least_context(options := self._factory.options, config)
+        capacity = self._factory.capacity(context, context)
+        return self._factory.memory_needed(Model(name, found, config, capacity, options.quantize, is_draft=False))
+
     def _models_and_heads(self) -> list[Entry]:
-        return [entry for entry in map(self._entry, self._names()) if entry]
+        entries, downloads = filter(None, map(self._entry, self._names())), self._downloads()
+        return [replace(entry, is_downloaded=entry.name in downloads) for entry in entries]
 
     def _names(self) -> list[str]:
-        return [*(self._in_folder(self.folder, DEPTH) if self.folder else ()), *self._in_hub_cache()]
+        return [*(self._in_folder(self.folder, DEPTH) if self.folder else ()), *hub_cache.downloads()]
 
     @cached_property
     def _factory(self) -> BackendFactory:
@@ -94,7 +205,8 @@ class Library:
             stamps = tuple((stat.st_size, stat.st_mtime_ns) for stat in (p.stat() for p in found.paths if p.is_file()))
         except (SpecguiError, OSError) as error:
             return Entry(name, fault=str(error))
-        return self._described(name, found.folder, found.format, found.names, stamps)
+        entry = self._described(name, found.folder, found.format, found.names, stamps)
+        return replace(entry, copies=sum(_sizes(copies_of(found.paths)).values()))
 
     def _describe(
         self, name: str, folder: Path, kind: stored.Format, names: tuple[str, ...], stamps: tuple[tuple[int, int], ...]
@@ -108,11 +220,8 @@ class Library:
             files = Files.read(name, found, found.read_config())
             if kind != "export":
                 found.open(files.config)
-            context = sizing.least_context(options := self._factory.options, files.config)
-            capacity = self._factory.capacity(context, context)
-            model = Model(name, found, files.config, capacity, options.quantize, is_draft=False)
             weights, pieces = _rough_size(files.config), tuple(files.tokenizer.pieces[::STRIDE])
-            return Entry(name, label, size, self._factory.memory_needed(model), weights, pieces)
+            return Entry(name, label, size, self._needed(name, found, files.config), weights, pieces)
         except SpecguiError as error:
             return Entry(name, label, size, fault=str(error), needs_transformers=isinstance(error, NotBuiltInError))
 
@@ -127,17 +236,20 @@ class Library:
                 for name in names:
                     yield from self._in_folder(folder / name, depth - 1)
 
-    def _in_hub_cache(self) -> Iterator[str]:
-        for home in sorted(hub.cache_home().glob("models--*")):
-            repo = home.name.removeprefix("models--").replace("--", "/")
-            if not (folder := hub.HubName(repo, None, None).cached()):
-                continue
-            names = hub.names_in(folder)
-            files = stored.ggufs(names)
-            quants = [stored.quant_of(file) for file in files]
-            yield from (f"{repo}:{q if quants.count(q) == 1 else file}" for q, file in zip(quants, files, strict=True))
-            if not files and ("config.json" in names or "params.json" in names):
-                yield repo
+
+def _is_whole(name: str) -> bool:
+    with suppress(SpecguiError, OSError):
+        return hub.find_local(name) is not None
+    return False
+
+
+def _sizes(paths: Iterable[Path]) -> dict[Path, int]:
+    """Of the files themselves, so that one with several links to it counts once."""
+    sizes = {}
+    for path in paths:
+        with suppress(OSError):  # a broken link, or a file that has just gone
+            sizes[Path(os.path.realpath(path))] = path.stat().st_size
+    return sizes
 
 
 def _judged_head(folder: Path, target: ModelConfig) -> tuple[bool, str]:

@@ -2,6 +2,7 @@
 
 from specgui.backends.base import Capacity
 from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.build import find_compiler
 from specgui.backends.cpu.cache import cache_bytes
 from specgui.backends.cpu.head import CpuHead
 from specgui.backends.cpu.native import Kernels
@@ -17,9 +18,11 @@ CHUNK, SHARED_CHUNK, DECODE_ROWS = 144, 36, 64
 
 
 class CpuFactory(BackendFactory):
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, for_sizes: bool = False) -> None:
+        """Sizes need no kernels, which are slow to build. Without a compiler, only trying shows if there are any."""
         super().__init__(options)
-        self._kernels = Kernels(options.threads or machine.default_threads(), options.kernels)
+        if not (for_sizes and find_compiler()):
+            self._kernels = Kernels(options.threads or machine.default_threads(), options.kernels)
 
     def capacity(self, context: int, cache_tokens: int) -> Capacity:
         chunk = min(self.options.chunk_size or CHUNK, MAX_ROWS - DECODE_ROWS)

@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
+import os
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
     """A source with no identity is not cached."""
     memory = allocate(total_size(layout))
     key = hashlib.sha256(repr((LAYOUT_VERSION, source.identity, layout)).encode()).hexdigest()[:32]
-    file = cache_folder() / "weights" / f"{key}.bin"
+    file = cache_folder() / "weights" / f"{_mark(source.origin)}-{key}.bin"
     report(READING_WEIGHTS, None)
     if source.identity and _read_cached(file, memory, kernels.threads):
         with suppress(OSError):
@@ -102,6 +103,16 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
         report("Saving the quantized weights", None)
         _save(file, memory)
     return memory
+
+
+def copies_of(files: Iterable[Path]) -> list[Path]:
+    """The cached weights that were made from any of these files, at any precision, and before any change to them."""
+    marks = set(map(_mark, files))
+    return [copy for copy in (cache_folder() / "weights").glob("*.bin") if copy.name.partition("-")[0] in marks]
+
+
+def _mark(origin: Path | None) -> str:
+    return hashlib.sha256(os.fsencode(os.path.realpath(origin)) if origin else b"").hexdigest()[:16]
 
 
 def _save(file: Path, memory: Bytes) -> None:

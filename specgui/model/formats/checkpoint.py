@@ -42,6 +42,7 @@ class Checkpoint(WeightSource):
                     "Check that the config is this model's, or download it again."
                 )
         self.identity = repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
+        self.origin = paths[0]
 
     def read(self, weight: Weight) -> torch.Tensor:
         import torch

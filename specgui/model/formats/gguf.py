@@ -162,7 +162,8 @@ class GgufCheckpoint(Checkpoint):
             self.identity += ", scaled"  # so that no cached copy that was made without the scales is taken
         kinds = {tensor.kind: tensor for tensor in self._tensors.values()}
         for tensor in kinds.values():
-            _require_readable(tensor)
+            if not is_readable(tensor.kind):
+                raise SpecguiError(f"{tensor.path.name} has {tensor.kind} tensors. Use its Q4_K_M or Q8_0 version.")
         if others := sorted(kinds.keys() - {*PACKINGS, *UNQUANTIZED}):
             self.notices.append(
                 f"{file.paths[0].name} has {', '.join(others)} tensors, which are widened to 8 bits, "
@@ -228,14 +229,15 @@ class GgufCheckpoint(Checkpoint):
         return _values(scales, scales.raw()).tolist()
 
 
-def _require_readable(tensor: StoredTensor) -> None:
+def is_readable(kind: str) -> bool:
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
-    kind = GGMLQuantizationType[tensor.kind]
+    code = GGMLQuantizationType[kind]
     try:
-        dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-    except NotImplementedError as error:
-        raise SpecguiError(f"{tensor.path.name} has {tensor.kind} tensors. Use its Q4_K_M or Q8_0 version.") from error
+        dequantize(np.zeros((1, GGML_QUANT_SIZES[code][1]), np.uint8), code)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def _values(tensor: StoredTensor, raw: NDArray[np.uint8]) -> NDArray[np.float32]:
