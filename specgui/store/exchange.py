@@ -3,7 +3,9 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,17 @@ from pydantic import ValidationError
 from specgui.errors import InputError, SpecguiError
 from specgui.settings import Settings
 from specgui.shapes import read_tools
+from specgui.store.importers import archive, chatgpt, open_webui, textgen
+from specgui.store.importers.tree import Chat, Loss, grown
+from specgui.store.markdown_blocks import closed, fenced
 from specgui.store.records import Conversation, Outline, StoredMessage, new_id
 from specgui.store.third_party import fields_of, read_turns
-from specgui.system.files import is_version, read_text
+from specgui.system.files import decode_text, is_version, read_text
 from specgui.text.messages import Message, clean
 
 FORMAT, FORMAT_VERSION = "specgui-conversation", 2  # which added reasoning and tools to version 1
 LARGEST_IMPORT = 50 << 20
+LONGEST_TITLE = 200
 MOST_CANDIDATES = 32  # the highest `n`
 
 Whole = tuple[Conversation, list[StoredMessage]]
@@ -39,22 +45,32 @@ def to_json(conversation: Conversation, messages: Sequence[StoredMessage]) -> st
 
 
 def to_markdown(conversation: Conversation, messages: Sequence[StoredMessage]) -> str:
-    """The branch that is showing, as it was typed and written."""
-    parts = [("System", conversation.system_prompt)] if conversation.system_prompt else []
-    parts += [(turn.role.capitalize(), _as_markdown(turn)) for turn in showing(conversation, messages)]
-    return f"# {conversation.title}\n" + "".join(f"\n## {speaker}\n\n{text}\n" for speaker, text in parts)
-
-
-def _as_markdown(message: Message) -> str:
-    thought = f"<details><summary>Reasoning</summary>\n\n{message.reasoning}\n\n</details>" if message.reasoning else ""
-    calls = (f"Calls `{call.name}` with:\n\n{textwrap.indent(call.arguments, '    ')}" for call in message.tool_calls)
-    return "\n\n".join(filter(None, (thought, message.text, *calls)))
+    """The branch that is showing, as it was typed and written, but with an end to each block that lacks one."""
+    # Each is a text with a frame, which goes around it once it has been closed.
+    parts = [("{}", "# " + " ".join(conversation.title.split()))]
+    if conversation.system_prompt:
+        parts += [("## System\n\n{}", conversation.system_prompt)]
+    for message in _branch(conversation, messages):
+        parts += [("## {}", message.role.capitalize())]
+        if message.reasoning:
+            parts += [("<details><summary>Reasoning</summary>\n\n{}\n\n</details>", message.reasoning)]
+        for file in message.attachments:
+            parts += [("{}", f"File: {' '.join(file.name.split())}\n{fenced(file.text)}")]
+        parts += [("{}", message.content)] if message.content else []
+        for call in message.whole_calls:
+            parts += [("{}", f"Calls `{call.name}` with:\n\n{textwrap.indent(call.arguments, '    ')}")]
+    frames, texts = zip(*parts, strict=True)
+    return "\n\n".join(map(str.format, frames, closed(texts))) + "\n"
 
 
 def showing(conversation: Conversation, messages: Sequence[StoredMessage]) -> list[Message]:
+    return [message.message for message in _branch(conversation, messages)]
+
+
+def _branch(conversation: Conversation, messages: Sequence[StoredMessage]) -> list[StoredMessage]:
     by_id = {message.id: message for message in messages}
     path = Outline({message.id: message.parent for message in messages}).path_to(conversation.current)
-    return [by_id[key].message for key in path]
+    return [by_id[key] for key in path]
 
 
 def as_whole(turns: Sequence[Message], title: str = "", settings: dict[str, Any] | None = None) -> Whole:
@@ -74,44 +90,93 @@ def as_whole(turns: Sequence[Message], title: str = "", settings: dict[str, Any]
     return conversation, messages
 
 
-def read_import(path: Path) -> list[Whole]:
-    """Each conversation gets new ids, so an import never touches what is there."""
-    wholes = []
-    for place, entry in _entries(read_text(path, LARGEST_IMPORT), path.name):
-        try:
-            # Through `clean`, since JSON can spell half a surrogate pair and SQLite cannot store one.
-            wholes.append(_read_one(json.loads(clean(json.dumps(entry, ensure_ascii=False)))))
-        except (InputError, RecursionError) as error:
-            raise SpecguiError(f"Nothing was imported. {path.name}{place}: {error}") from error
+def read_import(path: Path, notices: list[str] | None = None, *, limit: int = LARGEST_IMPORT) -> list[Whole]:
+    """Each conversation gets new ids, so an import never touches what is there.
+
+    `notices` gains a sentence for each kind of thing that was left out. `limit` is in bytes, and for a .zip is on
+    what is unpacked.
+    """
+    wholes, titles = [], defaultdict[Loss, list[str]](list)
+    for name, text in _texts(path, limit):
+        for place, entry in _entries(text, name):
+            try:
+                whole, losses = _read_any(_cleaned(entry), clean(path.stem))
+            except (InputError, RecursionError) as error:
+                raise SpecguiError(f"Nothing was imported. {name}{place}: {error}") from error
+            wholes += [] if Loss.EMPTY in losses else [whole]
+            for loss in losses:
+                titles[loss].append(whole[0].title)
     if not wholes:
-        raise SpecguiError(f"Nothing was imported: {path.name} holds no conversation.")
+        raise SpecguiError(f"Nothing was imported: {path.name} holds no conversation. Choose another file.")
+    if notices is not None:
+        notices += [_notice(loss, titles[loss]) for loss in Loss if loss in titles]
     return wholes
 
 
+def _notice(loss: Loss, titles: Sequence[str]) -> str:
+    chats = f"“{titles[0]}”" if len(titles) == 1 else f"{len(titles):,} chats, such as “{titles[0]}”"
+    return f"In {chats}, {loss.value}."
+
+
+def _texts(path: Path, limit: int) -> Iterable[tuple[str, str]]:
+    if archive.is_zip(path):
+        return ((name, decode_text(data, name, limit)) for name, data in archive.conversation_files(path, limit))
+    return [(path.name, read_text(path, limit))]
+
+
+def _cleaned(value: Any) -> Any:
+    """JSON can spell half a surrogate pair, and SQLite cannot store one."""
+    return json.loads(clean(json.dumps(value, ensure_ascii=False)))
+
+
 def _entries(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """JSON, JSONL, or any run of JSON values."""
-    values, at, line, decoder, space = [], 0, 1, json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
-    while (start := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", at, start)
-        try:
-            value, at = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise SpecguiError(f"Nothing was imported: {name} is not valid JSON ({error}). Mend it there.") from error
-        values.append((f", line {line}", value))
-        line += text.count("\n", start, at)
-    if values and all(_is_message(value) for _, value in values):  # one message on each line
-        yield "", [value for _, value in values]
+    """One at a time, so that a long JSONL file is never in memory as values and as conversations at once."""
+    values = _values(text, name)
+    first = list(islice(values, 2))
+    if first and all(_is_message(value) for _, value in first):  # one message on each line
+        yield "", [value for _, value in chain(first, values)]
         return
-    for place, value in values:
-        place = place if len(values) > 1 else ""
+    for line, value in chain(first, values):
+        place = f", line {line}" if len(first) > 1 else ""
         if isinstance(value, list) and not any(map(_is_message, value)):
             yield from ((f"{place}, conversation {number}", entry) for number, entry in enumerate(value, 1))
         else:
             yield place, value
 
 
+def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """JSON, JSONL, or any run of JSON values, each with the line that it starts on."""
+    at, line, decoder, space = 0, 1, json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
+    while (start := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise SpecguiError(f"Nothing was imported: {name} is not valid JSON ({error}). Mend it there.") from error
+        yield line, value
+        line += text.count("\n", start, at)
+
+
 def _is_message(entry: Any) -> bool:
     return bool(fields_of(entry).keys() & {"role", "from"})
+
+
+def _read_any(entry: Any, name: str) -> tuple[Whole, set[Loss]]:
+    chat = _read_foreign(entry, name) if isinstance(entry, dict) else None
+    if chat is None:
+        return _read_one(entry), set()
+    conversation, messages = grown(chat)
+    question = next((message.content for message in messages if message.role == "user"), "")
+    conversation.title = " ".join(chat.title.split())[:LONGEST_TITLE] or title_from(question)
+    return (conversation, messages), chat.losses if messages else {Loss.EMPTY}
+
+
+def _read_foreign(entry: dict[str, Any], name: str) -> Chat | None:
+    if chatgpt.is_export(entry):
+        return chatgpt.read(entry)
+    if open_webui.is_export(entry):
+        return open_webui.read(entry)
+    return textgen.read(entry, name) if textgen.is_export(entry) else None
 
 
 def _read_one(entry: Any) -> Whole:
@@ -120,7 +185,10 @@ def _read_one(entry: Any) -> Whole:
         return _read_ours(fields)
     listed = fields.get("messages") or fields.get("conversations", fields.get("messages"))
     if not isinstance(listed, list):
-        raise InputError("this is not a conversation. It needs a `messages` or `conversations` list.")
+        raise InputError(
+            "this is not a conversation. It needs a `messages` or `conversations` list, "
+            "or to be an export of specgui, ChatGPT, Open WebUI or text-generation-webui."
+        )
     title, tools = fields.get("title"), read_tools(fields.get("tools") or fields.get("functions"))
     return as_whole(
         read_turns(fields, listed), title if isinstance(title, str) else "", {"tools": tools} if tools else {}
