@@ -107,6 +107,7 @@ class Stats:
     seed: int
     reasoning_tokens: int = 0
     grammar_seconds: float = 0  # on masks, and on checking tokens and guesses
+    plain_seconds: float = 0  # an estimate of what plain decoding would have taken, from the first token to the last
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,8 +20,8 @@ SWITCH_WORDS = {"on": "auto", "yes": "auto", "true": "auto", "no": "off", "false
 
 
 def option(default: Any, text: str, low: float | None = None, high: float | None = None, **page: Any) -> Any:
-    """Declare a field. `page` may hold its `group`, a narrower `slider` (low, high, step), what it means
-    when `unset`, an `example`, and `secret`."""
+    """Declare a field. `page` may hold its `group`, a plain `label`, a narrower `slider` (low, high, step), what it
+    means when `unset`, an `example`, and `secret`."""
     return Field(default, description=text, ge=low, le=high, json_schema_extra=page)
 
 
@@ -42,6 +42,7 @@ class Described:
     of_text: bool  # for a list
     is_secret: bool  # so that no message quotes it
     example: str
+    label: str
 
     @property
     def allowed(self) -> str:
@@ -103,6 +104,7 @@ class Schema(BaseModel):
                 field.get("items", {}).get("type") == "string",
                 field.get("secret", False),
                 field.get("example", ""),
+                field.get("label", name.replace("_", " ").capitalize()),
             )
         return described
 
@@ -165,66 +167,66 @@ class Settings(Schema):
     """How one reply is generated."""
 
     temperature: float = option(0.7, "Higher is more varied; 0 is greedy.", 0, 5, group="Common", slider=(0, 2, 0.05))
-    top_p: float = option(0.95, "Keep the likeliest tokens that add up to this probability.", 0, 1, group="Common")
-    top_k: int = option(0, "Keep this many of the likeliest tokens; 0 keeps all.", 0, 10**6, group="Common", slider=(0, 200, 1))
-    min_p: float = option(0.0, "Drop tokens under this share of the top probability.", 0, 1, group="Common")
+    top_p: float = option(0.95, "Keep the likeliest tokens that add up to this probability.", 0, 1, group="Common", label="Top P")
+    top_k: int = option(0, "Keep this many of the likeliest tokens; 0 keeps all.", 0, 10**6, group="Common", slider=(0, 200, 1), label="Top K")
+    min_p: float = option(0.0, "Drop tokens under this share of the top probability.", 0, 1, group="Common", label="Min P")
     repetition_penalty: float = option(1.0, "Above 1, discourage tokens seen before.", 0.1, 5, group="Common", slider=(1, 2, 0.01))
-    max_tokens: int | None = option(None, "The longest reply. Unset, it runs to its end or the context's.", 1, 2**20, group="Common", unset="no limit")
+    max_tokens: int | None = option(None, "The longest reply. Unset, it runs to its end or the context's.", 1, 2**20, group="Common", unset="no limit", label="Longest reply")
     seed: int | None = option(None, "One seed gives one reply. Unset or -1 picks one at random.", -2**63, 2**63, group="Common", unset="random")
 
-    speculation: Literal["auto", "off", "draft", "lookup"] = option("auto", "Where guesses come from. auto uses whatever pays.", group="Speculation")
-    draft_tokens: int = option(0, "Guesses checked in each pass; 0 sizes it by measurement.", 0, 63, group="Speculation")
-    acceptance: Literal["match", "rejection", "top_k"] = option("match", "When a guess is kept. Only match keeps a seed's reply.", group="Speculation")
-    acceptance_k: int = option(3, "With top_k acceptance, keep a guess that is among this many likeliest.", 1, 100, group="Speculation")
+    speculation: Literal["auto", "off", "draft", "lookup"] = option("auto", "Where guesses come from. auto uses whatever pays.", group="Speculation", label="Source of guesses")
+    draft_tokens: int = option(0, "Guesses checked in each pass; 0 sizes it by measurement.", 0, 63, group="Speculation", label="Guesses in a pass")
+    acceptance: Literal["match", "rejection", "top_k"] = option("match", "When a guess is kept. Only match keeps a seed's reply.", group="Speculation", label="Rule for keeping a guess")
+    acceptance_k: int = option(3, "With top_k acceptance, keep a guess that is among this many likeliest.", 1, 100, group="Speculation", label="Likeliest tokens that count")
 
-    reasoning_effort: Literal["auto", "none", "minimal", "low", "medium", "high", "xhigh", "max"] = option("auto", "auto is the model's habit, and none is no thinking. For a model without levels, any other turns it on.", group="Thinking")
-    reasoning_budget: int | None = option(None, "After this many tokens the thinking is closed, and the answer begins.", 0, 2**20, group="Thinking", unset="no limit")
-    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(shapes.read_template_variables)] = option({}, "Variables for the model's chat template.", group="Thinking", example='{"enable_thinking": false}')
+    reasoning_effort: Literal["auto", "none", "minimal", "low", "medium", "high", "xhigh", "max"] = option("auto", "auto is the model's habit, and none is no thinking. For a model without levels, any other turns it on.", group="Thinking", label="Thinking effort")
+    reasoning_budget: int | None = option(None, "After this many tokens the thinking is closed, and the answer begins.", 0, 2**20, group="Thinking", unset="no limit", label="Thinking budget")
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(shapes.read_template_variables)] = option({}, "Variables for the model's chat template.", group="Thinking", example='{"enable_thinking": false}', label="Template variables")
 
-    response_format: Annotated[dict[str, Any], BeforeValidator(shapes.read_response_format)] = option({}, "The answer is JSON that fits this JSON Schema; json_object is any object. OpenAI's shape works too.", group="Structured output", example='{"type": "object", "properties": {"city": {"type": "string"}}}')
-    regex: Annotated[str, Field(max_length=100_000)] = option("", "The whole answer matches this regular expression.", group="Structured output")
-    choice: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=4096), OneOrMore] = option((), "The answer is one of these texts.", group="Structured output")
+    response_format: Annotated[dict[str, Any], BeforeValidator(shapes.read_response_format)] = option({}, "The answer is JSON that fits this JSON Schema; json_object is any object. OpenAI's shape works too.", group="Structured output", example='{"type": "object", "properties": {"city": {"type": "string"}}}', label="JSON Schema")
+    regex: Annotated[str, Field(max_length=100_000)] = option("", "The whole answer matches this regular expression.", group="Structured output", label="Pattern")
+    choice: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=4096), OneOrMore] = option((), "The answer is one of these texts.", group="Structured output", label="Allowed answers")
     grammar: Annotated[str, Field(max_length=100_000)] = option("", "The answer follows this grammar, in Lark or GBNF.", group="Structured output")
 
-    tools: Annotated[tuple[dict[str, Any], ...], BeforeValidator(shapes.read_tools)] = option((), "Functions that the model may call, in OpenAI's shape. specgui reports such calls, and does not run them.", group="Tools", example='[{"name": "now", "description": "Tells the time"}]')
-    tool_choice: Annotated[str, BeforeValidator(shapes.read_tool_choice)] = option("auto", "auto, none, required, or the name of the tool to call.", group="Tools")
-    parallel_tool_calls: bool = option(True, "Let a reply make several calls.", group="Tools")
+    tools: Annotated[tuple[dict[str, Any], ...], BeforeValidator(shapes.read_tools)] = option((), "Functions that the model may call, in OpenAI's shape. specgui reports such calls, and does not run them.", group="Tools", example='[{"name": "now", "description": "Tells the time"}]', label="Tool definitions")
+    tool_choice: Annotated[str, BeforeValidator(shapes.read_tool_choice)] = option("auto", "auto, none, required, or the name of the tool to call.", group="Tools", label="Tool to call")
+    parallel_tool_calls: bool = option(True, "Let a reply make several calls.", group="Tools", label="Several calls at once")
 
     temperature_last: bool = option(False, "Apply temperature after the filters, not before.", group="Filters")
-    top_a: float = option(0.0, "Drop tokens under this times the square of the top probability.", 0, 1, group="Filters")
-    tfs: float = option(1.0, "Tail-free sampling: cut where the curve of probabilities flattens.", 0, 1, group="Filters")
-    typical: float = option(1.0, "Keep this much probability, nearest the expected surprise.", 0, 1, group="Filters")
-    xtc_probability: float = option(0.0, "How often to exclude the top choices.", 0, 1, group="Filters")
-    xtc_threshold: float = option(0.1, "XTC keeps only the least likely of the tokens this probable.", 0, 1, group="Filters")
+    top_a: float = option(0.0, "Drop tokens under this times the square of the top probability.", 0, 1, group="Filters", label="Top A")
+    tfs: float = option(1.0, "Tail-free sampling: cut where the curve of probabilities flattens.", 0, 1, group="Filters", label="Tail-free sampling")
+    typical: float = option(1.0, "Keep this much probability, nearest the expected surprise.", 0, 1, group="Filters", label="Typical sampling")
+    xtc_probability: float = option(0.0, "How often to exclude the top choices.", 0, 1, group="Filters", label="Exclude top choices")
+    xtc_threshold: float = option(0.1, "XTC keeps only the least likely of the tokens this probable.", 0, 1, group="Filters", label="Threshold for excluding")
     mirostat: bool = option(False, "Steer the reply's surprise towards mirostat_tau (version 2).", group="Filters")
-    mirostat_tau: float = option(5.0, "The surprise to aim for, in bits.", 0, 20, group="Filters")
-    mirostat_eta: float = option(0.1, "How fast mirostat corrects.", 0, 1, group="Filters")
+    mirostat_tau: float = option(5.0, "The surprise to aim for, in bits.", 0, 20, group="Filters", label="Mirostat target")
+    mirostat_eta: float = option(0.1, "How fast mirostat corrects.", 0, 1, group="Filters", label="Mirostat rate")
 
     presence_penalty: float = option(0.0, "Subtracted once from each token that the reply has used.", -2, 2, group="Penalties")
     frequency_penalty: float = option(0.0, "Subtracted for each time that the reply has used a token.", -2, 2, group="Penalties")
-    penalty_range: int | None = option(None, "Unset, repetition sees the prompt too, and presence and frequency only the reply. Set, all three see this many of the latest tokens; 0 is all. -1 is the reply so far if a presence or frequency penalty is set, else all.", -1, 2**20, group="Penalties", unset="each its own")
-    repetition_decay: int = option(-1, "Over how many tokens before that range a penalty fades; -1 is as many as the range.", -1, 2**20, group="Penalties", slider=(-1, 4096, 1))
-    dry_multiplier: float = option(0.0, "DRY: the penalty for extending a repeated phrase; 0 is off.", 0, 10, group="Penalties")
-    dry_base: float = option(1.75, "How fast DRY grows with the phrase's length.", 1, 4, group="Penalties")
-    dry_allowed_length: int = option(2, "The longest phrase that may repeat freely.", 1, 50, group="Penalties")
-    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Field(max_length=32), OneOrMore] = option(("\n", ":", '"', "*"), "DRY's phrases end at tokens that hold one of these.", group="Penalties")
+    penalty_range: int | None = option(None, "Unset, repetition sees the prompt too, and presence and frequency only the reply. Set, all three see this many of the latest tokens; 0 is all. -1 is the reply so far if a presence or frequency penalty is set, else all.", -1, 2**20, group="Penalties", unset="each its own", label="Range of penalties")
+    repetition_decay: int = option(-1, "Over how many tokens before that range a penalty fades; -1 is as many as the range.", -1, 2**20, group="Penalties", slider=(-1, 4096, 1), label="Fading of penalties")
+    dry_multiplier: float = option(0.0, "DRY: the penalty for extending a repeated phrase; 0 is off.", 0, 10, group="Penalties", label="Phrase penalty")
+    dry_base: float = option(1.75, "How fast DRY grows with the phrase's length.", 1, 4, group="Penalties", label="Growth of the phrase penalty")
+    dry_allowed_length: int = option(2, "The longest phrase that may repeat freely.", 1, 50, group="Penalties", label="Longest free phrase")
+    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Field(max_length=32), OneOrMore] = option(("\n", ":", '"', "*"), "DRY's phrases end at tokens that hold one of these.", group="Penalties", label="Ends of phrases")
 
-    n: int = option(1, "How many replies to write at once.", 1, 32, group="Replies")
-    stop: Annotated[tuple[Phrase, ...], Field(max_length=32), OneOrMore] = option((), "The reply ends before any of these strings.", group="Replies")
-    stop_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=256), OneOrMore] = option((), "The reply ends at any of these tokens.", group="Replies")
-    ban_eos_token: bool = option(False, "Never end the turn; write until max_tokens.", group="Replies")
-    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = option({}, "Token ids, and what to add to their logits (-100 to 100).", group="Replies")
-    logprobs: bool = option(False, "Report each token's log-probability.", group="Replies")
-    top_logprobs: int = option(0, "Report this many alternatives for each token.", 0, 20, group="Replies")
-    stream_interval: float = option(0.0, "The least time between streamed chunks, in seconds.", 0, 10, group="Replies")
+    n: int = option(1, "How many replies to write at once.", 1, 32, group="Replies", label="Replies at once")
+    stop: Annotated[tuple[Phrase, ...], Field(max_length=32), OneOrMore] = option((), "The reply ends before any of these strings.", group="Replies", label="Stop strings")
+    stop_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=256), OneOrMore] = option((), "The reply ends at any of these tokens.", group="Replies", label="Stop tokens")
+    ban_eos_token: bool = option(False, "Never end the turn; write until max_tokens.", group="Replies", label="Never end the turn")
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = option({}, "Token ids, and what to add to their logits (-100 to 100).", group="Replies", label="Token bias")
+    logprobs: bool = option(False, "Report each token's log-probability.", group="Replies", label="Log-probabilities")
+    top_logprobs: int = option(0, "Report this many alternatives for each token.", 0, 20, group="Replies", label="Alternatives for a token")
+    stream_interval: float = option(0.0, "The least time between streamed chunks, in seconds.", 0, 10, group="Replies", label="Time between chunks")
 
-    cfg_scale: float = option(1.0, "Guidance away from negative_prompt; 1 is off.", 0, 10, group="Prompt")
+    cfg_scale: float = option(1.0, "Guidance away from negative_prompt; 1 is off.", 0, 10, group="Prompt", label="Guidance")
     negative_prompt: Annotated[str, Field(max_length=100_000)] = option("", "Raw text to steer away from.", group="Prompt")
-    add_bos_token: bool = option(True, "Start with the BOS token, if the model uses one.", group="Prompt")
+    add_bos_token: bool = option(True, "Start with the BOS token, if the model uses one.", group="Prompt", label="Start token")
     token_healing: bool = option(False, "Take back the prompt's last token, and redraw it among those that start with its text.", group="Prompt")
-    truncation: Literal["disabled", "auto"] = option("disabled", "auto leaves out the oldest text of a chat that outgrows the context, and says so. It is the default on the page and in the terminal.", group="Prompt")
-    generate_window: int = option(512, "With truncation, the room made for the reply, and how many old tokens go when the context fills.", 1, 2**20, group="Prompt", slider=(1, 4096, 1))
-    cache_prompt: bool = option(True, "Reuse what your earlier requests computed of this prompt.", group="Prompt")
+    truncation: Literal["disabled", "auto"] = option("disabled", "auto leaves out the oldest text of a chat that outgrows the context, and says so. It is the default on the page and in the terminal.", group="Prompt", label="When the context is full")
+    generate_window: int = option(512, "With truncation, the room made for the reply, and how many old tokens go when the context fills.", 1, 2**20, group="Prompt", slider=(1, 4096, 1), label="Room for the reply")
+    cache_prompt: bool = option(True, "Reuse what your earlier requests computed of this prompt.", group="Prompt", label="Reuse the prompt")
 
     @property
     def formats(self) -> list[str]:
@@ -258,21 +260,21 @@ class ModelOptions(Schema):
 
     model: str | None = option(None, "A folder, a GGUF file, or a Hugging Face id as owner/model[@revision][:quant]. The default suits the device.")
     draft: str = option("auto", "Any smaller model, a draft head made for this one, or auto, self or none.")
-    quantize: Quantization = option("auto", "The model's weights. auto keeps a quantized file as it is; otherwise it is int8 on the CPU kernels, else none.")
-    draft_quantize: Quantization = option("auto", "The draft's weights. auto is int6 on the CPU kernels, else none; for self it is int4.")
-    context: int | None = option(None, "Tokens of prompt and reply. The default is the trained length, up to 32768, as far as free memory allows.", 16, 2**20)
+    quantize: Quantization = option("auto", "The model's weights. auto keeps a quantized file as it is; otherwise it is int8 on the CPU kernels, else none.", label="Precision")
+    draft_quantize: Quantization = option("auto", "The draft's weights. auto is int6 on the CPU kernels, else none; for self it is int4.", label="Precision of the draft")
+    context: int | None = option(None, "Tokens of prompt and reply. The default is the trained length, up to 32768, as far as free memory allows.", 16, 2**20, label="Context length")
     chat_format: str = option("auto", "auto, llama2, llama3, chatml, or a .jinja file.")
-    lora: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=16), OneOrMore] = option((), "A PEFT adapter's folder or Hugging Face id, as NAME or NAME:SCALE.")
+    lora: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=16), OneOrMore] = option((), "A PEFT adapter's folder or Hugging Face id, as NAME or NAME:SCALE.", label="LoRA adapters")
     tokenizer: str | None = option(None, "A tokenizer kept elsewhere: its file, its folder or a Hugging Face id.")
-    experts_per_token: int | None = option(None, "How many experts each token uses, in place of the model's own number.", 1, 256)
+    experts_per_token: int | None = option(None, "How many experts each token uses, in place of the model's own number.", 1, 256, label="Experts for a token")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
-    backend: Literal["auto", "cpu", "triton", "torch", "transformers"] = option("auto", "auto takes our own kernels: cpu on a CPU, and triton on an NVIDIA GPU. torch runs anywhere; transformers runs other architectures.")
+    backend: Literal["auto", "cpu", "triton", "torch", "transformers"] = option("auto", "auto takes our own kernels: cpu on a CPU, and triton on an NVIDIA GPU. torch runs anywhere; transformers runs other architectures.", label="Back end")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the triton and torch back ends. auto is bfloat16 where the device has it, else float16 (float32 on a CPU, and for Gemma).")
     compile: bool | None = option(None, "Compile decoding on the torch back end, where it is the default on CUDA. Either value chooses that back end on a GPU.")
     compile_prefill: bool = option(False, "Compile the reading of prompts too.")
     attention: Literal["auto", "flash", "efficient", "math"] = option("auto", "The torch back end's attention kernel.")
     chunk_size: int | None = option(None, "Prompt tokens read in one pass; 1 is sequential. The default is 144 on a CPU and 512 on a GPU.", 1, 8192)
-    cache_dtype: Literal["auto", "8bit"] = option("auto", "8bit halves the KV cache.")
+    cache_dtype: Literal["auto", "8bit"] = option("auto", "8bit halves the KV cache.", label="Precision of the cache")
     cache_tokens: int | None = option(None, "Tokens that the KV cache holds for all chats together. The default is up to four contexts, as far as free memory allows.", 16, 2**24)
     threads: int | None = option(None, "CPU threads. The default is the physical cores that we may use.", 1, 256)
     kernels: Literal["auto", "avx512", "avx512bw", "avx2", "neon", "portable"] = option(
@@ -280,11 +282,11 @@ class ModelOptions(Schema):
     )
     tensor_parallel: int = option(1, "Shard the model over this many processes, one for each GPU. torchrun sets it for you.", 1, 256)
     gpu_split: Annotated[str, Field(pattern=r"^(auto|\d{1,6}(\.\d+)?(, ?\d{1,6}(\.\d+)?)*)$")] | None = option(None, "Spread layers over the GPUs: auto, or each one's gigabytes, such as 20,24.")
-    rope_scale: float = option(1.0, "Divide positions by this, to stretch the context. It replaces a config's linear or YaRN factor.", 1, 1024)
-    rope_alpha: float | None = option(None, "Stretch the context by raising RoPE's base. Worked out when context exceeds the trained length.", 1, 10**6)
+    rope_scale: float = option(1.0, "Divide positions by this, to stretch the context. It replaces a config's linear or YaRN factor.", 1, 1024, label="RoPE scale")
+    rope_alpha: float | None = option(None, "Stretch the context by raising RoPE's base. Worked out when context exceeds the trained length.", 1, 10**6, label="RoPE alpha")
     draft_rope_scale: float = option(1.0, "rope_scale for the draft.", 1, 1024)
     draft_rope_alpha: float | None = option(None, "rope_alpha for the draft.", 1, 10**6)
-    trained_context: int | None = option(None, "The length that the model was trained on, if its config is wrong.", 16, 2**24)
+    trained_context: int | None = option(None, "The length that the model was trained on, if its config is wrong.", 16, 2**24, label="Trained length")
     trust_export: bool = option(False, "Run an exported package that was built elsewhere. It holds native code.")
     profile: str | None = option(None, "Write a Chrome trace of the first reply to this file.")
     verbose: bool = option(False, "Log each request's settings.")
@@ -306,8 +308,8 @@ class ServerOptions(Schema):
     public: bool = option(False, "Treat browsers as visitors on loopback too, as behind a reverse proxy.")
     auth: Annotated[tuple[Annotated[str, Field(pattern=r"^[^:]+:.+$")], ...], OneOrMore] = option((), "Require a login, as USER:PASSWORD. The first is the owner's; any others are visitors'.", secret=True)
     api_key: Annotated[str, Field(min_length=1)] | None = option(None, "Require this key for the API and the metrics, and for the page of a shared server that has no logins.", secret=True)
-    owner_token: Annotated[str, Field(pattern=r"^[!-~]{8,}$")] | None = option(None, "What makes a browser or a request the owner's: 8 or more characters. The default is a new one at each start.", secret=True)
-    visitor_models: Annotated[tuple[str, ...], OneOrMore] = option((), "A model that visitors may switch to.")
+    owner_token: Annotated[str, Field(pattern=r"^[!-~]{8,}$")] | None = option(None, "What makes a browser or a request the owner's: 8 or more characters. The default is a random one, kept in the data folder.", secret=True)
+    visitor_models: Annotated[tuple[str, ...], OneOrMore] = option((), "A model that visitors may switch to. They may then also go back to the first.")
     visitor_max_tokens: int = option(2048, "The longest reply that a visitor may ask for.", 1, 2**20)
     visitor_replies: int = option(8, "The most replies that one visitor may have at once, and so their largest n.", 1, 256)
     visitor_requests: int = option(60, "The most requests that one visitor may make in a minute.", 1, 10**6)

@@ -10,9 +10,11 @@ from support import eventually
 
 from specgui import Settings
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=12_000)
 
-MESSAGE, REPLIES, QUESTIONS = "#message textarea", "#history article.assistant", "#history article.user .text"
+MESSAGE, SYSTEM_PROMPT = "#message textarea", "#system-prompt textarea"
+REPLIES, LIVE = "#chat article.assistant:not(.live)", "#chat article.live"
+QUESTIONS, ENTRIES = "#chat article.user .text", "#conversations .entry"
 
 
 def send(page, text):
@@ -33,8 +35,15 @@ def say(page, text):
 
 
 def wait_for_quiet(page):
-    """Until Gradio has closed its stream of events. It logs an error if a reload breaks that off."""
-    eventually(lambda: page.wait_for_timeout(500) or not page.streams)
+    """Until all is saved, and Gradio has closed its stream of events. It logs an error if a reload breaks that off."""
+    page.wait_for_selector("body[data-settled]")
+    eventually(lambda: page.wait_for_timeout(20) or not page.streams)
+
+
+def reload(page):
+    eventually(lambda: page.wait_for_timeout(20) or not page.streams)
+    page.reload()
+    page.wait_for_selector("body[data-settled]")
 
 
 def raw(article):
@@ -42,19 +51,29 @@ def raw(article):
 
 
 def press(article, name):
-    article.get_by_role("button", name=name).first.click()
+    article.get_by_role("button", name=re.compile(f"^{re.escape(name)}")).first.click()
+
+
+def press_in_list(entry, name):
+    entry.hover()
+    press(entry, name)
+
+
+def answer_dialog(page, text=None):
+    if text is not None:
+        page.fill("dialog input", text)
+    page.click("dialog button[value]")
 
 
 def unfold(page, group):
     button = page.locator(".sidebar button.label-wrap", has_text=group)
     if "open" not in button.get_attribute("class").split():
         button.click()
-        page.wait_for_timeout(300)  # what is typed into a control in the instant that it appears can be lost
 
 
 def control(page, name):
     unfold(page, Settings.describe()[name].group.replace("Common", "Sampling"))
-    return page.locator(f"#setting-{name} :is(input:not([type=range]), textarea)")
+    return page.locator(f"#setting-{name} :is(input:not([type=range]), textarea, select)")
 
 
 def change(page, **settings):
@@ -62,7 +81,7 @@ def change(page, **settings):
         if isinstance(value, bool):
             control(page, name).set_checked(value)
         elif Settings.describe()[name].choices:
-            control(page, name).and_(page.locator(f"[value={value}]")).check()
+            control(page, name).select_option(value)
         else:
             control(page, name).fill(str(value))
             control(page, name).blur()
@@ -70,7 +89,13 @@ def change(page, **settings):
 
 def choose(page, selector, name):
     page.click(f"{selector} input")
-    page.get_by_role("option", name=name, exact=True).click()
+    page.locator(f"{selector} [role=option]").get_by_text(name, exact=True).click()
+
+
+def enter(page, selector, text):
+    expect(page.locator(f"{selector} input")).to_be_editable()
+    page.fill(f"{selector} input", str(text))
+    page.press(f"{selector} input", "Enter")
 
 
 def upload(page, selector, *paths):
@@ -81,7 +106,6 @@ def upload(page, selector, *paths):
 
 def bring_in(page, tmp_path, messages):
     (tmp_path / "chat.json").write_text(json.dumps([{"role": role, "content": text} for role, text in messages]))
-    unfold(page, "Export and import")
     upload(page, "#import", tmp_path / "chat.json")
     expect(page.locator(REPLIES).last).to_have_attribute("data-raw", messages[-1][1])
 
@@ -90,7 +114,13 @@ def start_endless_reply(page, text="Tell a long story."):
     # With some seeds, so small a model writes one emoji for ever.
     change(page, max_tokens=8000, ban_eos_token=True, seed=2)
     send(page, text)
-    expect(page.locator("#live .text")).to_contain_text(re.compile(r"(\S+\s+){8}"))
+    expect(page.locator(f"{LIVE} .text")).to_contain_text(re.compile(r"(\S+\s+){8}"))
+
+
+def log_in(page, name, password):
+    page.fill("input[name=username]", name)
+    page.fill("input[name=password]", password)
+    press(page, "Login")
 
 
 def stored(server, query):

@@ -18,7 +18,7 @@ from specgui.backends.package import read_manifest
 from specgui.cli.flags import read_flags
 from specgui.cli.main import build_parser
 from specgui.settings import ModelOptions, ServerOptions
-from specgui.store import conversations, exchange
+from specgui.store import conversations, database, exchange
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
 
@@ -53,20 +53,21 @@ def test_the_public_names_are_as_pinned(generator):
     assert public_names(generator) == (SAMPLES / "public-names.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize("version", range(1, conversations.SCHEMA_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, database.SCHEMA_VERSION + 1))
 def test_a_database_of_each_version_opens_whole(tmp_path, version):
     with closing(sqlite3.connect(tmp_path / "conversations.db")) as db:
         db.executescript((SAMPLES / f"conversations-{version}.sql").read_text("utf-8"))
     store = conversations.Conversations(tmp_path)
-    ((key, _),) = store.listing()
+    ((key, *_),) = store.listing()
     sample = SAMPLES / f"conversation-{1 if version < 3 else 2}.json"
     exported = exchange.to_json(store.get(key), store.messages(list(store.outline(key).parents)))
     assert json.loads(exported) == in_latest_format(json.loads(sample.read_text("utf-8")))
-    assert [title for _, title in store.of("a visitor").listing()] == ["Theirs"] * (version > 1)
+    assert [entry.title for entry in store.of("a visitor").listing()] == ["Theirs"] * (version > 1)
 
 
 def test_the_other_formats_open(tmp_path):
     assert read_preset(SAMPLES / "preset-1.yaml").settings.logit_bias == {7: -2}
+    assert read_preset(SAMPLES / "preset-2.yaml").system_prompt == "Answer in verse.\nKeep it short."
     assert exchange.read_import(SAMPLES / "conversation-1.json")[0][0].title == "When?"
     arguments = build_parser().parse_args(["serve", "--config", str(SAMPLES / "config-1.yaml")])
     assert (read_flags(arguments, ModelOptions).context, read_flags(arguments, ServerOptions).port) == (2048, 7861)

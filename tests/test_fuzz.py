@@ -16,6 +16,8 @@ from dialects import DIALECTS, with_template
 from rewriting import save_gguf, save_meta
 from support import ROOT, logits_of, pdf_with, user
 from tiny_models import FAMILIES, save_adapter, save_llama
+from ui.replies import joined
+from ui.visits import offline_visit
 
 import specgui
 from specgui import SpecguiError
@@ -30,7 +32,6 @@ from specgui.serving.access import Access
 from specgui.settings import ModelOptions, ServerOptions, Settings
 from specgui.store import pdf
 from specgui.store.attachments import read_attachment
-from specgui.store.conversations import Conversations
 from specgui.store.exchange import read_import
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
@@ -38,7 +39,8 @@ from specgui.system.progress import report_nothing
 from specgui.system.workers import Workers
 from specgui.text.messages import Message
 from specgui.ui.markup import Markup
-from specgui.ui.transcript import render_messages
+from specgui.ui.tab import Tab
+from specgui.ui.view import View
 
 MARKUP = Markup()
 SAMPLES = ROOT / "tests/samples"
@@ -100,11 +102,11 @@ def hunt_in_file(path, read, reach=None):
 
 
 def import_and_show(path):
-    store, wholes = Conversations(None), read_import(path)
-    store.create(wholes)
-    outline = store.outline(wholes[0][0].id)
-    for with_lens in (False, True):
-        render_messages(MARKUP, store.messages(list(outline.parents)), outline, with_lens, {})
+    visit, wholes = offline_visit(path.parent, MARKUP), read_import(path)
+    visit.store.create(wholes)
+    conversation, messages = wholes[0]
+    for lens in ("", "".join(message.id for message in messages)):
+        View(visit.to(conversation.id), Tab(chat=conversation.id, lens=lens)).draw()
 
 
 def read_config(path):
@@ -262,7 +264,7 @@ def test_names_headers_and_markdown():
         assert not access.identify(dict.fromkeys(names, value), "", None).is_owner
 
     def render(text):
-        assert not re.search(r"<(script|img)|<a href=\"javascript", MARKUP.markdown(text))
+        assert not re.search(r"<(script|img)|<a href=\"javascript", joined(MARKUP.blocks(text)))
 
     hunt(text_like(b"Basic eW91OmI=, 1.2.3.4"), identify)
     hunt(text_like(b"<think>$\\frac{a}{<img>}$ [a](javascript:x) \\[x\\]\n```py\n<script>\n```\n|a|\n|-|\n"), render)

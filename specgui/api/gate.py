@@ -1,6 +1,6 @@
 """What every request passes first, Gradio's too: it learns who is calling, and refuses what nobody may ask."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
@@ -14,22 +14,18 @@ from specgui.errors import ForbiddenError, SpecguiError, TooLargeError
 from specgui.serving.access import Caller, is_loopback
 from specgui.serving.service import Service
 from specgui.store.attachments import LARGEST_FILE
-from specgui.store.exchange import LARGEST_IMPORT
 
 LARGEST_BODY = 8 << 20
-FORM_OVERHEAD = 64 << 10
+LARGEST_ARCHIVE = 4 << 30  # an account's export is mostly pictures, which are not unpacked
 PASS_COOKIE = "specgui-pass"
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
-API_ROUTES, UPLOAD_ROUTE = ("/health", "/metrics", "/v1/*"), "/gradio_api/upload"
-LoggedIn = Callable[[Request], Awaitable[str | None]]
+API_ROUTES, UPLOAD_ROUTE = ("/health", "/metrics", "/v1/*"), "/page/upload"
 
 
 class Gate:
-    def __init__(
-        self, app: ASGIApp, service: Service, logged_in: LoggedIn | None = None, routes: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, app: ASGIApp, service: Service, routes: Sequence[str] = ()) -> None:
         """Only the API's routes and these are let through, so one that a new Gradio adds is closed."""
-        self._app, self._service, self._logged_in, self._routes = app, service, logged_in, (*API_ROUTES, *routes)
+        self._app, self._service, self._routes = app, service, (*API_ROUTES, *routes)
         self._for_other_origins = CORSMiddleware(
             self._admit,
             service.access.origins,
@@ -62,11 +58,12 @@ class Gate:
         request = Request(scope)
         # A login's cookie is sent with another site's requests too.
         is_cross_site = "origin" in request.headers and request.headers.get("sec-fetch-site", "").endswith("-site")
-        user = await self._logged_in(request) if self._logged_in and not is_cross_site else None
+        access, cookies = self._service.access, {} if is_cross_site else request.cookies
+        user = access.tickets.user_of(cookies.get(access.login_cookie, ""))
         # A proxy may add its hop as a header of its own, after one that the client wrote.
         headers = {**request.headers, "x-forwarded-for": ",".join(request.headers.getlist("x-forwarded-for"))}
-        peer, page_pass = request.client.host if request.client else "", request.cookies.get(PASS_COOKIE, "")
-        caller = self._service.access.identify(headers, peer, user, "" if is_cross_site else page_pass)
+        peer = request.client.host if request.client else ""
+        caller = access.identify(headers, peer, user, cookies.get(PASS_COOKIE, ""))
         request.state.caller = caller
         try:
             limit = self._check(request, caller)
@@ -113,13 +110,15 @@ class Gate:
             raise ForbiddenError("This server does not serve that.")
         if request.method == "POST" and path in (UPLOAD_ROUTE, "/login", "/unlock"):
             self._service.allowance.count(caller)
-        limit = LARGEST_BODY
-        if path == UPLOAD_ROUTE:
-            limit = (2 * LARGEST_IMPORT if caller.is_owner else LARGEST_FILE) + FORM_OVERHEAD
+        limit = largest_upload(caller) if path == UPLOAD_ROUTE else LARGEST_BODY
         declared = request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > limit:
             raise _too_large(limit)
         return limit
+
+
+def largest_upload(caller: Caller) -> int:
+    return LARGEST_ARCHIVE if caller.is_owner else LARGEST_FILE
 
 
 async def _drain(receive: Receive) -> None:

@@ -129,6 +129,7 @@ class TerminalChat:
             case "preset":
                 preset = self._presets.load(rest)
                 self._settings = preset.settings.over(self._defaults)
+                self._system = preset.system_prompt or self._system
                 return " ".join([self._set("", ""), *preset.notices])
             case "speculative":
                 is_on = _switched(rest, self._settings.speculation != "off")

@@ -65,6 +65,7 @@ def _refuse_empty_locks(values: dict[str, Any]) -> None:
 
 
 def read_settings(arguments: argparse.Namespace, defaults: Settings | None = None) -> Settings:
+    """A preset's system prompt goes into `arguments`, unless they have one."""
     if not arguments.preset:
         return read_flags(arguments, Settings, defaults)
     import logging
@@ -77,6 +78,7 @@ def read_settings(arguments: argparse.Namespace, defaults: Settings | None = Non
     preset = read_preset(file) if file.suffix.lower() in (".yaml", ".yml") else presets.load(arguments.preset)
     for notice in preset.notices:
         logging.getLogger(__name__).warning("%s", notice)
+    arguments.system_prompt = getattr(arguments, "system_prompt", "") or preset.system_prompt
     return read_flags(arguments, Settings, preset.settings)
 
 

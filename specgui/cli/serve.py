@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     with turns.starting_page():
         from specgui.ui.launch import launch
 
-        page = launch(service, settings)
+        page = launch(service, settings, getattr(arguments, "system_prompt", ""))
     service.toolbox.start()
     _announce(service, page.local_url or "", page.share_url)
     stopping = threading.Event()
@@ -65,6 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
     deadline = time.monotonic() + 5
     while service.running and time.monotonic() < deadline:  # their handlers save them, and tell the clients
         time.sleep(0.05)
+    service.jobs.close()
+    service.changes.close()
     service.toolbox.close()
     page.close(verbose=False)
 

@@ -100,6 +100,8 @@ class Engine:
             reply.tally.drafted += len(tree.nodes)
             reply.tally.accepted += len(path)
             reply.tally.accepted_lengths[len(path)] += 1
+            if round_.rows and reply.written > len(tokens):
+                reply.tally.plain_seconds += len(tokens) * self.speculator.plain_seconds(round_)
         if ending:
             self._finish(reply, ending)
         elif not reply.written:

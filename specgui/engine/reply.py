@@ -55,6 +55,7 @@ class Tally:
     prompt_seconds: float = 0
     draft_seconds: float = 0
     target_seconds: float = 0
+    plain_seconds: float = 0  # an estimate of the passes that plain decoding would have needed after the first token
     draft_rests: int = 0  # steps in which a drafter was left out because it did not pay
     rolls: int = 0
     peak_slots: int = 0

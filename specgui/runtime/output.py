@@ -17,6 +17,7 @@ from specgui.text.prompts import Prompt
 from specgui.text.stream import Stops, TextStream
 from specgui.text.tokenizer import Tokenizer
 
+BACKED_OFF = "The draft model was not saving time, so drafting backed off."
 ACCEPTANCE_NOTICES = {
     "rejection": "Rejection sampling keeps the model's distribution, but a seed no longer fixes the reply.",
     "top_k": "top_k acceptance trades accuracy for speed: replies differ from the model's own, whatever the seed.",
@@ -131,6 +132,7 @@ class OutputProcessor:
             seed=self._settings.seed,
             reasoning_tokens=self.parser.thought_tokens,
             grammar_seconds=self.constraint.seconds if self.constraint else 0,
+            plain_seconds=tally.plain_seconds,
         )
 
     def _notices(self, reason: FinishReason) -> tuple[str, ...]:
@@ -142,7 +144,7 @@ class OutputProcessor:
         if reason == "length" and self._count != self._settings.max_tokens:
             notices.append("The reply ended because it had used up the context.")
         if self.tally.draft_rests > self.tally.passes / 4:
-            notices.append("The draft model was not saving time, so drafting backed off.")
+            notices.append(BACKED_OFF)
         if self._settings.speculation != "off" and self._settings.acceptance in ACCEPTANCE_NOTICES:
             notices.append(ACCEPTANCE_NOTICES[self._settings.acceptance])
         return tuple(notices)

@@ -35,6 +35,15 @@ def stream_for(seed: int, sample: int, purpose: Purpose) -> int:
     return scramble(scramble(scramble(0, seed), sample), purpose)
 
 
+def seed_of_sample(seed: int, sample: int) -> int:
+    """The seed whose first sample is that one of `seed`. The hash can be run backwards."""
+    x = (scramble(0, seed) + sample * STEP) & MASK
+    x = ((x ^ x >> 31 ^ x >> 62) * pow(SECOND_MIX, -1, 2**64)) & MASK
+    x = ((x ^ x >> 27 ^ x >> 54) * pow(FIRST_MIX, -1, 2**64)) & MASK
+    found = ((x ^ x >> 30 ^ x >> 60) * pow(STEP, -1, 2**64) - 1) & MASK
+    return found - 2**64 * (found >> 63)
+
+
 def uniform(stream: int, position: int, index: Any = 0) -> Any:
     return ((scramble(scramble(stream, position), index) >> (64 - UNIFORM_BITS)) + 0.5) / 2**UNIFORM_BITS
 

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 
 from specgui.engine.reply import Tenant
 from specgui.errors import ForbiddenError
+from specgui.serving.keyring import Logins, kept_token
 from specgui.settings import ServerOptions
+from specgui.system.files import data_folder
 
 BROWSER_HEADER, OWNER_HEADER = "x-specgui-browser", "x-specgui-owner"
 
@@ -26,7 +28,12 @@ class Caller:
     may_use_api: bool = False
     has_credentials: bool = False  # a login, the key or the owner's token
     login: str | None = None
+    browser: str = ""  # this browser's own name, under which it kept conversations before it signed in
     is_anonymous: bool = True  # neither the owner, nor a login, nor a browser that has named itself
+
+    @property
+    def names(self) -> set[str]:
+        return {self.visitor, self.browser or self.visitor}
 
     def tenant(self, prompt_cache_key: str = "") -> Tenant:
         """An address is no identity, and the API key may be many people's. So an anonymous caller finds in the cache
@@ -67,13 +74,15 @@ def is_shared(options: ServerOptions) -> bool:
 
 class Access:
     def __init__(self, options: ServerOptions) -> None:
-        self.is_public = is_public(options)
-        self.owner_token = options.owner_token or secrets.token_urlsafe(24)
+        self.is_public, folder = is_public(options), data_folder(options.data_dir)
+        self.owner_token = options.owner_token or (kept_token(folder) if self.is_public else secrets.token_urlsafe(24))
+        self.tickets = Logins(folder, options.auth)
+        self.login_cookie = f"specgui-login-{options.port}"  # a host's cookies go to all its ports
         self.logins = [tuple(login.split(":", 1)) for login in options.auth]
         self.origins = [origin.rstrip("/").lower() for origin in options.allow_origin]
         self.hosts = [host.lower() for host in options.allow_host]
         self.is_locked = bool(options.api_key or options.auth)
-        # With logins, Gradio locks the page. On a private server it is the owner's anyway.
+        # With logins, those lock the page. On a private server it is the owner's anyway.
         self.key_locks_page = self.is_public and bool(options.api_key) and not self.logins
         self._api_key, self._has_own_proxy = options.api_key, options.public
         self._is_behind_edge = on_a_space() or (options.share and is_loopback(options.host))
@@ -101,14 +110,15 @@ class Access:
         # Rights follow the login: a browser may still hold the token of whoever used it before.
         is_owner = user == self.logins[0][0] if user else has_token or not self.is_public
         browser, has_credentials = headers.get(BROWSER_HEADER, ""), has_token or has_key or bool(user)
-        name = f"{user}:{browser if browser or user else secrets.token_hex()}"
+        in_browser = _name_of(user, browser or secrets.token_hex())
         return Caller(
             is_owner=is_owner,
-            visitor="" if is_owner else hashlib.sha256(name.encode()).hexdigest()[:32],
+            visitor="" if is_owner else _name_of(user, "") if user else in_browser,
             address=self._address(headers.get("x-forwarded-for", "").split(","), peer),
             may_use_api=has_credentials or not self.is_locked,
             has_credentials=has_credentials,
             login=user,
+            browser=in_browser,
             is_anonymous=not (is_owner or user or browser),
         )
 
@@ -123,6 +133,10 @@ class Access:
         if address and address.version == 6:  # one customer has a whole /64
             return str(ipaddress.ip_network((int(address), 64), strict=False)) if address.is_global else str(address)
         return str(address or "unknown")
+
+
+def _name_of(user: str | None, browser: str) -> str:
+    return hashlib.sha256(f"{user}:{browser}".encode()).hexdigest()[:32]
 
 
 def _parsed(hop: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

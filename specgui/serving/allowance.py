@@ -5,12 +5,14 @@ import time
 from collections import OrderedDict, deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from specgui.errors import BusyError, OverLimitError
 from specgui.serving.access import Caller
 from specgui.settings import ServerOptions, Settings
 
 MOST_ADDRESSES = 10_000  # remembered at once
+LIGHT_REQUESTS = 20  # for each ordinary one. Steady typing is saved 120 times a minute
 
 
 @dataclass
@@ -22,19 +24,30 @@ class _Use:
 class Allowance:
     def __init__(self, options: ServerOptions) -> None:
         self._options, self._lock = options, threading.RLock()
+        self._limits = {"max_tokens": options.visitor_max_tokens, "n": options.visitor_replies}
         self._uses: OrderedDict[str, _Use] = OrderedDict()
 
-    def count(self, caller: Caller) -> None:
+    def count(self, caller: Caller, times_as_many: int = 1) -> None:
         """One request that costs the server something."""
         if caller.is_owner:
             return
         with self._lock:
-            moments, now, most = self._use(caller).moments, time.monotonic(), self._options.visitor_requests
+            moments, now = self._use(caller).moments, time.monotonic()
+            most = times_as_many * self._options.visitor_requests
             while moments and moments[0] < now - 60:
                 moments.popleft()
             if len(moments) >= most:
                 raise BusyError(f"You have made {most} requests in a minute, which is the limit. Wait a little.")
             moments.append(now)
+
+    def count_light(self, caller: Caller) -> None:
+        """Saving what is typed, or opening a chat. Those have a count of their own, and a higher limit."""
+        self.count(replace(caller, address=f"page of {caller.address}"), LIGHT_REQUESTS)
+
+    def within_limits(self, caller: Caller, settings: dict[str, Any]) -> dict[str, Any]:
+        """For settings that the caller did not type, such as a preset's."""
+        limits = {} if caller.is_owner else self._limits
+        return settings | {name: min(settings[name], most) for name, most in limits.items() if settings.get(name)}
 
     def may_check(self, caller: Caller) -> bool:
         """A format, as it is typed. That has a count of its own, so that typing does not use up a visitor's replies."""
@@ -48,7 +61,7 @@ class Allowance:
         if caller.is_owner:
             return
         options = self._options
-        for name, most in (("max_tokens", options.visitor_max_tokens), ("n", options.visitor_replies)):
+        for name, most in self._limits.items():
             if (getattr(settings, name) or 0) > most:
                 raise OverLimitError(f"{name} is {getattr(settings, name)}, and the limit here is {most}. Lower it.")
         with self._lock:

@@ -48,7 +48,7 @@ class ModelHost:
         self.loader: Loader | None = None  # that made `current`, unless it is remote
         self.remote = remote
         self.recent: list[str] = []  # models that have been loaded, to go back to
-        self.changes = 0  # jobs begun, so that a page can tell that it is out of date
+        self.first_model: str | None = None  # if the one that the server started with did load
         self.fixed: str | None = None  # why the model cannot be changed
         self._first, self._report, self._remembered = options, report, remembered
         self._lock, self._cancelled = threading.Lock(), threading.Event()
@@ -87,6 +87,7 @@ class ModelHost:
             remembered = self._remembered.get(name) if self._remembered and name else {}
             self.wanted = ModelOptions.parse(remembered | self._first.given)
             self._load(self.wanted)
+            self.first_model = self.recent[0]
 
         return self._start(load)
 
@@ -116,6 +117,10 @@ class ModelHost:
         """The job stops at its next report of progress."""
         self._cancelled.set()
 
+    def dismiss_error(self) -> None:
+        if self.current and self.status.error:
+            self.status = Status(loading=False)
+
     def adopt(self, generator: Generator, loader: Loader, fixed: str) -> None:
         self.current, self.loader, self.status, self.fixed = generator, loader, Status(loading=False), fixed
 
@@ -133,7 +138,7 @@ class ModelHost:
         if not self._lock.acquire(blocking=False):
             raise NotReadyError("Another model is loading. Wait for it, or cancel it.")
         self._cancelled.clear()
-        self.status, self.wanted, self.changes = Status(), wanted or self.options, self.changes + 1
+        self.status, self.wanted = Status(), wanted or self.options
         thread = threading.Thread(target=self._run, args=(job,), name="specgui-load", daemon=True)
         thread.start()
         return thread

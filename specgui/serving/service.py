@@ -15,7 +15,9 @@ from specgui.runtime.generator import Generator
 from specgui.runtime.pacing import Events
 from specgui.serving.access import Access, Caller
 from specgui.serving.allowance import Allowance
+from specgui.serving.changes import Changes
 from specgui.serving.host import ModelHost
+from specgui.serving.jobs import Jobs
 from specgui.serving.library import Library
 from specgui.serving.metrics import Metrics
 from specgui.serving.toolbox import Toolbox
@@ -34,6 +36,8 @@ class Service:
         self.access, self.allowance, self.metrics = Access(options), Allowance(options), Metrics(host)
         self.library = Library(host, options.models_dir)
         self.toolbox = Toolbox(options.mcp)
+        self.changes = Changes()
+        self.jobs = Jobs(self.changes)
         self.running: set[Events] = set()
         self._switching = threading.Lock()
 
@@ -62,10 +66,15 @@ class Service:
             self.metrics.refuse(error)
             raise
 
+    @property
+    def _visitor_models(self) -> list[str]:
+        named = self.options.visitor_models
+        return list(dict.fromkeys(filter(None, [self.host.first_model, *named]))) if named else []
+
     def models_for(self, caller: Caller) -> list[str]:
         """Those that the caller can switch to, apart from any that the owner may name."""
         if not caller.is_owner:
-            return list(self.options.visitor_models)
+            return self._visitor_models
         if self.host.remote:
             return self.host.remote.known
         return [*self.host.recent, *self.options.visitor_models, *(entry.name for entry in self.library.entries())]
@@ -86,7 +95,7 @@ class Service:
         if is_loaded or not name or (host.status.loading and not self._switching.locked()):
             return host.generator()
         # Most clients name some other server's model, and should not wait while every model here is read.
-        is_known = host.remote or name in (*host.recent, *self.options.visitor_models) or self.library.is_on_disk(name)
+        is_known = host.remote or name in (*host.recent, *self._visitor_models) or self.library.is_on_disk(name)
         if not is_known or name not in self.models_to_name(caller):
             return host.generator()
         with self._switching:
@@ -106,7 +115,7 @@ class Service:
     def load(self, caller: Caller, model: str | None, changes: Mapping[str, Any]) -> threading.Thread:
         """With no `model`, `changes` apply to the one that is loaded."""
         host = self.host
-        if changes or model not in self.options.visitor_models:
+        if changes or model not in self._visitor_models:
             caller.require_owner("load other models, or change how one is loaded")
         self.allowance.count(caller)
         is_loaded = host.current and model in (None, host.current.model)

@@ -112,7 +112,7 @@ class Speculator:
         origins = [node.origin for request, tree in round_.trees.items() for node in tree.nodes for _ in request.lanes]
         rows = round_.rows + len(origins)
         self._costs.observe(self._target.padded_rows(rows), round_.keys, pass_seconds)
-        seconds, plain_token = self._seconds(rows, round_), self._seconds(round_.rows, round_) / round_.requests
+        seconds, plain_token = self._seconds(rows, round_), self.plain_seconds(round_) / round_.requests
         if round_.trees:
             tokens, elapsed = round_.requests + len(round_.accepted), seconds + sum(round_.usual_seconds.values())
             self._gain += 0.1 * (max(1, tokens * plain_token / elapsed) - self._gain)
@@ -123,6 +123,10 @@ class Speculator:
     def release(self, request: Request) -> None:
         for drafter in self.drafters.values():
             drafter.release(request)
+
+    def plain_seconds(self, round_: Round) -> float:
+        """What its pass would have cost with no guesses."""
+        return self._seconds(round_.rows, round_)
 
     def _seconds(self, rows: int, round_: Round) -> float:
         return self._costs.seconds(self._target.padded_rows(rows), round_.keys)

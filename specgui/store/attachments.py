@@ -13,8 +13,8 @@ MOST_CHARACTERS = 1_000_000
 MOST_FILES = 10
 
 
-def read_attachment(path: Path) -> Attachment:
-    name = path.name
+def read_attachment(path: Path, name: str = "") -> Attachment:
+    name = name or path.name
     if path.stat().st_size > LARGEST_FILE:
         raise InputError(f"{name} is larger than the limit of {LARGEST_FILE >> 20} MB. Attach a part of it.")
     data = path.read_bytes()

@@ -3,97 +3,72 @@
 import copy
 import json
 import sqlite3
-import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
 from specgui.errors import OverLimitError, SpecguiError
+from specgui.store.database import Database
 from specgui.store.records import Conversation, Outline, StoredMessage
 
-APPLICATION_ID = 0x53504743
-# The statements that bring a database from each version to the next. Never change one that has been released.
-MIGRATIONS = (
-    (
-        """CREATE TABLE conversations (
-            id TEXT PRIMARY KEY, title TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL,
-            system_prompt TEXT NOT NULL, settings TEXT NOT NULL, current TEXT, candidates TEXT NOT NULL)""",
-        "CREATE INDEX by_update ON conversations (updated)",
-        """CREATE TABLE messages (
-            number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
-            conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
-            parent TEXT, role TEXT NOT NULL, created REAL NOT NULL, content TEXT NOT NULL,
-            attachments TEXT NOT NULL, recipe TEXT NOT NULL, marks TEXT NOT NULL)""",
-        "CREATE INDEX by_conversation ON messages (conversation, number, id, parent)",
-        f"PRAGMA application_id = {APPLICATION_ID}",
-    ),
-    (
-        "ALTER TABLE conversations ADD COLUMN visitor TEXT NOT NULL DEFAULT ''",
-        "DROP INDEX by_update",
-        "CREATE INDEX by_visitor ON conversations (visitor, updated)",
-    ),
-    (
-        "ALTER TABLE messages ADD COLUMN reasoning TEXT NOT NULL DEFAULT ''",
-        "ALTER TABLE messages ADD COLUMN tool_calls TEXT NOT NULL DEFAULT '[]'",
-        "ALTER TABLE messages ADD COLUMN tool_call_id TEXT NOT NULL DEFAULT ''",
-    ),
-)
-SCHEMA_VERSION = len(MIGRATIONS)
 MOST_FOR_A_VISITOR = 500
-LOCK_WAIT_SECONDS = 10
+MOST_WORDS = 16  # of a search
 JSON_COLUMNS = {"settings", "candidates", "attachments", "recipe", "marks", "tool_calls"}
+DELETED = "The conversation was deleted in another tab. Start a new one."
+HAS_WORD = """(instr(folded(title), {word}) OR EXISTS (
+    SELECT 1 FROM messages WHERE conversation = c.id AND (instr(folded(content), {word}) OR attachments != '[]' AND
+        EXISTS (SELECT 1 FROM json_tree(attachments) WHERE type = 'text' AND instr(folded(atom), {word})))))"""
+
+Restore = Callable[[], None]
+
+
+class Listed(NamedTuple):
+    id: str
+    title: str
+    updated: float
+    pinned: bool
 
 
 class Conversations:
-    """The owner's, or one visitor's. Safe to share between threads, and between servers that use one data folder."""
+    """The owner's, or one visitor's."""
 
     def __init__(self, folder: Path | None) -> None:
-        """With no folder, nothing outlasts the process. A file that cannot be used is not touched."""
-        self._lock, self._visitor = threading.Lock(), ""
-        path = folder and folder / "conversations.db"
-        try:
-            if path and path.exists():
-                _inspect(path)
-            elif folder:
-                folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._db = sqlite3.connect(path or ":memory:", timeout=LOCK_WAIT_SECONDS, check_same_thread=False)
-            _migrate(self._db)
-        except (OSError, sqlite3.OperationalError) as error:
-            raise SpecguiError(f"Cannot use {path} ({error}). Check its permissions, or use --data-dir.") from error
-        self._db.row_factory = sqlite3.Row
-        self._db.create_function("folded", 1, str.casefold, deterministic=True)
+        self.database, self._visitors = Database(folder), ("", "")
+        self._transaction = self.database.transaction
 
-    def of(self, visitor: str) -> "Conversations":
-        """The same store, showing only that visitor's conversations. The owner's name is empty."""
+    def of(self, visitor: str, former: str | None = None) -> "Conversations":
+        """The same store, showing only that visitor's conversations, and those kept under a former name of theirs.
+
+        The owner's name is empty.
+        """
         view = copy.copy(self)
-        view._visitor = visitor
+        view._visitors = visitor, former or visitor
         return view
 
-    def listing(self, search: str = "", most: int = 50) -> list[tuple[str, str]]:
-        """Ids and titles, latest first. `search` looks in titles and messages, in any letter case."""
-        query = """
-            SELECT id, title FROM conversations c
-            WHERE visitor = :visitor AND (:words = '' OR instr(folded(title), :words)
-               OR EXISTS (SELECT 1 FROM messages WHERE conversation = c.id AND instr(folded(content), :words)))
-            ORDER BY updated DESC LIMIT :most"""
+    def listing(self, search: str = "", most: int = 50) -> list[Listed]:
+        """Pinned ones, and then the latest. Each word of `search` must be in the title, a message or a file."""
+        words = search.casefold().split()[:MOST_WORDS]
+        conditions = "".join(f" AND {HAS_WORD.format(word=f'?{4 + index}')}" for index in range(len(words)))
+        query = f"""SELECT id, title, updated, pinned FROM conversations c WHERE visitor IN (?1, ?2){conditions}
+            ORDER BY pinned DESC, updated DESC LIMIT ?3"""
         with self._transaction() as db:
-            rows = db.execute(query, {"words": search.strip().casefold(), "most": most, "visitor": self._visitor})
-            return list(map(tuple, rows))
+            return [Listed(*row) for row in db.execute(query, [*self._visitors, most, *words])]
 
     def get(self, conversation: str | None) -> Conversation | None:
-        query = f"SELECT {', '.join(Conversation.model_fields)} FROM conversations WHERE id = ? AND visitor = ?"
+        query = f"SELECT {', '.join(Conversation.model_fields)} FROM conversations WHERE id = ? AND visitor IN (?, ?)"
         with self._transaction() as db:
-            row = db.execute(query, [conversation, self._visitor]).fetchone()
+            row = db.execute(query, [conversation, *self._visitors]).fetchone()
         return Conversation(**_decoded(row)) if row else None
 
     def outline(self, conversation: str) -> Outline:
         with self._transaction() as db:
+            if not self._has(conversation):
+                return Outline({})
             rows = db.execute("SELECT id, parent FROM messages WHERE conversation = ? ORDER BY number", [conversation])
-            return Outline(dict(map(tuple, rows)) if self._has(conversation) else {})
+            return Outline(dict(map(tuple, rows)))
 
     def messages(self, ids: Sequence[str], leave_out: Iterable[str] = ()) -> list[StoredMessage]:
         """`leave_out` names bulky fields that the caller will not look at."""
@@ -106,34 +81,46 @@ class Conversations:
         """All of them, or none."""
         with self._transaction() as db:
             for conversation, messages in conversations:
-                _insert(db, "conversations", conversation.model_dump() | {"visitor": self._visitor})
+                _insert(db, "conversations", conversation.model_dump() | {"visitor": self._visitors[0]})
                 for message in messages:
                     _insert(db, "messages", message.model_dump() | {"conversation": conversation.id})
             counting = "SELECT count(*) FROM conversations WHERE visitor = ?"
-            if self._visitor and db.execute(counting, [self._visitor]).fetchone()[0] > MOST_FOR_A_VISITOR:
+            if self._visitors[0] and db.execute(counting, self._visitors[:1]).fetchone()[0] > MOST_FOR_A_VISITOR:
                 raise OverLimitError(f"A visitor can keep {MOST_FOR_A_VISITOR} conversations. Delete some first.")
 
     def append(self, conversation: str, messages: Sequence[StoredMessage], **changes: Any) -> None:
+        """A conversation from under a former name moves to the present one."""
         with self._transaction() as db:
             if not self._has(conversation):
-                raise SpecguiError("The conversation was deleted in another tab. Start a new one.")
+                raise SpecguiError(DELETED)
             for message in messages:
                 _insert(db, "messages", message.model_dump() | {"conversation": conversation})
-            _update(db, "conversations", conversation, changes | {"updated": time.time()})
+            self.update(conversation, **changes, updated=time.time(), visitor=self._visitors[0])
 
     def advance(self, conversation: str, message: StoredMessage) -> bool:
         """Append under the message that is showing, unless another tab has gone on from it."""
         with self._transaction() as db:
-            query = "UPDATE conversations SET current = ?, updated = ? WHERE id = ? AND visitor = ? AND current = ?"
-            if not db.execute(query, [message.id, time.time(), conversation, self._visitor, message.parent]).rowcount:
+            query = """UPDATE conversations SET current = ?, updated = ?
+                WHERE id = ? AND current = ? AND visitor IN (?, ?)"""
+            if not db.execute(query, [message.id, time.time(), conversation, message.parent, *self._visitors]).rowcount:
                 return False
             _insert(db, "messages", message.model_dump() | {"conversation": conversation})
             return True
 
     def update(self, conversation: str, **changes: Any) -> None:
         with self._transaction() as db:
-            if self._has(conversation):
-                _update(db, "conversations", conversation, changes)
+            if not (old := self.get(conversation)):
+                return
+            if "current" in changes:
+                self._remember_forks(conversation, old.current, changes["current"])
+            _update(db, "conversations", conversation, changes)
+
+    def last_shown_under(self, conversation: str, message: str | None) -> str | None:
+        """The end of the branch that each fork below the message last showed."""
+        query = "SELECT id FROM messages WHERE conversation = ? AND is_chosen"
+        with self._transaction() as db:
+            chosen = {key for (key,) in db.execute(query, [conversation])}
+            return self.outline(conversation).end_under(message, chosen)
 
     def update_replies(self, replies: Iterable[StoredMessage], fields: set[str]) -> None:
         """Only for replies that are still being written: a finished message never changes."""
@@ -141,68 +128,64 @@ class Conversations:
             for reply in replies:
                 _update(db, "messages", reply.id, reply.model_dump(include=fields))
 
-    def delete(self, conversation: str) -> None:
+    def delete(self, conversation: str) -> Restore:
+        """It goes from the disk at once. What brings it back holds it in memory."""
         with self._transaction() as db:
-            db.execute("DELETE FROM conversations WHERE id = ? AND visitor = ?", [conversation, self._visitor])
-        with self._transaction() as db:  # the log holds every earlier state of the pages that are now zeros
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            restore = self._snapshot(conversation, with_prepared=True)
+            db.execute("DELETE FROM conversations WHERE id = ?", [conversation])
+            db.execute("DELETE FROM prepared WHERE place = ?", [conversation])
+        self.database.empty_log()
+        return restore
+
+    def delete_messages(self, conversation: str, messages: Sequence[str], current: str | None) -> Restore:
+        """The first is above the others. What follows them moves up to its place."""
+        with self._transaction() as db:
+            restore, parent = self._snapshot(conversation), self.outline(conversation).parents[messages[0]]
+            among, named = "IN (SELECT value FROM json_each(?))", [conversation, json.dumps(messages)]
+            db.execute(f"DELETE FROM messages WHERE conversation = ? AND id {among}", named)
+            db.execute(f"UPDATE messages SET parent = ? WHERE conversation = ? AND parent {among}", [parent, *named])
+            _update(db, "conversations", conversation, {"current": current, "candidates": []})
+        self.database.empty_log()
+        return restore
+
+    def _snapshot(self, conversation: str, with_prepared: bool = False) -> Restore:
+        """Restoring keeps what has been added since."""
+
+        def rows(table: str, column: str) -> list[dict[str, Any]]:
+            with self._transaction() as db:
+                found = db.execute(f"SELECT * FROM {table} WHERE {column} = ? ORDER BY rowid", [conversation])
+                return [{name: value for name, value in dict(row).items() if name != "number"} for row in found]
+
+        def restore() -> None:
+            with self._transaction() as db:
+                known = {message["id"] for message in messages}
+                newer = [message for message in rows("messages", "conversation") if message["id"] not in known]
+                db.execute("DELETE FROM messages WHERE conversation = ?", [conversation])
+                for table, kept in (("conversations", [own]), ("messages", messages + newer), ("prepared", prepared)):
+                    for row in kept:
+                        db.execute(_inserting(table, row, "OR IGNORE"), row)
+                if not newer:
+                    _update(db, "conversations", conversation, {"current": own["current"]})
+
+        if not self._has(conversation):
+            raise SpecguiError(DELETED)
+        (own,), messages = rows("conversations", "id"), rows("messages", "conversation")
+        prepared = rows("prepared", "place") if with_prepared else []
+        return restore
+
+    def _remember_forks(self, conversation: str, *ends: str | None) -> None:
+        outline = self.outline(conversation)
+        path = (message for end in ends for message in outline.path_to(end))
+        forks = {outline.parents[message]: message for message in path if len(outline.siblings(message)) > 1}
+        query = """UPDATE messages SET is_chosen = (id = ?2)
+            WHERE conversation = ?3 AND parent IS ?1 AND is_chosen != (id = ?2)"""
+        with self._transaction() as db:
+            db.executemany(query, [(*fork, conversation) for fork in forks.items()])
 
     def _has(self, conversation: str) -> bool:
-        query = "SELECT 1 FROM conversations WHERE id = ? AND visitor = ?"
-        return self._db.execute(query, [conversation, self._visitor]).fetchone() is not None
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._lock, self._db:
-                yield self._db
-        except sqlite3.Error as error:
-            raise SpecguiError(
-                f"The conversations could not be read or saved ({error}). Check the disk and the data folder."
-            ) from error
-
-
-def _use_write_ahead_log(db: sqlite3.Connection) -> None:
-    """SQLite does not wait for the lock that this takes, and another server may be starting."""
-    deadline = time.monotonic() + LOCK_WAIT_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL").fetchall()
-            return
-        except sqlite3.OperationalError as error:
-            if "locked" not in str(error) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
-
-
-def _migrate(db: sqlite3.Connection) -> None:
-    _use_write_ahead_log(db)
-    db.execute("PRAGMA foreign_keys = ON")
-    db.execute("PRAGMA secure_delete = ON").fetchall()  # what is deleted or replaced is overwritten
-    with db:
-        db.execute("BEGIN IMMEDIATE")  # the version is read under the lock, since another server may be starting
-        for version in range(db.execute("PRAGMA user_version").fetchone()[0], SCHEMA_VERSION):
-            for statement in (*MIGRATIONS[version], f"PRAGMA user_version = {version + 1}"):
-                db.execute(statement)
-
-
-def _inspect(path: Path) -> None:
-    try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
-            db.execute("BEGIN")  # one snapshot, since another server may be making the tables
-            pragmas = ("user_version", "application_id", "quick_check(1)")
-            version, application, health = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas)
-            (tables,) = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
-    except sqlite3.OperationalError:
-        raise
-    except sqlite3.DatabaseError as error:
-        version, application, health, tables = 0, 0, str(error), 0
-    if version > SCHEMA_VERSION and application == APPLICATION_ID:
-        raise SpecguiError(f"{path} is from a newer specgui, and was left as it is. Upgrade, or use --data-dir.")
-    if health != "ok" or (tables and application != APPLICATION_ID):
-        raise SpecguiError(
-            f"{path} is damaged or not ours, and was left as it is. Restore it from a backup, or move it away."
-        )
+        query = "SELECT 1 FROM conversations WHERE id = ? AND visitor IN (?, ?)"
+        with self._transaction() as db:
+            return db.execute(query, [conversation, *self._visitors]).fetchone() is not None
 
 
 def _encoded(values: dict[str, Any]) -> dict[str, Any]:
@@ -213,8 +196,12 @@ def _decoded(row: sqlite3.Row) -> dict[str, Any]:
     return {name: json.loads(value) if name in JSON_COLUMNS else value for name, value in dict(row).items()}
 
 
+def _inserting(table: str, columns: Iterable[str], on_conflict: str = "") -> str:
+    return f"INSERT {on_conflict} INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})"
+
+
 def _insert(db: sqlite3.Connection, table: str, values: dict[str, Any]) -> None:
-    db.execute(f"INSERT INTO {table} ({', '.join(values)}) VALUES (:{', :'.join(values)})", _encoded(values))
+    db.execute(_inserting(table, values), _encoded(values))
 
 
 def _update(db: sqlite3.Connection, table: str, row: str, values: dict[str, Any]) -> None:

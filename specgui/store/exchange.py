@@ -23,7 +23,7 @@ from specgui.system.files import decode_text, is_version, read_text
 from specgui.text.messages import Message, clean
 
 FORMAT, FORMAT_VERSION = "specgui-conversation", 2  # which added reasoning and tools to version 1
-LARGEST_IMPORT = 50 << 20
+LARGEST_IMPORT = 256 << 20  # reading takes up to 17 times as much memory
 LONGEST_TITLE = 200
 MOST_CANDIDATES = 32  # the highest `n`
 

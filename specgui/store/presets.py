@@ -1,6 +1,7 @@
 """Presets: YAML files that hold only what differs from the defaults."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ import yaml
 
 from specgui.errors import InputError, SpecguiError
 from specgui.settings import Settings
-from specgui.store.yaml_files import read_yaml_mapping
-from specgui.system.files import is_version, replacing, shipped_folder
+from specgui.store.yaml_files import LARGEST_YAML, read_yaml_mapping
+from specgui.system.files import is_version, read_bytes, replacing, shipped_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added system_prompt to version 1
 SUFFIXES = (".yaml", ".yml")
 
 # text-generation-webui's presets: its names for our settings, the defaults in which it differs,
@@ -40,16 +41,20 @@ WEBUI_ONLY = frozenset(
 class Preset:
     settings: Settings
     notices: tuple[str, ...] = ()
+    system_prompt: str = ""
 
 
 def read_preset(path: Path) -> Preset:
     values, notices = read_yaml_mapping(path), list[str]()
     if "version" not in values:
         values, notices = _from_webui(values, path.name)
-    elif not is_version(values.pop("version"), FORMAT_VERSION):
-        raise SpecguiError(f"{path.name} is not in preset format {FORMAT_VERSION}. Upgrade specgui to read it.")
+    elif not any(is_version(values["version"], version) for version in range(1, FORMAT_VERSION + 1)):
+        raise SpecguiError(f"{path.name} is not in preset format 1 or {FORMAT_VERSION}. Upgrade specgui to read it.")
+    values.pop("version", None)
+    if not isinstance(system_prompt := values.pop("system_prompt", None) or "", str):
+        raise SpecguiError(f"In {path.name}: system_prompt must be text. Put it in quotes.")
     try:
-        return Preset(Settings.parse(Settings.tidied(values)), tuple(notices))
+        return Preset(Settings.parse(Settings.tidied(values)), tuple(notices), system_prompt)
     except InputError as error:
         raise SpecguiError(f"In {path.name}: {error}") from error
 
@@ -67,7 +72,7 @@ def _from_webui(theirs: dict[str, Any], name: str) -> tuple[dict[str, Any], list
         notices.append(f"{name} has settings that specgui lacks, which were left out: {', '.join(lacking)}.")
     if assumed := [key for key in WEBUI_DEFAULTS if key not in values]:
         notices.append(
-            f"{name} has no `version: {FORMAT_VERSION}`, so it was read as text-generation-webui would, "
+            f"{name} has no `version: 1`, so it was read as text-generation-webui would, "
             f"with {' and '.join(assumed)} at 1."
         )
     return WEBUI_DEFAULTS | WEBUI_NEUTRAL | values, notices
@@ -94,21 +99,31 @@ class Presets:
                 faults.append(str(error))
         return faults
 
-    def save(self, name: str, settings: Settings) -> str:
+    def own_file(self, name: str) -> Path | None:
+        """That of the user's preset by this name, if they have one."""
+        path = self._files().get(name.strip().casefold())
+        return path if path and path.parent == self._folder else None
+
+    def backup(self, name: str) -> Callable[[], None]:
+        """What puts the user's preset back as it is now."""
+        path = self._find(name)
+        content = read_bytes(path, LARGEST_YAML)
+        return lambda: _write(path, content)
+
+    def save(self, name: str, settings: Settings, system_prompt: str = "") -> str:
         """Keeps the values that were `given`. Returns the name as it will be listed."""
         name = name.strip()
         if not re.fullmatch(r"\w[\w ()+-]{0,59}", name) or re.fullmatch(r"(?i)con|prn|aux|nul|(com|lpt)\d", name):
             raise InputError(
                 "A preset's name needs 1 to 60 letters, digits, spaces, brackets or dashes. Choose another."
             )
-        old = self._files().get(name.casefold())
-        path = old if old and old.parent == self._folder else self._folder / f"{name}.yaml"
-        content = {"version": FORMAT_VERSION} | settings.model_dump(mode="json", exclude_unset=True)
-        try:
-            with replacing(path) as partial:
-                partial.write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        except OSError as error:
-            raise SpecguiError(f"Cannot save {path}: {error.strerror}. Free some space, or use --data-dir.") from error
+        path = self.own_file(name) or self._folder / f"{name}.yaml"
+        # The oldest version that can hold it, so that it can be handed to someone with an earlier release.
+        head = {"version": FORMAT_VERSION, "system_prompt": system_prompt} if system_prompt else {"version": 1}
+        content = head | settings.model_dump(mode="json", exclude_unset=True)
+        if len(text := yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode()) > LARGEST_YAML:
+            raise InputError(f"A preset holds {LARGEST_YAML:,} bytes at most. Shorten the system prompt.")
+        _write(path, text)
         return path.stem
 
     def delete(self, name: str) -> None:
@@ -128,3 +143,11 @@ class Presets:
     def _files(self) -> dict[str, Path]:
         paths = (path for folder in (shipped_folder("presets"), self._folder) for path in sorted(folder.glob("[!.]*")))
         return {path.stem.casefold(): path for path in paths if path.suffix.lower() in SUFFIXES}
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+    except OSError as error:
+        raise SpecguiError(f"Cannot save {path}: {error.strerror}. Free some space, or use --data-dir.") from error

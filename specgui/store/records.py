@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Container
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -41,6 +42,15 @@ class Figures(Record):
     draft_seconds: float
     target_seconds: float
     context: int
+
+    @property
+    def decoding_seconds(self) -> float:
+        return (self.completion_tokens - 1) / self.tokens_per_second if self.tokens_per_second else 0
+
+    def extra(self, name: str) -> float:
+        """A figure that older replies lack."""
+        value = getattr(self, name, 0)
+        return value if type(value) in (int, float) and 0 <= value < 1e9 else 0
 
 
 class Recipe(Record):
@@ -146,7 +156,14 @@ class Outline:
             message = self.parents[message]
         return path[::-1]
 
-    def latest_under(self, message: str | None) -> str | None:
+    def end_under(self, message: str | None, chosen: Container[str] = ()) -> str | None:
+        """A fork takes its chosen branch, or else its latest."""
         while children := self.children(message):
-            message = children[-1]
+            message = next((child for child in children if child in chosen), children[-1])
         return message
+
+    def subtree(self, message: str) -> list[str]:
+        found = [message]
+        for member in found:
+            found += self.children(member)
+        return found

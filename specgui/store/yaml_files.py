@@ -12,6 +12,7 @@ from specgui.errors import SpecguiError
 from specgui.shapes import JSON_SETTINGS
 from specgui.system.files import read_text
 
+LARGEST_YAML = 256 << 10
 NULLS = ("", "~", "null", "Null", "NULL")
 JSON_SCALAR = re.compile(r"[Tt]rue|TRUE|[Ff]alse|FALSE|null|-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+][0-9]+)?)?")
 PLAIN_TAGS = [("!!", name) for name in ("str", "int", "float", "bool", "null", "seq", "map")]
@@ -23,7 +24,7 @@ def read_yaml_mapping(path: Path, required: Container[str] = ()) -> dict[str, An
 
     A `required` key may be absent, but its value may not have been lost to a comment.
     """
-    text = re.sub(r"(?m)^([\w -]+:)\xa0", r"\1 ", read_text(path, 256 << 10))  # as pasted from a web page
+    text = re.sub(r"(?m)^([\w -]+:)\xa0", r"\1 ", read_text(path, LARGEST_YAML))  # as pasted from a web page
     try:
         _refuse_markup(text, path.name)
         root = yaml.compose(text, yaml.BaseLoader)

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from specgui.serving.toolbox import Toolbox
 from specgui.store.records import Call, StoredMessage
-from specgui.ui.transcript import button
+from specgui.ui.elements import Parts, button
 
 MOST_ROUNDS = 8  # of calls for one question. Then the model must answer
 DENIED = "The user did not allow this call."
@@ -29,13 +29,15 @@ def rounds(path: Sequence[StoredMessage]) -> int:
     return sum(bool(message.tool_calls) for message in takewhile(lambda m: m.role != "user", reversed(path)))
 
 
-def controls_for(path: Sequence[StoredMessage], toolbox: Toolbox | None) -> dict[str, str]:
-    controls = {}
+def render_approvals(path: Sequence[StoredMessage], toolbox: Toolbox | None) -> Parts:
+    parts = {}
     for key, call in unanswered(path).items():
         can_run = toolbox and toolbox.has(call.name)
         offer = button("Allow", "allow", key) if can_run else "<span>Nothing here runs this tool.</span>"
-        controls[call.id] = f'<p class="approval">{offer}{button("Deny", "deny", key)}</p>'
-    return controls
+        parts[f"{key.partition(':')[0]}/call/{call.id}"] = [
+            f'<p class="approval">{offer}{button("Deny", "deny", key)}</p>'
+        ]
+    return parts
 
 
 def shortened(result: str, context: int) -> str:

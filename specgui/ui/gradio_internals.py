@@ -2,32 +2,36 @@
 the pin reads this file against the new source."""
 
 import asyncio
-import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from gradio.route_utils import CustomCORSMiddleware
-from gradio.utils import get_upload_folder, is_in_or_equal
-from gradio_client.utils import is_file_obj, is_http_url_like, traverse
+from gradio_client.utils import is_file_obj, traverse
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 # Gradio calls this on itself as it starts.
 STARTING_ROUTE = "/gradio_api/startup-events"
 # Those of its routes that the page and its clients use. With the rest closed, no file on this machine can be served.
-OPEN_ROUTES = f"""/ /config /login /logout /theme.css /favicon.ico /manifest.json /robots.txt /assets/* /static/*
-    /svelte/* /gradio_api/info /gradio_api/openapi.json /gradio_api/app_id /gradio_api/login_check /gradio_api/upload
-    /gradio_api/upload_progress /gradio_api/cancel /gradio_api/reset /gradio_api/queue/* /gradio_api/heartbeat/*
-    /gradio_api/call/* /gradio_api/run/* /gradio_api/api/* {STARTING_ROUTE}""".split()
+OPEN_ROUTES = f"""/ /config /theme.css /favicon.ico /manifest.json /robots.txt /assets/* /static/* /svelte/*
+    /gradio_api/info /gradio_api/openapi.json /gradio_api/app_id /gradio_api/cancel /gradio_api/reset
+    /gradio_api/queue/* /gradio_api/heartbeat/* /gradio_api/call/* /gradio_api/run/* /gradio_api/api/*
+    {STARTING_ROUTE}""".split()
 
 
 class Page(gr.Blocks):
     async def preprocess_data(self, block_fn: Any, inputs: list[Any], *others: Any, **options: Any) -> Any:
         """Gradio would download any URL that a request gives as a file, whatever its size."""
-        traverse(inputs, _require_uploaded, is_file_obj)
+        traverse(inputs, _refuse_file, is_file_obj)
         return await super().preprocess_data(block_fn, inputs, *others, **options)
+
+    @property
+    def layout_in_brief(self) -> str:
+        """The browser and the server name components and events by number."""
+        return repr([(key, type(block).__name__, block.elem_id) for key, block in self.blocks.items()])
 
     def calm_queue(self) -> None:
         """Left alone, it polls a thousand times a second, which stalls the kernels' threads.
@@ -53,14 +57,18 @@ class Page(gr.Blocks):
         self.share = False
 
 
-def _require_uploaded(file: dict[str, Any]) -> None:
-    path = os.path.abspath(file["path"])
-    if is_http_url_like(file["path"]) or not (is_in_or_equal(path, get_upload_folder()) and os.path.isfile(path)):
-        raise gr.Error("Only a file that was just uploaded can be used. Upload it.", print_exception=False)
+def _refuse_file(file: dict[str, Any]) -> None:
+    raise gr.Error("No file can be named here. Send its text.", print_exception=False)
 
 
-async def logged_in(request: Request) -> str | None:
-    return await request.app.get_current_user(request)
+def sent_with(event: gr.EventData) -> dict[str, Any]:
+    return event._data if isinstance(event._data, dict) else {}
+
+
+def katex_files() -> list[str]:
+    """The script and the style sheet of the KaTeX that comes with Gradio, as this server serves them."""
+    assets = Path(gr.__file__).parent / "templates/frontend/assets"
+    return [f"assets/{next(assets.glob(f'katex-*.{kind}')).name}" for kind in ("js", "css")]
 
 
 def ignore_dropped_loops() -> None:

@@ -14,21 +14,22 @@ from specgui.runtime.runner import MOST_REPLIES
 from specgui.serving.service import Service
 from specgui.settings import Settings
 from specgui.store.conversations import Conversations
-from specgui.store.exchange import LARGEST_IMPORT
 from specgui.store.presets import Presets
 from specgui.system.files import data_folder, shipped_folder
-from specgui.ui import gradio_internals
-from specgui.ui.chat import Chat
+from specgui.ui import gradio_internals, sharing
 from specgui.ui.doors import Doors
-from specgui.ui.feeds import Feeds
+from specgui.ui.markup import Markup
 from specgui.ui.page import build_page
+from specgui.ui.routes import PageRoutes
+from specgui.ui.undoing import Undoing
+from specgui.ui.visit import Site
 
 log = logging.getLogger(__name__)
 
-OPEN_ROUTES = (*gradio_internals.OPEN_ROUTES, "/unlock", "/page/feeds/*")
+OPEN_ROUTES = (*gradio_internals.OPEN_ROUTES, "/login", "/logout", "/unlock", "/page/*")
 
 
-def launch(service: Service, initial: Settings) -> gr.Blocks:
+def launch(service: Service, flags: Settings, system_prompt: str) -> gr.Blocks:
     options, access = service.options, service.access
     folder, assets = data_folder(options.data_dir), shipped_folder("assets")
     presets = Presets(folder)
@@ -41,16 +42,17 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
     for warning in warnings:
         log.warning("%s", warning)
     gradio_internals.ignore_dropped_loops()
-    feeds = Feeds()
-    page = build_page(service, Chat(service, store, feeds), presets, initial, warnings)
-    style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
-    gate = Middleware(Gate, service, gradio_internals.logged_in, OPEN_ROUTES)
+    site = Site(service, store, presets, flags, system_prompt, warnings, Markup(), Undoing())
+    page = build_page(site)
+    ours, style = PageRoutes(site, page.layout_in_brief), (assets / "page/page.css").read_text("utf-8")
+    facts = {"build": ours.build, "katex": " ".join(gradio_internals.katex_files())}
+    metas = "".join(f'<meta name="specgui-{name}" content="{value}">' for name, value in facts.items())
+    middleware = [Middleware(Gate, service, OPEN_ROUTES), Middleware(Doors, access)]
     with contextlib.redirect_stdout(io.StringIO()) as said:
         page.launch(
             server_name=options.host,
             server_port=options.port,
             share=options.share,  # always given, or GRADIO_SHARE could open a link
-            auth=access.is_login if access.logins else None,
             ssr_mode=False,  # its proxy does not forward /v1
             mcp_server=False,
             run_history=False,
@@ -59,18 +61,19 @@ def launch(service: Service, initial: Settings) -> gr.Blocks:
             quiet=True,
             prevent_thread_lock=True,
             max_threads=MOST_REPLIES + 64,  # each waiting reply holds one, and Stop must still get through
-            max_file_size=LARGEST_IMPORT,
-            state_session_capacity=2000,
             blocked_paths=[str(folder)],
-            app_kwargs={"routes": [*routes(service), feeds.route], "middleware": [gate, Middleware(Doors, access)]},
+            app_kwargs={"routes": [*routes(service), *ours.routes()], "middleware": middleware},
             theme=_theme(),
             favicon_path=assets / "logo.svg",
             # In the head, because Gradio rewrites the selectors of `css`.
-            head=f"<style>{style}</style><script>{script}</script>",
+            head=f"{metas}<style>{style}</style>",
         )
     page.serve_own_scripts()
     page.leave_origins_to_gate(lambda request: not access.is_public or request.headers.get("origin") in access.origins)
-    if options.share and not page.share_url:
+    if page.share_url:
+        site.share_link = sharing.render_link(page.share_url)
+        service.changes.announce()
+    elif options.share:
         reason = " ".join(said.getvalue().split()).removeprefix("Could not create share link.").strip()
         log.warning("The share link could not be opened, so only the address below is served. %s", reason[:600])
     return page

@@ -3,8 +3,11 @@
 import json
 from collections.abc import Sequence
 from html import escape
+from itertools import accumulate
 
-from specgui.store.records import Figures, Mark
+from specgui.store.records import Figures, Mark, StoredMessage
+from specgui.text.messages import Message
+from specgui.ui.elements import button
 
 ORIGINS = {
     "draft": "From the draft model",
@@ -27,9 +30,31 @@ def _tip(mark: Mark) -> str:
     return "\n".join(lines)
 
 
-def render_marks(begun: str, marks: Sequence[Mark]) -> str:
-    spans = (f'<span class="{m.origin}" data-tip="{escape(_tip(m))}">{escape(m.text)}</span>' for m in marks)
-    return f'<div class="tokens">{escape(begun)}{"".join(spans)}</div>'
+def marks_up_to(marks: Sequence[Mark], begun: Message) -> list[Mark]:
+    """Those that spell what a reply goes on from, without its end token. Empty if they do not spell it."""
+    spelled, last = "".join(mark.text for mark in marks), begun.text or begun.reasoning
+    if (start := spelled.rfind(last)) < 0:
+        return []
+    starts, end = accumulate((len(mark.text) for mark in marks), initial=0), start + len(last)
+    kept = ((mark, end - at) for mark, at in zip(marks, starts, strict=False) if at < end)
+    return [mark.model_copy(update={"text": mark.text[:room]}) for mark, room in kept]
+
+
+def carried_marks(reply: StoredMessage) -> list[Mark]:
+    """Those that a finished reply took over from the one that it went on from."""
+    figures = reply.recipe and reply.recipe.figures
+    return reply.marks[: max(0, len(reply.marks) - figures.completion_tokens)] if figures else []
+
+
+def render_tokens(reply: StoredMessage, known: Sequence[str] = ()) -> list[str]:
+    """`known` are an earlier result for this reply, which has grown since."""
+    if not known and (recipe := reply.recipe):
+        spelled = "".join(mark.text for mark in reply.marks)
+        is_spelled = carried_marks(reply) if recipe.figures else recipe.begun in spelled
+        begun = "" if is_spelled else recipe.begun_reasoning + recipe.begun
+        known = [f'<span class="given" data-tip="Given to the model, which went on from it">{escape(begun)}</span>']
+    new = reply.marks[max(0, len(known) - 1) :]
+    return [*known, *(f'<span class="{m.origin}" data-tip="{escape(_tip(m))}">{escape(m.text)}</span>' for m in new)]
 
 
 def render_legend(marks: Sequence[Mark]) -> str:
@@ -50,12 +75,11 @@ def render_charts(figures: Figures) -> str:
         f"<small>{length}{'+' if length == LONGEST_BAR else ''}</small></div>"
         for length, count in enumerate(counts)
     )
-    decoding = (figures.completion_tokens - 1) / figures.tokens_per_second if figures.tokens_per_second else 0
     times = {
         "Reading the prompt": figures.time_to_first_token,
         "Guessing": figures.draft_seconds,
         "Model passes": figures.target_seconds,
-        "Sampling and other": max(0, decoding - figures.draft_seconds - figures.target_seconds),
+        "Sampling and other": max(0, figures.decoding_seconds - figures.draft_seconds - figures.target_seconds),
     }
     rows = "".join(
         f'<span>{label}</span><i style="width:{100 * seconds / max(1e-9, *times.values()):.0f}%"></i>'
@@ -73,5 +97,6 @@ def render_prompt(tokens: Sequence[tuple[int, str]]) -> str:
     spans = "".join(f'<span data-tip="Token {token}">{escape(text)}</span>' for token, text in tokens)
     return (
         f'<section class="card prompt"><header><b>The exact prompt, {len(tokens):,} tokens</b>'
-        f'<button data-action="dismiss">Close</button></header><div class="tokens">{spans}</div></section>'
+        f"{button('Close', '@prompt', as_icon='close')}</header>"
+        f'<div class="tokens" tabindex="0">{spans}</div></section>'
     )

@@ -1,57 +1,89 @@
-"""The parts of a message as HTML: its thinking, its text, its calls, and a tool's result."""
+"""The body of a message: its thinking, its text and its calls, or its tokens under the lens."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
 
 from specgui.store.records import StoredMessage
-from specgui.ui.markup import Markup
+from specgui.ui import lens
+from specgui.ui.elements import Parts, holder
+from specgui.ui.markup import Block, Growing, Markup
 
-LONGEST_RESULT_SHOWN = 20_000
-
-
-def render_parts(markup: Markup, reply: StoredMessage, is_live: bool, controls: Mapping[str, str]) -> str:
-    """`controls` are HTML, by the id of the call that they go under."""
-    message, recipe = reply.message.with_thought_apart(), reply.recipe
-    is_json = recipe and recipe.settings.get("response_format") and message.text
-    html = _json(markup, message.text) if is_json else markup.markdown(message.text)
-    if message.reasoning:
-        is_thinking = is_live and not (message.text or reply.tool_calls)
-        html = _thought(markup, message.reasoning, is_thinking, recipe.thinking_seconds if recipe else 0) + html
-    return f'<div class="text">{html}</div>{render_calls(markup, reply, controls)}'
+LONGEST_SHOWN = 20_000  # of a file or a tool's result
 
 
-def render_calls(markup: Markup, reply: StoredMessage, controls: Mapping[str, str]) -> str:
-    return "".join(
-        f'<section class="call"><header>Calls <b>{escape(call.name)}</b></header>'
-        f"{_json(markup, call.arguments)}{controls.get(call.id, '')}</section>"
-        for call in reply.tool_calls
+class Body:
+    """Of one reply, as it grows. Its outer part is named by the reply's id."""
+
+    def __init__(self, markup: Markup, is_live: bool) -> None:
+        self._markup, self._is_live, self._tokens = markup, is_live, list[str]()
+        self._text, self._thought = (Growing(markup) if is_live else markup for _ in range(2))
+
+    def draw(self, reply: StoredMessage, with_lens: bool) -> Parts:
+        key, message, recipe = reply.id, reply.message.with_thought_apart(), reply.recipe
+        if with_lens and reply.marks:
+            self._tokens = lens.render_tokens(reply, self._tokens)
+            outer = [holder(f"{key}/tokens", "tokens"), lens.render_legend(reply.marks)]
+            outer += [lens.render_charts(recipe.figures)] if recipe and recipe.figures else []
+            return {key: [*outer, *self._calls(reply)], f"{key}/tokens": self._tokens}
+        parts: Parts = {key: [holder(f"{key}/text", "text"), *self._calls(reply)]}
+        if recipe and recipe.settings.get("response_format") and message.text:
+            parts[f"{key}/text"] = [self._json(message.text)]
+        else:
+            parts |= _as_parts(f"{key}/text", self._text.blocks(message.text))
+        if message.reasoning:
+            is_thinking = self._is_live and not (message.text or reply.tool_calls)
+            parts[key].insert(0, _fold(f"{key}/thought", is_thinking, recipe.thinking_seconds if recipe else 0))
+            parts |= _as_parts(f"{key}/thought", self._thought.blocks(message.reasoning))
+        return parts
+
+    def _calls(self, reply: StoredMessage) -> list[str]:
+        return [
+            f'<section class="call"><header>Calls <b>{escape(call.name)}</b></header>'
+            f"{self._json(call.arguments)}{holder(f'{reply.id}/call/{call.id}')}</section>"
+            for call in reply.tool_calls
+        ]
+
+    def _json(self, text: str) -> str:
+        """Indented, once it is whole. Control characters and the marks that reorder text are shown as escapes."""
+        with suppress(ValueError, RecursionError):
+            if len(indented := json.dumps(json.loads(text), indent=2, ensure_ascii=False)) < 10 * len(text) + 100:
+                text = indented
+        text = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+        fenced = f"```json\n{text}\n```"
+        return f"<div>{self._markup.typed(fenced)}</div>"
+
+
+def render_question(markup: Markup, question: StoredMessage) -> str:
+    files = "".join(
+        f'<details class="file"><summary>{escape(file.name)}</summary>{_excerpt(file.text)}</details>'
+        for file in question.attachments
     )
+    return f'<div class="bubble">{files}<div class="text">{markup.typed(question.content)}</div></div>'
 
 
 def render_result(result: StoredMessage, tool: str) -> str:
-    rest = len(result.content) - LONGEST_RESULT_SHOWN
-    text = result.content[:LONGEST_RESULT_SHOWN] + (f"\n… and {rest:,} more characters" if rest > 0 else "")
     title = f"Result of <b>{escape(tool)}</b>" if tool else "A tool's result"
-    return f'<details class="result" open><summary>{title}</summary><pre>{escape(text)}</pre></details>'
+    return f'<details class="result" open><summary>{title}</summary>{_excerpt(result.content)}</details>'
 
 
-def _thought(markup: Markup, reasoning: str, is_thinking: bool, seconds: float) -> str:
+def _excerpt(text: str) -> str:
+    rest = f"\n… and {len(text) - LONGEST_SHOWN:,} more characters" if len(text) > LONGEST_SHOWN else ""
+    return f'<pre tabindex="0">{escape(text[:LONGEST_SHOWN])}{rest}</pre>'
+
+
+def _as_parts(name: str, blocks: Sequence[Block]) -> Parts:
+    parts: Parts = {name: []}
+    for index, (shell, pieces) in enumerate(blocks):
+        parts[name].append(shell.replace(" data-pieces>", f' data-part="{name}/{index}">'))
+        if pieces:
+            parts[f"{name}/{index}"] = list(pieces)
+    return parts
+
+
+def _fold(part: str, is_thinking: bool, seconds: float) -> str:
     minutes, rest = divmod(max(1, round(seconds)), 60)
     took = f"Thought for {f'{minutes} min ' if minutes else ''}{rest} s" if seconds else "Reasoning"
-    head = (
-        '<details class="thought thinking" open><summary>Thinking…'
-        if is_thinking
-        else f'<details class="thought"><summary>{took}'
-    )
-    return f"{head}</summary><div><div>{markup.markdown(reasoning)}</div></div></details>"
-
-
-def _json(markup: Markup, text: str) -> str:
-    """Indented, once it is whole. Control characters and the marks that reorder text are shown as escapes."""
-    with suppress(ValueError, RecursionError):
-        if len(indented := json.dumps(json.loads(text), indent=2, ensure_ascii=False)) < 10 * len(text) + 100:
-            text = indented
-    text = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
-    return markup.typed(f"```json\n{text}\n```")
+    head = 'class="thought thinking" open><summary>Thinking…' if is_thinking else f'class="thought"><summary>{took}'
+    return f'<details {head}</summary><div tabindex="0">{holder(part, "prose")}</div></details>'

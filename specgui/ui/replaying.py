@@ -23,6 +23,11 @@ def for_model(path: Sequence[StoredMessage], system_prompt: str, begun: Message 
     return messages
 
 
+def prompt_of(path: Sequence[StoredMessage], made: Recipe) -> list[Message]:
+    """What a reply was given, if `path` leads to it."""
+    return for_model(without_turns(path, turns_dropped_by(made)), made.system_prompt, begun_in(made))
+
+
 def begun_in(recipe: Recipe) -> Message:
     return Message("assistant", (recipe.begun,), recipe.begun_reasoning)
 
@@ -33,8 +38,7 @@ def settings_of(recipe: Recipe) -> Settings:
 
 def turns_dropped_by(recipe: Recipe) -> int:
     """Where a chat is cut depends on the context, which follows the free memory. So a replay goes by the record."""
-    dropped = getattr(recipe.figures, "dropped_turns", 0)
-    return dropped if type(dropped) is int else 0
+    return int(recipe.figures.extra("dropped_turns")) if recipe.figures else 0
 
 
 def without_turns(path: Sequence[StoredMessage], count: int) -> Sequence[StoredMessage]:

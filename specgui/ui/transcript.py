@@ -1,162 +1,239 @@
-"""Messages as HTML. Buttons name an action for the server, or a `data-local` one for page.js."""
+"""The conversation as one tab shows it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from html import escape
 
-from specgui.events import Progress
-from specgui.store.records import Figures, Outline, StoredMessage
-from specgui.ui import lens
-from specgui.ui.markup import Markup
-from specgui.ui.parts import render_calls, render_parts, render_result
+from specgui.errors import SpecguiError
+from specgui.runtime.output import BACKED_OFF
+from specgui.serving.jobs import Job
+from specgui.store.records import Conversation, Outline, StoredMessage
+from specgui.ui import calls, composer, lens, race, speed
+from specgui.ui.elements import Parts, alert, button, holder, note, waiting
+from specgui.ui.parts import Body, render_question, render_result
+from specgui.ui.recipes import recipe_of
+from specgui.ui.replaying import prompt_of, settings_of
+from specgui.ui.tab import PAGE, Tab
+from specgui.ui.visit import Visit
+from specgui.ui.writing import Writing
 
 EXAMPLES = (
     "Explain how a heat pump can be more than 100% efficient.",
-    "Write a Python function that checks whether a year is a leap year.",
+    race.FIRST_QUESTION,
     "Plan a picnic for six people, with a shopping list.",
     "Tell a short story about a robot who keeps bees.",
 )
 OUTCOMES = {"cancelled": "Stopped", "length": "Reached max_tokens", "unfinished": "Unfinished"}
+NO_STATS = '<div id="stats"></div>'
 
 
-def button(label: str, action: str, target: str | None = None, title: str = "", enabled: bool = True) -> str:
-    described = f' title="{title}" aria-label="{title}"' if title else ""
-    state = "" if enabled else " disabled"
-    return f'<button data-action="{action}" data-id="{escape(target or "")}"{described}{state}>{label}</button>'
+class Transcript:
+    def __init__(self, visit: Visit, tab: Tab) -> None:
+        self._visit, self._tab, self._markup = visit, tab, visit.site.markup
+        self._finished: dict[str, tuple[StoredMessage, Parts]] = {}  # such a message never changes
+        self._growing: dict[str, Body] = {}
+        self._writing: Writing | None = None
 
-
-def render_alert(text: str) -> str:
-    return f'<p class="alert" role="alert">{escape(text)}</p>' if text else ""
-
-
-def render_welcome() -> str:
-    examples = "".join(
-        f'<button data-action="example" data-text="{escape(text)}">{escape(text)}</button>' for text in EXAMPLES
-    )
-    return (
-        '<div class="welcome"><h2>What shall we talk about?</h2>'
-        "<p>A small model guesses ahead, and the large one checks: the same reply, sooner.</p>"
-        f'<div class="examples">{examples}</div></div>'
-    )
-
-
-def describe_figures(figures: Figures) -> str:
-    parts = [f"First token {figures.time_to_first_token:.2f} s", f"{figures.tokens_per_second:.1f} tokens/s"]
-    if figures.drafted:
-        gain = 1 + figures.accepted / max(1, sum(figures.accepted_lengths.values()))
-        parts += [f"{figures.accepted / figures.drafted:.0%} of drafts accepted", f"{gain:.1f} tokens a pass"]
-    return " · ".join(parts)
-
-
-def render_stats(figures: Figures | None) -> str:
-    if not figures:
-        return ""
-    if not figures.context:  # a remote server need not say
-        return f'<p class="summary"><span class="latest">{describe_figures(figures)}</span></p>'
-    used = min(figures.context, figures.prompt_tokens + figures.completion_tokens)
-    return (
-        f'<p class="summary"><span class="latest">{describe_figures(figures)}</span>'
-        f"<label>Context {used:,} of {figures.context:,} "
-        f'<meter value="{used}" max="{figures.context}"></meter></label></p>'
-    )
-
-
-def render_reply(
-    markup: Markup,
-    reply: StoredMessage,
-    with_lens: bool,
-    is_live: bool = False,
-    controls: Mapping[str, str] | None = None,
-) -> str:
-    """What the model wrote, alone. It is all that is drawn while a reply streams."""
-    if with_lens and reply.marks and reply.recipe:
-        tokens = lens.render_marks(reply.recipe.begun_reasoning + reply.recipe.begun, reply.marks)
-        return tokens + lens.render_legend(reply.marks) + render_calls(markup, reply, controls or {})
-    return render_parts(markup, reply, is_live, controls or {})
-
-
-def render_live(markup: Markup, replies: Sequence[StoredMessage], with_lens: bool, reading: Progress | None) -> str:
-    if not any(reply.content or reply.reasoning or reply.tool_calls or reply.marks for reply in replies):
-        if reading and reading.place:
-            return f'<p class="waiting" role="status">Waiting: you are number {reading.place} in the queue</p>'
-        done = reading and reading.computed / reading.total
-        bar = "" if done is None else f'<progress value="{done:.2f}"></progress> {done:.0%}'
-        return f'<p class="waiting" role="status">Reading the prompt {bar}</p>'
-    texts = (render_reply(markup, reply, with_lens, is_live=True) for reply in replies)
-    articles = "".join(f'<article class="assistant">{text}</article>' for text in texts)
-    return f'<div class="candidates">{articles}</div>' if len(replies) > 1 else articles
-
-
-def render_messages(
-    markup: Markup, messages: Sequence[StoredMessage], outline: Outline, with_lens: bool, controls: Mapping[str, str]
-) -> list[str]:
-    """`controls` are for the calls of the last reply."""
-    last, tools, drawn = next((m for m in reversed(messages) if m.role == "assistant"), None), dict[str, str](), []
-    for message in messages:
-        tools |= {call.id: call.name for call in message.tool_calls}
-        if message.role == "tool":
-            result = render_result(message, tools.get(message.tool_call_id, ""))
-            drawn.append(f'<article class="tool">{result}{_branches(message.id, outline)}</article>')
+    def draw(self, system_prompt: str) -> Parts:
+        visit = self._visit
+        job = visit.job  # first, since a job saves its reply before it ends
+        self._writing = job.state if job and isinstance(job.state, Writing) else None
+        self._growing = {r.id: self._growing.get(r.id) or Body(self._markup, True) for r in self._live_replies}
+        parts: Parts = {"=busy": ["yes"] if job else [], "files": composer.render_files(visit)}
+        races, queue = race.render(visit), composer.render_queue(visit)
+        if conversation := visit.conversation:
+            parts |= self._draw_messages(conversation, job, races)
         else:
-            drawn.append(_render_message(markup, message, outline, with_lens, controls if message is last else {}))
-    return drawn
+            parts["history"] = [*([] if queue else races.get("") or [self._welcome(system_prompt)]), NO_STATS]
+        if job and isinstance(job.state, str):
+            parts["history"].append(waiting(job.state))
+        if failure := visit.prepared.get("failure"):
+            parts["history"].append(alert(failure, "dismiss"))
+        parts["history"] += queue
+        return parts | self.draw_progress()
 
+    def draw_progress(self) -> Parts:
+        """Only the replies that are being written."""
+        parts: Parts = {}
+        for reply in self._live_replies:
+            parts |= self._growing[reply.id].draw(reply, reply.id in self._tab.lens)
+            if self._writing and not self._writing.has_begun:
+                parts[reply.id].append(_render_reading(self._writing))
+        return parts
 
-def _render_message(
-    markup: Markup, message: StoredMessage, outline: Outline, with_lens: bool, controls: Mapping[str, str]
-) -> str:
-    actions = [
-        _branches(message.id, outline),
-        '<button data-local="copy">Copy</button><button data-local="edit">Edit</button>',
-    ]
-    if message.role == "user":
-        files = "".join(
-            f'<details class="file"><summary>{escape(file.name)}</summary>'
-            f"<pre>{escape(file.text[:20_000])}</pre></details>"
-            for file in message.attachments
+    @property
+    def _live_replies(self) -> Sequence[StoredMessage]:
+        return self._writing.replies if self._writing else ()
+
+    def _draw_messages(self, conversation: Conversation, job: Job | None, races: Parts) -> Parts:
+        visit, outline = self._visit, self._visit.store.outline(conversation.id)
+        path, candidates = outline.path_to(conversation.current), conversation.candidates
+        # The window's start moves in steps, so that the text seldom shifts under a reader.
+        start = max(0, len(path) - self._tab.shown) // PAGE * PAGE
+        keys = [*path[start : -1 if candidates else None], *candidates]
+        messages, parts = self._read(keys)
+        chain, edits = messages[: len(messages) - len(candidates)], visit.prepared.under("edit")
+        latest = {message.role: message for message in messages}
+        timed = next(
+            (m for m in reversed(messages) if m.recipe and m.recipe.figures and m.id not in self._growing), None
         )
-        body = f'<div class="bubble">{files}<div class="text">{markup.typed(message.content)}</div></div>'
-    else:
-        body = render_reply(markup, message, with_lens, controls=controls) + _footnotes(message, with_lens)
-        actions.append(button("Regenerate", "regenerate", message.id))
-        actions += [] if message.tool_calls else [button("Continue", "continue", message.id)]
+        history = [_more(button(f"Show {start} earlier messages", "@earlier"))] if start else []
+        tools: dict[str, str] = {}
+        for message in chain:
+            tools |= {call.id: call.name for call in message.tool_calls}
+            if message.role == "tool":
+                result = render_result(message, tools.get(message.tool_call_id, ""))
+                history.append(f'<article class="tool">{result}{_branches(message.id, outline)}</article>')
+            elif message.id in edits:
+                history.append(_editor(message))
+                parts[f"=edit:{message.id}"] = [edits[message.id]]
+            else:
+                actions = _branches(message.id, outline) + self._actions(message, message is latest[message.role])
+                history.append(self._article(message, actions, message is timed))
+            history += races.get(message.id, [])
+            history += [self._prompt(message)] if message.id == self._tab.prompt else []
+        if candidates:
+            history.append(holder("candidates", "candidates"))
+            parts["candidates"] = [
+                self._article(reply, button("Go on with this one", "switch", reply.id), reply is timed)
+                for reply in messages[len(chain) :]
+            ]
+        elif not job:
+            history += self._ways_on(conversation, outline, chain)
+            parts |= calls.render_approvals(chain, visit.toolbox)
+        figures = timed.recipe.figures if timed and timed.recipe else None
+        return parts | {"history": history + [NO_STATS] * (not timed), "context": speed.render_context(figures)}
+
+    def _read(self, keys: Sequence[str]) -> tuple[list[StoredMessage], Parts]:
+        """The messages, and the bodies of those that are not being written."""
+        found, store = {reply.id: (reply, Parts()) for reply in self._live_replies}, self._visit.store
+        for key in keys:
+            if key in self._finished:
+                found[key] = self._finished[key]
+            elif key not in found:
+                with_lens = key in self._tab.lens
+                for message in store.messages([key], () if with_lens else ("marks",)):
+                    found[key] = message, self._body(message, with_lens)
+        self._finished = {key: entry for key, entry in found.items() if entry[1] and _is_finished(entry[0])}
+        bodies = {name: items for _, parts in found.values() for name, items in parts.items()}
+        return [found[key][0] for key in keys if key in found], bodies
+
+    def _body(self, message: StoredMessage, with_lens: bool) -> Parts:
+        if message.role == "assistant":
+            return Body(self._markup, False).draw(message, with_lens)
+        return {message.id: [render_question(self._markup, message)]} if message.role == "user" else {}
+
+    def _article(self, message: StoredMessage, actions: str, is_latest_timed: bool) -> str:
+        is_live, key = message.id in self._growing, message.id
+        notes, figures = ("", "") if is_live else _footnotes(message, is_latest_timed)
+        marks = (
+            f'class="{message.role} live"'
+            if is_live
+            else f'class="{message.role}" data-raw="{escape(message.content)}"'
+        )
+        return (
+            f'<article {marks} data-key="{key}">{holder(key, "body")}'
+            f'<footer>{notes}{figures}<div class="actions">{actions}</div></footer></article>'
+        )
+
+    def _actions(self, message: StoredMessage, is_last_of_its_role: bool) -> str:
+        key, has_lens = message.id, self._speculates and message.recipe
+        is_open = str(key in self._tab.lens).lower()
+        looking = (
+            button("Lens", "@lens", key, with_icon="lens", attributes=f'aria-pressed="{is_open}"') if has_lens else ""
+        )
+        if key in self._growing:
+            return looking
+        actions = [button("Copy", "@copy", as_icon="copy"), button("Edit", "@edit", key, as_icon="edit")]
+        if message.role == "assistant":
+            actions.append(button("Regenerate", "regenerate", key, as_icon="regenerate"))
+            actions += [] if message.tool_calls else [button("Continue", "continue", key, as_icon="continue")]
+        elif is_last_of_its_role:
+            actions.append(button("Undo: take this question back", "undo", as_icon="undo"))
         if message.recipe:
-            actions.append(button("Replay", "replay", message.id, "Replay with the same settings and seed"))
-            actions.append(button("Prompt", "prompt", message.id, "Show the exact prompt"))
+            actions.append(button("Replay with the same settings and seed", "replay", key, as_icon="replay"))
+            actions.append(button("Show the exact prompt", "@prompt", key, as_icon="prompt"))
+        actions.append(button("Delete", "delete-message", key, as_icon="delete"))
+        if has_lens:
+            actions += [looking, button("Race", "race", key, with_icon="race")]
+        return "".join(actions)
+
+    def _ways_on(self, conversation: Conversation, outline: Outline, chain: Sequence[StoredMessage]) -> list[str]:
+        if outline.children(conversation.current):
+            return [_more(button("Redo", "switch", conversation.current))]
+        if chain and chain[-1].role != "assistant" and not calls.unanswered(chain):
+            return [_more(button("Answer this", "answer", conversation.current))]
+        return []
+
+    def _prompt(self, reply: StoredMessage) -> str:
+        try:
+            generator, made = self._visit.host.generator(), recipe_of(self._visit, reply)
+            tokens = generator.encode(prompt_of(self._visit.path(reply.parent), made), settings_of(made))
+            return lens.render_prompt(list(zip(tokens, generator.token_names(tokens), strict=True)))
+        except SpecguiError as error:
+            return alert(str(error), "@prompt")
+
+    @property
+    def _speculates(self) -> bool:
+        return not ((current := self._visit.host.current) and current.lacks("speculation"))
+
+    def _welcome(self, system_prompt: str) -> str:
+        examples = "".join(button(text, "@example") for text in EXAMPLES)
+        offer = button("Watch a race, with guesses and without", "race", with_icon="race", attributes='class="offer"')
+        return (
+            '<div class="welcome"><h2>What shall we talk about?</h2>'
+            "<p>A small model guesses ahead, and the large one checks: the same reply, sooner.</p>"
+            f'{offer if self._speculates else ""}<div class="examples">{examples}</div>'
+            f"{note(f'System prompt: {system_prompt[:300]}') if system_prompt else ''}</div>"
+        )
+
+
+def _is_finished(message: StoredMessage) -> bool:
+    return not (message.recipe and message.recipe.outcome == "unfinished")
+
+
+def _render_reading(writing: Writing) -> str:
+    if (reading := writing.reading) and reading.place:
+        return waiting(f"Waiting: you are number {reading.place} in the queue")
+    return waiting("Reading the prompt", reading.computed / reading.total if reading else None)
+
+
+def _more(offer: str) -> str:
+    return f'<p class="more">{offer}</p>'
+
+
+def _editor(message: StoredMessage) -> str:
+    key = message.id
     return (
-        f'<article class="{message.role}" data-id="{escape(message.id)}" data-raw="{escape(message.content)}">'
-        f'{body}<nav class="actions">{"".join(actions)}</nav></article>'
+        f'<section class="editor" data-key="{key}" data-raw="{escape(message.content)}">'
+        f'<textarea data-field="edit:{key}" aria-label="Edit the message">'
+        f'</textarea><div class="actions">{button("Cancel", "@cancel-edit", key)}{button("Save", "edit", key)}</div>'
+        "</section>"
     )
-
-
-def render_candidates(markup: Markup, replies: Sequence[StoredMessage], with_lens: bool) -> str:
-    articles = (
-        f'<article class="assistant">{render_reply(markup, reply, with_lens)}{_footnotes(reply, False)}'
-        f"{button('Go on with this one', 'switch', reply.id)}</article>"
-        for reply in replies
-    )
-    return f'<div class="candidates">{"".join(articles)}</div>'
 
 
 def _branches(message: str, outline: Outline) -> str:
     siblings = outline.siblings(message)
     if len(siblings) == 1:
         return ""
-    place = siblings.index(message)
-    before = button("‹", "switch", siblings[place - 1], "Previous version", place > 0)
-    after = button("›", "switch", siblings[(place + 1) % len(siblings)], "Next version", place + 1 < len(siblings))
-    return f'<span class="branches">{before}{place + 1} / {len(siblings)}{after}</span>'
+    place, count = siblings.index(message), len(siblings)
+
+    def step(label: str, to: int, as_icon: str) -> str:
+        return button(
+            label, "switch", siblings[to % count], as_icon=as_icon, attributes="disabled" * (not 0 <= to < count)
+        )
+
+    before, after = step("Previous version", place - 1, "left"), step("Next version", place + 1, "right")
+    return f'<span class="branches">{before}{place + 1} / {count}{after}</span>'
 
 
-def _footnotes(reply: StoredMessage, with_lens: bool) -> str:
+def _footnotes(reply: StoredMessage, is_latest_timed: bool) -> tuple[str, str]:
+    """What the user should know of it, and its speed."""
     if not (recipe := reply.recipe):
-        return ""
+        return "", ""
     outcome = OUTCOMES.get(recipe.outcome)
     if recipe.outcome == "length" and not recipe.settings.get("max_tokens"):
         outcome = "Reached the length limit"
-    parts = [outcome, describe_figures(recipe.figures) if recipe.figures else None]
-    made = f"{recipe.model}\nDraft: {recipe.draft or 'none'}\n{recipe.backend}\nSeed {recipe.settings.get('seed')}"
-    return (
-        (lens.render_charts(recipe.figures) if with_lens and recipe.figures else "")
-        + "".join(f'<p class="note">{escape(notice)}</p>' for notice in recipe.notices)
-        + f'<p class="figures" data-tip="{escape(made)}">{" · ".join(filter(None, parts))}</p>'
-    )
+    notes = "".join(note(text) for text in (outcome, *recipe.notices) if text and text != BACKED_OFF)
+    made = f"{recipe.model} · draft: {recipe.draft or 'none'} · {recipe.backend} · seed {recipe.settings.get('seed')}"
+    details = [*(notice for notice in recipe.notices if notice == BACKED_OFF), made]
+    return notes, speed.render_line(recipe.figures, details, ' id="stats"' * is_latest_timed) if recipe.figures else ""

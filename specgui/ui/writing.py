@@ -17,6 +17,7 @@ class Writing:
         """`dropped_turns` were left out before the generator saw the chat."""
         self.replies, self._dropped_turns = replies, dropped_turns
         self.reading: Progress | None = None
+        self.has_begun = False
         self._thinking_since: dict[int, float] = {}
         self._by_sample = {reply.recipe.sample: reply for reply in replies if reply.recipe}
         self._decoders = {sample: codecs.getincrementaldecoder("utf-8")("replace") for sample in self._by_sample}
@@ -26,7 +27,7 @@ class Writing:
         if isinstance(event, Progress):
             self.reading = event
         elif reply and isinstance(event, Text):
-            self.reading = None
+            self.reading, self.has_begun = None, True
             reply.content += event.text
             reply.reasoning += event.reasoning
             self._time_thinking(reply, event)

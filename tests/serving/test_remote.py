@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from browsing import REPLIES, change, choose, control, raw, say, send, settled
+from browsing import REPLIES, change, choose, control, press, raw, say, send, settled
 from playwright.sync_api import expect
 from rewriting import quantized, save_gguf
 from servers import Server, api_server, call, hosting, llama_server, mock_server
@@ -140,9 +140,9 @@ def test_the_page_in_front_of_specgui_has_the_lens_and_the_race(visit, generator
         page = visit(server)
         change(page, seed=1, max_tokens=32, draft_tokens=3, top_k=5)
         say(page, "Hello there")
-        page.check("#lens input")
+        press(page, "Lens")
         expect(page.locator(f"{REPLIES} .tokens .draft").first).to_be_attached()
-        page.click("#race")
+        press(page, "Race")
         expect(page.locator(".verdict")).to_contain_text("The texts are identical.")
         relayed = call(f"{server.url}/v1/chat/completions", {"messages": user("Hi"), "seed": 1, "max_tokens": 32})[1]
         assert relayed["choices"][0]["message"]["content"] == ask(generator, "Hi").text
@@ -158,7 +158,8 @@ def test_the_page_in_front_of_llama_server(visit, tmp_path):
         assert "Paris" in say(page, "What is the capital of France?")
         expect(page.locator("#status")).to_contain_text(file.name)
         expect(page.locator("#stats")).to_contain_text(re.compile(r"[1-9][\d.]* tokens/s"))
-        for disabled in (page.locator("#race"), page.locator("#lens input"), control(page, "draft_tokens")):
+        expect(page.get_by_role("button", name=re.compile("Race|Lens"))).to_have_count(0)
+        for disabled in (page.locator("#speculate input"), control(page, "draft_tokens")):
             expect(disabled).to_be_disabled()
         expect(page.locator("#setting-draft_tokens")).to_contain_text("is not specgui")
         expect(control(page, "min_p")).to_be_enabled()
@@ -172,5 +173,5 @@ def test_the_page_lists_the_servers_models_and_keeps_a_reply_cut_short(visit, tm
         choose(page, "#model", "two")
         expect(page.locator("#status .ready b")).to_have_text("two")
         send(page, "Hello")
-        expect(page.locator("#alert")).to_contain_text("cut short")
+        expect(page.locator("#chat .alert")).to_contain_text("cut short")
         assert raw(settled(page, 1)) == "So far" and asked[0]["model"] == "two"

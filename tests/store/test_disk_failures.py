@@ -38,7 +38,7 @@ def fill(folder):
 
 def assert_nothing_lost(folder):
     store = Conversations(folder)
-    assert [title for _, title in store.listing()] == ["Kept"]
+    assert [entry.title for entry in store.listing()] == ["Kept"]
     assert (
         Presets(folder).load("Mine").settings.top_k == 7 and RememberedOptions(folder).get("us/model")["context"] == 99
     )
@@ -125,7 +125,7 @@ def test_another_server_may_make_the_database_at_any_point_of_a_start(tmp_path, 
 
     monkeypatch.setattr(sqlite3, "connect", traced)
     Conversations(tmp_path).create([(Conversation(title="Kept"), [])])
-    assert [title for _, title in others[0].listing()] == ["Kept"]
+    assert [entry.title for entry in others[0].listing()] == ["Kept"]
 
 
 @pytest.mark.slow

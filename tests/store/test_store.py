@@ -15,7 +15,8 @@ from specgui.bench.prompts import read_chats
 from specgui.settings import Settings
 from specgui.store import exchange, pdf
 from specgui.store.attachments import read_attachment
-from specgui.store.conversations import SCHEMA_VERSION, Conversations
+from specgui.store.conversations import Conversations
+from specgui.store.database import SCHEMA_VERSION
 from specgui.system.files import read_json_object
 
 SAMPLES = ROOT / "tests/samples"

@@ -4,24 +4,28 @@ import re
 
 import pytest
 from browsing import (
+    ENTRIES,
+    LIVE,
     MESSAGE,
     QUESTIONS,
     REPLIES,
+    answer_dialog,
     bring_in,
     change,
     choose,
     control,
+    enter,
     press,
+    press_in_list,
     raw,
     recipes,
+    reload,
     say,
     send,
     settled,
     start_endless_reply,
     stored,
-    unfold,
     upload,
-    wait_for_quiet,
 )
 from playwright.sync_api import expect
 from servers import Server, status_of
@@ -59,20 +63,25 @@ def page(visit, server):
     return visit(server)
 
 
-def test_a_two_turn_chat_then_stop_and_clear(page):
+def test_a_two_turn_chat_then_stop_and_a_new_chat(page):
     change(page, temperature=0)
     page.fill("#system-prompt textarea", "Answer briefly.")
     assert "Paris" in say(page, "What is the capital of France?")
     assert "Rome" in say(page, "And of Italy?")
-    for line in (page.locator(".figures").last, page.locator("#stats")):
-        expect(line).to_contain_text(re.compile(r"First token [\d.]+ s · [\d.]+ tokens/s · \d+% of drafts accepted"))
-    expect(page.locator("#stats")).to_contain_text(re.compile(r"Context \d+ of 8,192"))
+    expect(page.locator(".figures")).to_have_count(2)  # one for each reply, and no other
+    page.click("#stats summary")
+    assert re.match(
+        r"[\d.]+ tokens/s · ([\d.]+×|no) sooner than plain \(estimate\)\s+"
+        r"First token [\d.]+ s.* \d+% of drafts accepted",
+        page.locator(REPLIES).last.locator("#stats").inner_text(),
+    )
+    expect(page.locator("#context")).to_contain_text(re.compile(r"Context \d+ of 8,192"))
     start_endless_reply(page)
     page.click("#stop")
     expect(settled(page, 3)).to_contain_text("Stopped")
     change(page, max_tokens=4)
     assert say(page, "Go on.")
-    page.click("#clear")
+    page.click("#new-chat")
     expect(page.locator(".welcome")).to_be_visible()
     page.locator(".examples button").first.click()
     assert raw(settled(page, 1))
@@ -128,7 +137,7 @@ def test_branches(page):
     press(question, "Save")
     expect(question).to_contain_text(re.compile("Name a fruit.*2 / 2"))
     fruit = raw(settled(page, 1))
-    page.click("#undo")
+    press(question, "Undo")
     expect(page.locator(MESSAGE)).to_have_value("Name a fruit.")
     expect(reply).to_have_count(0)
     press(page.locator("#history"), "Redo")
@@ -159,8 +168,7 @@ def test_the_list_and_each_conversations_own_settings(page, server):
     say(page, "Tell me about Zanzibar")
     change(page, min_p=0.25)
     eventually(lambda: '"min_p": 0.25' in str(stored(server, "SELECT settings FROM conversations")))
-    wait_for_quiet(page)
-    page.reload()
+    reload(page)
     expect(page.locator(QUESTIONS)).to_have_text("Tell me about Zanzibar")
     expect(page.locator("#system-prompt textarea")).to_have_value("Be a pirate.")
     page.click("#new-chat")
@@ -168,14 +176,15 @@ def test_the_list_and_each_conversations_own_settings(page, server):
     change(page, top_k=9)
     say(page, "Something else")
     page.fill("#search input", "zanzibar")
-    row = page.locator("#conversations li")
+    row = page.locator(ENTRIES)
     expect(row).to_have_count(1)
-    press(row, "Tell me about")
+    row.get_by_role("link", name="Tell me about").click()
     expect(control(page, "top_k")).to_have_value("7")
-    page.on("dialog", lambda dialog: dialog.accept("<i>Spice</i>"))
-    press(row, "Rename")
+    press_in_list(row, "Rename")
+    answer_dialog(page, "<i>Spice</i>")
     expect(row).to_contain_text("<i>Spice</i>")
-    press(row, "Delete")
+    expect(page).to_have_title("<i>Spice</i> · specgui")
+    press_in_list(row, "Delete")
     expect(page.locator("#conversations")).to_have_text("No chat matches.")
     expect(page.locator(".welcome")).to_be_visible()
 
@@ -185,10 +194,10 @@ def test_export_and_import(page, tmp_path):
     press(page.locator(REPLIES), "Regenerate")
     expect(page.locator(".branches")).to_contain_text("2 / 2")
     text = raw(settled(page, 1))
-    unfold(page, "Export and import")
     for kind in ("Markdown", "JSON"):
+        page.click(".menu summary")
         with page.expect_download() as download:
-            press(page, f"Export as {kind}")
+            press(page, f"This chat, as {kind}")
         download.value.save_as(tmp_path / kind)
     assert "## User\n\n#include <iostream>\n" in (tmp_path / "Markdown").read_text()
     page.click("#new-chat")
@@ -205,6 +214,7 @@ def test_markdown_is_drawn_and_markup_never_runs(page, tmp_path):
     reply = page.locator(REPLIES)
     expect(reply).to_contain_text("It costs $19.95, or $0.75 a day")
     expect(reply).to_contain_text("<script>window.ran = 1</script>")
+    expect(reply.locator(".katex")).to_be_visible()
     assert [reply.locator(part).count() for part in ("math msup", "td", "img", "script")] == [1, 2, 0, 0]
     assert page.evaluate("window.ran") is None
     colours = reply.locator("pre span").evaluate_all("spans => spans.map((span) => getComputedStyle(span).color)")
@@ -212,7 +222,7 @@ def test_markdown_is_drawn_and_markup_never_runs(page, tmp_path):
     press(reply, "Copy code")
     assert page.evaluate("navigator.clipboard.readText()") == 'def f():\n    return "<b>"\n'
     expect(reply.get_by_text("Weigh it up.")).to_be_hidden()
-    reply.locator("summary").click()
+    reply.locator(".thought summary").click()
     expect(reply.get_by_text("Weigh it up.")).to_be_visible()
 
 
@@ -226,10 +236,10 @@ def test_attachments_and_the_exact_prompt(page, tmp_path):
     expect(page.locator(".chip")).to_have_text(
         [re.compile(r"notes.txt · 2,\d+ tokens"), re.compile(r"tides.pdf · \d tokens")]
     )
-    press(page.locator(".chip").last, "Remove this file")
+    press(page.locator(".chip").last, "Remove tides.pdf")
     expect(page.locator(".chip")).to_have_count(1)
     send(page, "What is the code?")
-    expect(page.locator("#live")).to_contain_text(re.compile(r"Reading the prompt +\d+%"))
+    expect(page.locator(LIVE)).to_contain_text(re.compile(r"Reading the prompt +\d+%"))
     press(settled(page, 1), "Show the exact prompt")
     expect(page.locator(".prompt")).to_contain_text("The gate code is 4417.")
     expect(page.locator(".prompt")).not_to_contain_text("Tide tables")
@@ -241,7 +251,7 @@ def test_attachments_and_the_exact_prompt(page, tmp_path):
 def test_the_lens(page):
     change(page, temperature=1, seed=3, max_tokens=80, ban_eos_token=True, draft_tokens=1)
     text = say(page, "Write a poem about the sea.")
-    page.check("#lens input")
+    press(page, "Lens")
     tokens = page.locator(f"{REPLIES} .tokens")
     expect(tokens).to_be_visible()
     assert tokens.text_content() == text
@@ -263,43 +273,47 @@ def test_the_lens(page):
 
 
 def test_the_race(page):
-    page.click("#race")
-    expect(page.locator("#alert")).to_contain_text("nothing to race")
+    press(page, "Watch a race")
+    expect(page.locator(".verdict")).to_contain_text("The texts are identical.")
     text = say(page, "Name three rivers.")
-    page.check("#race-draft input")
-    page.click("#race")
-    expect(page.locator(".verdict")).to_be_visible()
+    press(page, "Race")
+    press(page, "Race the draft alone too")
+    expect(page.locator(".lane")).to_have_count(3)
     expect(page.locator(".verdict")).to_contain_text(re.compile(r"ran at [\d.]+× the speed. The texts are identical."))
     lanes = page.locator(".lane .tokens").all_text_contents()
     assert len(lanes) == 3 and lanes[0] == lanes[1] == text
     hidden_at_first = page.evaluate("""() => {
         document.querySelector('[data-local=replay-race]').click();
-        return document.querySelectorAll('.lane [data-at]:not(.arrived)').length;
+        return document.querySelectorAll('.lane .ahead').length;
     }""")
     assert hidden_at_first > 3
     press(page.locator(".race"), "Close")
     expect(page.locator(".race")).to_have_count(0)
 
 
-def test_presets_and_cautions(page, tmp_path):
-    choose(page, "#preset", "Creative")
-    expect(control(page, "temperature")).to_have_value("1.1")
-    unfold(page, "Your presets")
-    change(page, top_k=33)
-    page.fill("#preset-name input", "Mine")
-    press(page, "Save these settings")
-    expect(page.locator("#preset input")).to_have_value("Mine")
-    (tmp_path / "theirs.yaml").write_text("temperature: 3\nsmoothing_factor: 0.3\nmax_new_tokens: 3\n")
-    upload(page, "#preset-file", tmp_path / "theirs.yaml")
-    expect(page.get_by_text("left out: smoothing_factor")).to_be_visible()
-    expect(control(page, "temperature")).to_have_value("3")
-    say(page, "Hello")  # past the slider's usual end
-    choose(page, "#preset", "Mine")
-    expect(control(page, "top_k")).to_have_value("33")
-    press(page, "Delete the chosen preset")
-    expect(page.locator("#preset input")).to_have_value("")
-    change(page, acceptance="rejection")
-    expect(page.locator("#settings")).to_contain_text("a seed no longer fixes the reply")
+def test_the_lens_after_continue_and_the_race_of_a_later_sample(page):
+    def origins():
+        press(page.locator(REPLIES), "Lens")
+        expect(page.locator(".legend")).to_be_visible()
+        return page.locator(".tokens > :not(.given)").evaluate_all(
+            "all => all.map((t) => [t.className, t.textContent])"
+        )
+
+    change(page, n=3, temperature=1.2, seed=5, ban_eos_token=True)
+    send(page, "Name a colour.")
+    settled(page, 3)
+    texts = list(map(raw, page.locator(REPLIES).all()))
+    press(page.locator(REPLIES).last, "Go on with this one")
+    press(settled(page, 1), "Race")
+    expect(page.locator(".verdict")).to_contain_text("The texts are identical.")
+    assert len(set(texts)) == 3 and page.locator(".lane .tokens").all_text_contents() == [texts[2]] * 2
+    change(page, n=1)
+    before = origins()
+    press(page.locator(REPLIES), "Continue")
+    expect(page.locator(".branches")).to_contain_text("4 / 4")
+    longer, after = raw(settled(page, 1)), origins()
+    assert after[: len(before)] == before and {"draft", "target"} <= {origin for origin, _ in before}
+    assert page.locator(f"{REPLIES} .tokens").text_content() == longer
 
 
 def test_the_notebook_continues_plain_text(page):
@@ -318,41 +332,32 @@ def test_two_browsers_have_their_own_chat_settings_and_stop(page, visit, server)
     other.click("#stop")
     settled(other, 1)
     expect(other.locator(QUESTIONS)).to_have_text("Tell another.")
-    written = len(page.inner_text("#live"))
-    eventually(lambda: len(page.inner_text("#live")) > written + 40)
-    page.close()
+    written = len(page.inner_text(f"{LIVE} .text"))
+    eventually(lambda: len(page.inner_text(f"{LIVE} .text")) > written + 40)
+    page.click("#stop")
     eventually(lambda: [recipe["outcome"] for recipe in recipes(server)[-2:]] == ["cancelled"] * 2, 60)
 
 
 def test_a_tab_catches_up_with_another_and_keeps_unsent_text_over_a_reload(page, server):
     say(page, "One")
     other = page.context.new_page()
-    other.goto(server.url)
+    other.goto(page.url)
     settled(other, 1)
     say(other, "Two")
-    page.evaluate("dispatchEvent(new Event('focus'))")  # headless tabs never lose it
     expect(page.locator(QUESTIONS)).to_have_text(["One", "Two"])
     page.fill(MESSAGE, "Three")
-    wait_for_quiet(page)
-    page.reload()
+    reload(page)
     expect(page.locator(MESSAGE)).to_have_value("Three")
     page.click("#send")
     expect(page.locator(QUESTIONS)).to_have_text(["One", "Two", "Three"])
 
 
-@pytest.mark.parametrize("is_blocked", [False, True], ids=["by its feed", "through Gradio, if a proxy drops that"])
-def test_a_reply_grows_on_the_page(visit, server, is_blocked):
-    page, feeds = visit(server, strict=not is_blocked), []
-    page.on("response", lambda response: "/page/feeds/" in response.url and feeds.append(response))
-    if is_blocked:
-        page.route("**/page/feeds/*", lambda route: route.abort())
+def test_a_reply_grows_on_the_page(page):
     start_endless_reply(page, "Tell a long story, with many emoji 🐝.")
-    written = len(page.inner_text("#live"))
-    eventually(lambda: len(page.inner_text("#live")) > written + 40)
-    assert [feed.status for feed in feeds] == [200] * (not is_blocked)
-    assert all(status_of(feed.url) == 204 for feed in feeds)  # nobody else can listen in
-    shown = page.inner_text("#live").split()[:-1]
-    assert "🐝" in shown  # two units in JavaScript, and one in Python
+    written = len(page.inner_text(f"{LIVE} .text"))
+    eventually(lambda: len(page.inner_text(f"{LIVE} .text")) > written + 40)
+    shown = page.inner_text(f"{LIVE} .text").split()[:-1]
+    assert "🐝" in shown
     page.click("#stop")
     assert settled(page, 1).locator(".text").inner_text().split()[: len(shown)] == shown
 
@@ -364,18 +369,18 @@ def test_a_long_chat_does_not_jump_under_a_reader(page, tmp_path):
     page.mouse.wheel(0, -500)
     page.wait_for_timeout(700)
     landmark = page.locator(QUESTIONS, has_text="user 196")
-    place, written = landmark.bounding_box()["y"], len(page.inner_text("#live"))
-    eventually(lambda: len(page.inner_text("#live")) > written + 200)
+    place, written = landmark.bounding_box()["y"], len(page.inner_text(f"{LIVE} .text"))
+    eventually(lambda: len(page.inner_text(f"{LIVE} .text")) > written + 200)
     page.keyboard.press("Escape")
     expect(page.locator(REPLIES).last).to_contain_text("Stopped")
     assert landmark.bounding_box()["y"] == pytest.approx(place, abs=2)
-    press(page.locator("#history"), "earlier messages")
+    page.get_by_role("button", name="earlier messages").click()
     expect(page.locator(QUESTIONS, has_text="user 150")).to_have_count(1)
 
 
 def test_the_chat_keeps_room_and_holds_its_meter_as_the_window_shrinks(page):
     def fits():
-        meter, column = (page.locator(selector).bounding_box() for selector in ("#stats meter", "#centre"))
+        meter, column = (page.locator(selector).bounding_box() for selector in ("#context .bar", "#centre"))
         return column["width"] > 400 and meter["x"] + meter["width"] <= column["x"] + column["width"]
 
     say(page, "Tell a long story.")
@@ -391,7 +396,7 @@ def test_a_phone_in_the_dark(visit, server):
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     for selector in (MESSAGE, "#send", "#attach"):
         expect(page.locator(selector)).to_be_in_viewport(ratio=1)
-    page.click("#settings .toggle-button")
+    page.click("#library .toggle-button")
     press(page, "Light or dark")
     expect(page.locator("body")).not_to_have_class(re.compile("dark"))
 
@@ -417,27 +422,23 @@ def test_loading_switching_models_and_surviving_a_kill(visit, tiny, tiny_draft, 
         assert status_of(f"{server.url}/health") == 503
         assert status_of(f"{server.url}/gradio_api/file={tmp_path}/data/conversations.db") == 403
         choose(page, "#model", SMOLLM)
-        expect(page.locator("#status progress")).to_be_visible()
+        expect(page.locator("#status .loading")).to_be_visible()
         expect(page.locator("#status .ready")).to_contain_text("SmolLM2-135M-Instruct draft: none")
         say(page, "Hello")
-
-        def enter(selector, name):
-            page.fill(f"{selector} input", str(name))
-            page.press(f"{selector} input", "Enter")
-
-        enter("#draft", "./nowhere")
+        enter(page, "#draft", "./nowhere")
         expect(page.locator("#status")).to_contain_text("not a model folder")
+        press(page.locator("#status"), "Dismiss")
+        expect(page.locator("#status .alert")).to_have_count(0)
         start_endless_reply(page)
         page.wait_for_timeout(2500)
-        begun = page.inner_text("#live").split()[:4]
+        begun = page.inner_text(f"{LIVE} .text").split()[:4]
         server.kill()
         server.flags[1] = str(tiny)
-        # The page reloads by itself once the server is back, and a reload from here would race with that.
-        with page.expect_event("load", timeout=120_000):
-            server.start()
+        server.start()
+        expect(page.locator("#status .ready b")).to_have_text(tiny.name)
         expect(settled(page, 2)).to_contain_text("Unfinished")
         assert page.locator(REPLIES).last.inner_text().split()[:4] == begun
-        enter("#draft", tiny_draft)
+        enter(page, "#draft", tiny_draft)
         expect(page.locator("#status .ready")).to_contain_text(f"draft: {tiny_draft.name}")
         press(page.locator(REPLIES).first, "Replay")
         expect(page.locator("#alert")).to_contain_text(f"written by {SMOLLM}")

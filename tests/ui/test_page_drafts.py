@@ -1,7 +1,7 @@
 """Each kind of draft on the page, in Chromium."""
 
 import pytest
-from browsing import say
+from browsing import REPLIES, enter, press, say
 from draft_heads import Eagle
 from playwright.sync_api import expect
 from servers import Server
@@ -17,12 +17,13 @@ def test_the_selector_names_each_kind_of_draft_and_the_race_runs_with_it(visit, 
         page = visit(server)
         expect(page.locator("#draft")).to_contain_text("lookup alone")
         say(page, "Hello")
-        page.check("#race-draft input")
-        for draft, kind, runs in ((head, "EAGLE-3 head", 2), (stranger, "another tokenizer", 3)):
-            page.fill("#draft input", str(draft))
-            page.press("#draft input", "Enter")
-            expect(page.locator("#draft")).to_contain_text(kind, timeout=30_000)
-            page.click("#race")
-            expect(page.locator(".lane")).to_have_count(runs, timeout=30_000)
+        for draft, kind, can_run_alone in ((head, "EAGLE-3 head", False), (stranger, "another tokenizer", True)):
+            enter(page, "#draft", draft)
+            expect(page.locator("#draft .help")).to_contain_text(kind)
+            press(page.locator(REPLIES), "Race")
             expect(page.locator(".verdict")).to_contain_text("The texts are identical.")
-            assert ("cannot write by itself" in page.text_content(".verdict")) == (draft == head)
+            expect(page.get_by_role("button", name="Race the draft alone")).to_have_count(int(can_run_alone))
+            if can_run_alone:
+                press(page, "Race the draft alone")
+            expect(page.locator(".lane")).to_have_count(2 + can_run_alone)
+            press(page.locator(".race"), "Close")

@@ -7,14 +7,18 @@ from contextlib import closing
 import gradio_client
 import pytest
 from browsing import (
+    ENTRIES,
     MESSAGE,
     REPLIES,
     bring_in,
     change,
     choose,
     control,
+    log_in,
     press,
+    press_in_list,
     recipes,
+    reload,
     say,
     settled,
     stored,
@@ -32,18 +36,13 @@ TOKEN = "the-owners-token"
 SHORT = ("--max-tokens", 8, "--ban-eos-token", "--threads", 1)
 
 
-def log_in(page, name, password):
-    page.fill("input[type=text]", name)
-    page.fill("input[type=password]", password)
-    press(page, "Login")
-    expect(page.locator("#status .ready")).to_be_visible()
-
-
 def test_a_key_with_no_login_locks_a_shared_page(browser, tiny, tmp_path):
     flags = ["--model", tiny, "--public", "--api-key", "sesame", "--owner-token", TOKEN, *SHORT]
     with Server(tmp_path, *flags) as server, browser.new_context() as theirs, browser.new_context() as mine:
-        for path in ("queue/join", "call/chat", "run/chat", "api/chat", "upload", "cancel"):
+        for path in ("queue/join", "call/chat", "run/chat", "api/chat", "cancel"):
             assert call(f"{server.url}/gradio_api/{path}", {"data": ["Hi"], "fn_index": 0})[0] == 401, path
+        for path, body in (("feed", None), ("export", None), ("keep", {}), ("upload", {})):
+            assert call(f"{server.url}/page/{path}", body, x_specgui_browser="one")[0] == 401, path
         assert [status_of(f"{server.url}/{path}") for path in ("", "config", "health")] == [401, 401, 200]
         assert status_of(f"{server.url}/config", headers={"Cookie": "specgui-pass="}) == 401
         script = gradio_client.Client(
@@ -73,6 +72,7 @@ def test_signing_out_leaves_nothing_for_the_next_login(browser, tiny, tmp_path):
         page, other_tab = context.new_page(), context.new_page()
         page.goto(f"{server.url}/#owner={TOKEN}")
         log_in(page, "me", "first")
+        expect(page.locator("#status .ready")).to_be_visible()
         say(page, "The owner's")
         other_tab.goto(server.url)
         for tab in (page, other_tab):
@@ -85,6 +85,7 @@ def test_signing_out_leaves_nothing_for_the_next_login(browser, tiny, tmp_path):
             assert TOKEN not in kept and "Not sent" not in kept
         page.evaluate("token => localStorage.setItem('specgui-owner', token)", TOKEN)  # however it came there
         log_in(page, "you", "second")
+        expect(page.locator("#status .ready")).to_be_visible()
         other_tab.reload()
         for tab in (page, other_tab):
             expect(tab.locator("#role")).to_contain_text("You are a visitor")
@@ -97,18 +98,19 @@ def test_a_deleted_chat_is_gone_from_the_disk_with_its_files(visit, tiny, tmp_pa
         files = (path for folder in ("data", "uploads") for path in (tmp_path / folder).rglob("*") if path.is_file())
         return [path.name for path in files if word in path.read_bytes()]
 
+    (tmp_path / "uploads").mkdir()
     (tmp_path / "notes.txt").write_text("The safe opens with quetzal. " * 20)
-    with Server(tmp_path, "--model", tiny, *SHORT, env={"GRADIO_TEMP_DIR": str(tmp_path / "uploads")}) as server:
+    with Server(tmp_path, "--model", tiny, *SHORT, env={"TMPDIR": str(tmp_path / "uploads")}) as server:
         page = visit(server)
-        page.on("dialog", lambda dialog: dialog.accept())
         bring_in(page, tmp_path, [("user", "An imported axolotl"), ("assistant", "Yes")])
         upload(page, "#attach", tmp_path / "notes.txt")
         expect(page.locator("#files")).to_contain_text("notes.txt")
         say(page, "A typed pangolin")
-        words = (b"quetzal", b"axolotl", b"pangolin")
+        page.fill(MESSAGE, "An unsent okapi")
+        wait_for_quiet(page)
+        words = (b"quetzal", b"axolotl", b"pangolin", b"okapi")
         assert all(map(holding, words))
-        page.locator("#conversations li").hover()
-        press(page.locator("#conversations li"), "Delete")
+        press_in_list(page.locator(ENTRIES), "Delete")
         expect(page.locator(".welcome")).to_be_visible()
         assert not any(map(holding, words))
 
@@ -127,13 +129,12 @@ def test_the_controls_follow_each_models_own_defaults(visit, tiny, tmp_path):
         change(page, top_p=0.95)  # specgui's own default, but now a choice
         say(page, "Hello")
         assert (recipes(server)[0]["settings"]["top_k"], recipes(server)[0]["settings"]["top_p"]) == (5, 0.95)
-        wait_for_quiet(page)
-        page.reload()
+        reload(page)
         expect(page.locator(REPLIES)).to_have_count(1)
         showing(temperature=1.5, top_k=5, top_p=0.95, min_p=0)
         choose(page, "#model", str(second))
         showing(temperature=0.3, top_k=0, top_p=0.95, min_p=0)
-        choose(page, "#preset", "Precise")
+        page.select_option("#preset select", "Precise")
         showing(temperature=0.25, top_p=0.6, min_p=0.1)
 
 

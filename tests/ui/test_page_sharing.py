@@ -1,4 +1,4 @@
-"""The page with an owner and visitors, and the Models tab, in Chromium."""
+"""The page with an owner and visitors, in Chromium."""
 
 import re
 import signal
@@ -10,16 +10,30 @@ import gradio
 import gradio_client
 import openai
 import pytest
-from browsing import QUESTIONS, change, choose, press, recipes, say, send, stored, wait_for_quiet
-from draft_heads import Eagle
-from mock_hub import files_of, mock_hub, padded
+from browsing import (
+    ENTRIES,
+    LIVE,
+    QUESTIONS,
+    answer_dialog,
+    change,
+    choose,
+    log_in,
+    press,
+    recipes,
+    reload,
+    say,
+    send,
+    stored,
+    wait_for_quiet,
+)
 from playwright.sync_api import expect
-from rewriting import save_gguf
 from servers import Server, call, mock_server, status_of
 from support import ROOT, ask, user
-from tiny_models import copy_with, save_adapter, save_llama, save_tokenizer
+from tiny_models import copy_with
 
-from specgui.ui.gradio_internals import OPEN_ROUTES
+from specgui.ui import gradio_internals
+from specgui.ui.actions import FOR_THE_OWNER
+from specgui.ui.launch import OPEN_ROUTES
 
 pytestmark = pytest.mark.slow
 
@@ -28,14 +42,15 @@ TOKEN = "the-owners-token"
 
 @pytest.fixture(scope="module")
 def server(tiny, tiny_draft, tmp_path_factory):
-    flags = ["--model", tiny, "--public", "--visitor-models", tiny, "--visitor-models", tiny_draft, "--threads", 1]
+    flags = ["--model", tiny, "--public", "--visitor-models", tiny_draft, "--threads", 1]
     flags += ["--visitor-max-tokens", 100, "--visitor-requests", 1000, "--max-tokens", 8, "--ban-eos-token"]
     with Server(tmp_path_factory.mktemp("server"), *flags, env={"SPECGUI_OWNER_TOKEN": TOKEN}) as running:
         yield running
 
 
-def run_handler(server, handler, values, event=None):
+def run_handler(server, name, values, event=None):
     """Through Gradio's queue, as a page would but with no page. Returns all that is sent back."""
+    (handler,) = (found for found in call(f"{server.url}/config")[1]["dependencies"] if found["api_name"] == name)
     session = uuid.uuid4().hex
     request = {"fn_index": handler["id"], "data": values, "event_data": event, "session_hash": session}
     assert call(f"{server.url}/gradio_api/queue/join", request)[0] == 200
@@ -43,34 +58,23 @@ def run_handler(server, handler, values, event=None):
         return stream.read().decode()
 
 
-def handlers_of(server):
-    """Each, with the usual values of its inputs and the names of the elements that trigger it."""
-    config = call(f"{server.url}/config")[1]
-    props = {component["id"]: component["props"] for component in config["components"]}
-    for handler in config["dependencies"]:
-        triggers = {props.get(target, {}).get("elem_id") for target, _ in handler["targets"]}
-        yield handler, [props[key].get("value") for key in handler["inputs"]], triggers
-
-
 def test_an_owner_and_visitors_are_kept_apart(visit, server, tiny, tiny_draft):
     owner, visitor, other = visit(server, suffix=f"/#owner={TOKEN}"), visit(server), visit(server)
     assert TOKEN not in owner.url + server.log.read_text()
     for page, text in ((owner, "The owner's"), (visitor, "A visitor's")):
         say(page, text)
-        wait_for_quiet(page)
-        page.reload()
-        expect(page.locator("#conversations li")).to_have_text([re.compile(text)])
+        reload(page)
+        expect(page.locator(ENTRIES)).to_have_text([re.compile(text)])
     expect(owner.get_by_role("tab", name="Models")).to_be_visible()
     expect(visitor.locator("#role")).to_contain_text("You are a visitor")
     expect(visitor.get_by_role("tab", name="Models")).to_be_hidden()
-    expect(visitor.locator("#draft input")).to_be_disabled()
+    expect(visitor.locator("#draft input")).not_to_be_editable()
     for key in stored(server, "SELECT id FROM conversations"):  # knowing a chat's id does not open it
-        other.evaluate("key => sessionStorage.setItem('specgui-conversation', key)", key)
-        wait_for_quiet(other)
-        other.reload()
+        other.goto(f"{server.url}/?chat={key}")
+        expect(other.locator("#alert")).to_contain_text("not yours")
         expect(other.locator(".welcome")).to_be_visible()
-    visitor.check("#lens input")
-    visitor.click("#race")
+    press(visitor, "Lens")
+    press(visitor, "Race")
     expect(visitor.locator(".verdict")).to_contain_text("The texts are identical.")
     change(visitor, max_tokens=101)
     send(visitor, "More")
@@ -79,18 +83,16 @@ def test_an_owner_and_visitors_are_kept_apart(visit, server, tiny, tiny_draft):
     expect(visitor.locator("#status .ready b")).to_have_text(tiny_draft.name)
     say(owner, "Who is it now?")
     expect(owner.locator("#status .ready b")).to_have_text(tiny_draft.name)
-    choose(owner, "#model", str(tiny))
+    choose(visitor, "#model", str(tiny))  # the first, which no flag names for visitors
     expect(owner.locator("#status .ready b")).to_have_text(tiny.name)
 
 
-def test_every_owners_handler_refuses_a_visitor_who_calls_it_directly(server, tiny, tmp_path):
-    before, refused, other = call(f"{server.url}/v1/models")[1], set(), str(copy_with(tiny, tmp_path))
-    for handler, values, triggers in handlers_of(server):
-        if handler["api_name"].startswith("owner_") or "model" in triggers:
-            given = [other] if triggers & {"model", "draft"} else values
-            assert "Only the owner can" in run_handler(server, handler, given, {"action": "load", "id": other})
-            refused.add(handler["api_name"].removeprefix("owner_"))
-    assert refused > {"load", "download", "unload", "cancel", "model_row", "draft", "save_preset", "delete_preset"}
+def test_every_owners_action_refuses_a_visitor_who_calls_it_directly(server, tiny, tmp_path):
+    before, other = call(f"{server.url}/v1/models")[1], str(copy_with(tiny, tmp_path))
+    changing = "load load-typed download unload cancel-load remove search draft save-preset delete-preset"
+    for action in {*changing.split(), *FOR_THE_OWNER, "model"}:
+        asked = {"action": action, "id": other, "text": other, "confirmed": True}
+        assert "Only the owner can" in run_handler(server, "act", [], asked), action
     assert call(f"{server.url}/v1/models")[1] == before and not (server.folder / "data/presets").exists()
 
 
@@ -104,7 +106,8 @@ def test_only_listed_routes_of_gradios_are_open(server):
     closed = {path for path in paths if not any(fnmatchcase(path, route) for route in OPEN_ROUTES)}
     assert closed > {"/added", "/gradio_api/added", "/gradio_api/file=x", "/gradio_api/proxy=x", "/monitoring"}
     assert {status_of(server.url + path) for path in closed} == {403}
-    assert all(any(fnmatchcase(path, route) for path in paths) for route in OPEN_ROUTES)
+    assert "/gradio_api/upload" in closed
+    assert all(any(fnmatchcase(path, route) for path in paths) for route in gradio_internals.OPEN_ROUTES)
 
 
 def test_no_file_is_served_read_or_fetched_for_a_visitor(server, tmp_path):
@@ -113,13 +116,11 @@ def test_no_file_is_served_read_or_fetched_for_a_visitor(server, tmp_path):
         assert status_of(f"{server.url}/gradio_api/file={path}") == 403
     asked = []
     with mock_server(lambda request: asked.append(request.path)) as elsewhere:
-        handler, _, _ = next(found for found in handlers_of(server) if "preset-file" in found[2])
-        file = {"path": f"{elsewhere}/a.yaml", "meta": {"_type": "gradio.FileData"}}
-        assert "Upload it." in run_handler(server, handler, [file])
-        for meta in (file, {}):
-            answer = run_handler(server, handler, [meta | {"path": str(tmp_path / "private.yaml")}])
-            assert "Upload it." in answer
-    assert not asked and status_of(f"{server.url}/gradio_api/upload", data=bytes(11 << 20)) == 413
+        for path in (f"{elsewhere}/a.yaml", str(tmp_path / "private.yaml")):
+            file = {"path": path, "meta": {"_type": "gradio.FileData"}}
+            assert "No file can be named" in run_handler(server, "chat", ["Hi", [file], {}])
+    assert not asked and status_of(f"{server.url}/page/upload", data=bytes(11 << 20)) == 413
+    assert status_of(f"{server.url}/page/export?kind=all") == 403  # as a link or an image on another site would ask
 
 
 def test_the_openai_and_gradio_clients(server, generator):
@@ -146,9 +147,7 @@ def test_logins_a_restart_and_sigterm(browser, tiny, tmp_path):
             pages = [theirs.new_page(), mine.new_page()]
             for page, (name, password) in zip(pages, (("you", "second"), ("me", "first")), strict=True):
                 page.goto(server.url)
-                page.fill("input[type=text]", name)
-                page.fill("input[type=password]", password)
-                press(page, "Login")
+                log_in(page, name, password)
                 expect(page.locator("#status .ready")).to_be_visible()
                 expect(page.get_by_role("tab", name="Models")).to_be_visible(visible=name == "me")
             cookie = {"Cookie": "; ".join(f"{c['name']}={c['value']}" for c in mine.cookies()), "Origin": server.url}
@@ -156,9 +155,18 @@ def test_logins_a_restart_and_sigterm(browser, tiny, tmp_path):
                 assert call(f"{server.url}/v1/lora/unload", {}, Sec_Fetch_Site=site, **cookie)[0] == status
             change(page, max_tokens=8000, ban_eos_token=True, logit_bias='"70": 100')
             send(page, "Go")
-            expect(page.locator("#live .text")).to_contain_text("ddd")
+            expect(page.locator(f"{LIVE} .text")).to_contain_text("ddd")
             server.process.send_signal(signal.SIGTERM)
             assert server.process.wait(30) == 0
+            expect(page.locator("#offline")).to_be_visible()
+            server.start()
+            expect(page.locator("#chat .alert")).to_contain_text("cut short")
+            expect(page.locator("#offline")).to_be_hidden()
+            expect(page.locator("#role")).to_contain_text("You are the owner")
+            script = gradio_client.Client(server.url, auth=("you", "second"), verbose=False, analytics_enabled=False)
+            assert script.predict("Hi", settings={"max_tokens": 4, "ban_eos_token": True, "seed": 1}, api_name="/chat")
+            page.goto(f"{server.url}/logout")
+            assert call(f"{server.url}/config", **cookie)[0] == 401  # a copy of the cookie is of no more use
     (recipe,), (text,) = recipes(server), stored(server, "SELECT content FROM messages WHERE role = 'assistant'")
     assert recipe["outcome"] == "cancelled" and len(text) == recipe["figures"]["completion_tokens"]
 
@@ -167,7 +175,6 @@ def test_a_tab_left_open_goes_on_after_a_restart(visit, tiny, tmp_path):
     with Server(tmp_path, "--model", tiny, "--max-tokens", 4, "--ban-eos-token") as server:
         page = visit(server, strict=False)
         say(page, "One")
-        # Gradio reloads a page whose stream is broken off, which would be an easier case.
         wait_for_quiet(page)
         server.kill()
         server.start()
@@ -186,59 +193,7 @@ def test_a_share_link_or_its_failure(visit, tiny, tmp_path, works):
         assert ("Share this link" in log, "could not be opened" in log) == (works, not works)
         expect(page.locator("#role")).to_contain_text("You are a visitor")
         expect(page.locator("#role svg")).to_have_count(int(works))
-        page.on("dialog", lambda dialog: dialog.accept(re.search(r"#owner=(\S+)", log)[1]))
-        wait_for_quiet(page)
         press(page, "I am the owner")
+        answer_dialog(page, re.search(r"#owner=(\S+)", log)[1])
         expect(page.locator("#role")).to_contain_text("You are the owner")
         say(page, "Hello")
-
-
-def test_the_models_tab(visit, tiny, tmp_path):
-    folder = tmp_path / "models"
-    save_llama(folder / "us/small", num_hidden_layers=1)
-    save_tokenizer(save_llama(folder / "foreign", num_hidden_layers=1), corpus="quite other words were seen here " * 3)
-    copy_with(tiny, folder / "broken", intermediate_size=96)
-    save_gguf(tiny, folder / "tiny-F32.gguf")
-    head = Eagle(tiny, eagle_aux_hidden_state_layer_ids=[0, 1]).save(folder / "eagle")
-    copy_with(head, folder / "other", target_hidden_size=4096)
-    adapter = save_adapter(tiny, tmp_path / "adapter")
-    with (
-        mock_hub({"us/large@main": padded(files_of(tiny), 60)}, tmp_path / "home") as hub,
-        Server(tmp_path, "--model", tiny, "--models-dir", folder, "--threads", 1, env=hub.env) as server,
-    ):
-        page = visit(server)
-        page.click("#draft input")
-        usable = ("small (same tokenizer)", "foreign (another tokenizer)", "eagle (EAGLE-3 head)")
-        for label in (*usable, "(cannot be read)", "(no smaller than the model)", "(a head for another model)"):
-            expect(page.get_by_role("option").filter(has_text=label)).to_have_count(1)
-        first = page.get_by_role("option").all_inner_texts()[3:6]  # after auto, none and self
-        assert all(label in "".join(first) for label in usable)
-        page.keyboard.press("Escape")
-        page.get_by_role("tab", name="Models").click()
-        rows, status = page.locator("#model-table tr"), page.locator("#status")
-        expect(rows.filter(has_text="eagle")).to_have_count(0)
-        expect(rows.filter(has_text="broken")).to_contain_text("do not fit their config")
-        expect(rows.filter(has_text="tiny-F32")).to_contain_text(re.compile("GGUF F32.*GB, fits"))
-
-        hub.flowing.clear()
-        page.fill("#model-name input", "us/large")
-        page.click("#model-download")
-        expect(status).to_contain_text("Downloading us/large")
-        page.click("#model-cancel")
-        expect(status).to_contain_text("Cancelled")
-        hub.flowing.set()
-        page.click("#model-download")
-        press(rows.filter(has_text="large"), "Options")
-        expect(page.locator("#model-name input")).to_have_value("us/large")
-        page.fill("#option-context input", "300")
-        page.fill("#option-lora textarea", f"{adapter}:0.5")
-        choose(page, "#option-chat_format", "chatml")
-        page.click("#model-load")
-        expect(status).to_contain_text("large draft: none · LoRA: adapter:0.5")
-        press(rows.filter(has_text="tiny-F32"), "Load")
-        expect(status.locator(".ready")).to_have_text("tiny-F32.gguf draft: none")
-        page.click("#model-unload")
-        expect(status).to_contain_text("No model is loaded")
-        press(rows.filter(has_text="large"), "Load")
-        expect(status).to_contain_text("LoRA: adapter:0.5")
-        assert call(f"{server.url}/v1/models")[1]["data"][0]["max_model_len"] == 300

@@ -6,7 +6,7 @@ import sys
 import threading
 
 import pytest
-from browsing import REPLIES, change, control, press, raw, recipes, say, send, settled, stored, wait_for_quiet
+from browsing import REPLIES, change, control, press, raw, recipes, reload, say, send, settled, stored
 from dialects import DIALECTS, HERMES
 from playwright.sync_api import expect
 from servers import Server, call, mock_server, serving, status_of
@@ -50,7 +50,7 @@ def test_thinking_streams_in_a_fold_and_can_be_switched_off(server, page, thinke
         OutputProcessor, "on_token", lambda self, d: (self._count < 22 or go_on.wait(60)) and on_token(self, d)
     )
     send(page, "Hi")
-    expect(page.locator("#live .thought[open]")).to_contain_text(re.compile("Thinking….*<i>Weigh", re.DOTALL))
+    expect(page.locator(".live .thought[open]")).to_contain_text(re.compile("Thinking….*<i>Weigh", re.DOTALL))
     go_on.set()
     reply = settled(page, 1)
     expect(reply.locator(".thought:not([open]) summary")).to_have_text(re.compile(r"Thought for \d+ s"))
@@ -59,10 +59,9 @@ def test_thinking_streams_in_a_fold_and_can_be_switched_off(server, page, thinke
         and stored(server, "SELECT reasoning FROM messages")[-1] == "<i>Weigh</i> it up at length."
     )
     page.uncheck("#think input")
-    expect(control(page, "reasoning_effort").and_(page.locator("[value=none]"))).to_be_checked()
+    expect(control(page, "reasoning_effort")).to_have_value("none")
     assert say(page, "Again") == "Quick." and recipes(server)[-1]["settings"]["reasoning_effort"] == "none"
-    wait_for_quiet(page)
-    page.reload()
+    reload(page)
     expect(page.locator(REPLIES)).to_have_count(2)
     expect(page.locator("#think input")).not_to_be_checked()
 
@@ -71,19 +70,20 @@ def test_each_call_waits_for_allow_and_shows_its_result(server, page, thinker, m
     script(monkeypatch, thinker, THOUGHT + CALLING, "Take a coat.")
     say(page, "Weather?")
     expect(page.locator(".call")).to_contain_text([re.compile(r'weather.*"Zü\\"rich"', re.DOTALL), "Rome"])
-    wait_for_quiet(page)
-    page.reload()  # nothing is lost, and nothing runs
+    reload(page)  # nothing is lost, and nothing runs
     other = page.context.new_page()
-    other.goto(server.url)
+    other.goto(page.url)
     expect(other.locator(".approval")).to_have_count(2)
     assert not cities(server)
+    other.evaluate("window.stale = document.querySelectorAll('[data-action=allow]')[1]")
     press(page.locator(".call").last, "Allow")
     expect(page.locator(".result pre")).to_have_text("<b>Rain</b> in Rome for 1")
-    other.evaluate("document.querySelectorAll('[data-action=allow]')[1]?.click()")
+    expect(other.locator(".approval")).to_have_count(1)
+    other.evaluate("document.body.appendChild(stale).click()")  # as if it had been pressed in the same instant
     expect(other.locator("#alert")).to_contain_text("answered already")
     press(page.locator(".call").first, "Deny")
     assert raw(settled(page, 2)) == "Take a coat." and cities(server) == ["Rome"]
-    press(page.locator(REPLIES).last, "Prompt")
+    press(page.locator(REPLIES).last, "Show the exact prompt")
     expect(page.locator(".prompt")).to_contain_text(re.compile(f"forecast.*{DENIED}.*Rain</b> in Rome", re.DOTALL))
 
 
@@ -91,7 +91,7 @@ def test_rounds_are_bounded_and_a_slow_call_can_be_stopped(server, page, thinker
     script(monkeypatch, thinker, *(HERMES % ("weather", json.dumps({"city": city})) for city in ("Slow", "Oslo")))
     say(page, "First")
     press(page, "Allow")
-    expect(page.locator("#live")).to_contain_text("Running weather")
+    expect(page.locator("#chat")).to_contain_text("Running weather")
     page.click("#stop")
     expect(page.locator(".result")).to_contain_text("stopped this call")
     say(page, "Second")
@@ -129,11 +129,11 @@ def test_a_schema_is_checked_as_it_is_typed_and_the_reply_is_json(visit, tiny, t
             ('{"const": {"tag": "<i>*a*"}}', "can be enforced"),
         ):
             control(page, "response_format").fill(typed)
-            expect(page.locator("#format-check")).to_contain_text(verdict)
+            expect(page.locator("#setting-response_format")).to_contain_text(verdict)
         assert say(page, "Hi") == '{"tag": "<i>*a*"}'
         assert page.text_content(f"{REPLIES} pre") == '{\n  "tag": "<i>*a*"\n}\n'
         expect(page.locator("#think")).to_be_hidden()
-        page.check("#lens input")
+        press(page, "Lens")
         expect(page.locator(f"{REPLIES} .tokens .grammar").first).to_be_visible()
 
 
