@@ -123,7 +123,9 @@ const isNearEnd = (button) => button.closest("article") === all("#history articl
 function showChat() {
   closeSidebars();
   one("#views [role=tab]").click();
-  if (!matchMedia("(hover: none)").matches) requestAnimationFrame(() => one("#message textarea").focus());
+  if (matchMedia("(hover: none)").matches) return; // a keyboard would cover the chat
+  const focus = () => one("#message textarea").focus();
+  one("#chat").offsetParent ? focus() : requestAnimationFrame(focus);
 }
 
 function closeSidebars() {

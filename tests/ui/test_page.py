@@ -116,7 +116,7 @@ def test_branches(page):
     first, reply = say(page, "Name a colour."), page.locator(REPLIES)
 
     def after(name, place):
-        press(reply, name)
+        press(page.locator(".editor") if name == "Save" else reply, name)
         expect(reply.locator(".branches")).to_contain_text(place)
         return raw(settled(page, 1))
 
@@ -134,7 +134,7 @@ def test_branches(page):
     question = page.locator("#history article.user")
     press(question, "Edit")
     page.fill(".editor textarea", "Name a fruit.")
-    press(question, "Save")
+    press(page.locator(".editor"), "Save")
     expect(question).to_contain_text(re.compile("Name a fruit.*2 / 2"))
     fruit = raw(settled(page, 1))
     press(question, "Undo")
@@ -312,7 +312,8 @@ def test_the_lens_after_continue_and_the_race_of_a_later_sample(page):
     press(page.locator(REPLIES), "Continue")
     expect(page.locator(".branches")).to_contain_text("4 / 4")
     longer, after = raw(settled(page, 1)), origins()
-    assert after[: len(before)] == before and {"draft", "target"} <= {origin for origin, _ in before}
+    assert after[: len(before)] == before
+    assert {"draft", "target"} <= {origin for origin, _ in before}
     assert page.locator(f"{REPLIES} .tokens").text_content() == longer
 
 
