@@ -73,7 +73,7 @@ def send(page: Page, text: str) -> None:
     page.evaluate(
         """() => new Promise((done) => {
             const history = document.querySelector('#history');
-            const latest = () => [...history.querySelectorAll('article:has(.figures)')].pop()?.dataset.id;
+            const latest = () => [...history.querySelectorAll('article:has(.figures)')].pop()?.dataset.key;
             const before = latest();
             new MutationObserver((_, observer) => {
                 if (latest() && latest() !== before) done(observer.disconnect());
@@ -84,7 +84,7 @@ def send(page: Page, text: str) -> None:
 
 
 def show(page: Page, title: str | None) -> None:
-    page.click(f"#conversations button:text-is('{title}')" if title else "#new-chat")
+    page.click(f"#conversations a:text-is('{title}')" if title else "#new-chat")
     page.wait_for_timeout(1500)
 
 

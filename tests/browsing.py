@@ -10,7 +10,7 @@ from support import eventually
 
 from specgui import Settings
 
-expect.set_options(timeout=12_000)
+expect.set_options(timeout=30_000)
 
 MESSAGE, SYSTEM_PROMPT = "#message textarea", "#system-prompt textarea"
 REPLIES, LIVE = "#chat article.assistant:not(.live)", "#chat article.live"

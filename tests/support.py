@@ -118,7 +118,7 @@ def in_latest_format(export):
     for message in export["messages"] if export["version"] == 1 else ():
         message |= {"reasoning": "", "tool_calls": [], "tool_call_id": ""}
         (message["recipe"] or {}).update(begun_reasoning="", thinking_seconds=0)
-    return export | {"version": 2}
+    return {"pinned": False} | export | {"version": 2}
 
 
 def engine_of(generator):

@@ -10,6 +10,7 @@ from contextlib import closing
 
 import pytest
 from support import ROOT, in_latest_format
+from ui.visits import offline_visit
 
 import specgui
 from specgui import events
@@ -21,6 +22,9 @@ from specgui.settings import ModelOptions, ServerOptions
 from specgui.store import conversations, database, exchange
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
+from specgui.ui import composer
+from specgui.ui.tab import Tab
+from specgui.ui.view import View
 
 SAMPLES = ROOT / "tests/samples"
 
@@ -53,16 +57,29 @@ def test_the_public_names_are_as_pinned(generator):
     assert public_names(generator) == (SAMPLES / "public-names.txt").read_text().splitlines()
 
 
+def opened(folder, version):
+    with closing(sqlite3.connect(folder / "conversations.db")) as db:
+        db.executescript((SAMPLES / f"conversations-{version}.sql").read_text("utf-8"))
+    return conversations.Conversations(folder)
+
+
 @pytest.mark.parametrize("version", range(1, database.SCHEMA_VERSION + 1))
 def test_a_database_of_each_version_opens_whole(tmp_path, version):
-    with closing(sqlite3.connect(tmp_path / "conversations.db")) as db:
-        db.executescript((SAMPLES / f"conversations-{version}.sql").read_text("utf-8"))
-    store = conversations.Conversations(tmp_path)
+    store = opened(tmp_path, version)
     ((key, *_),) = store.listing()
     sample = SAMPLES / f"conversation-{1 if version < 3 else 2}.json"
     exported = exchange.to_json(store.get(key), store.messages(list(store.outline(key).parents)))
     assert json.loads(exported) == in_latest_format(json.loads(sample.read_text("utf-8")))
     assert [entry.title for entry in store.of("a visitor").listing()] == ["Theirs"] * (version > 1)
+
+
+def test_what_was_prepared_opens(tmp_path):
+    store, visit = opened(tmp_path, 3), offline_visit(tmp_path)
+    visit.site.conversations = store
+    visit = visit.to(store.listing()[0].id)
+    parts, (waiting,) = View(visit, Tab()).draw(), composer.queue_of(visit).items()
+    assert (parts["=message"], parts["=notebook"]) == (["And in Bergen?"], ["Once upon a time"])
+    assert composer.message_from(visit, *waiting).attachments[0].text == "Bees"
 
 
 def test_the_other_formats_open(tmp_path):

@@ -20,7 +20,7 @@ export class Composer {
       if (isOver) event.preventDefault();
       one("#composer").classList.toggle("dropping", isOver);
     });
-    tab.addEventListener("opened", () => this.#showUploads());
+    tab.ownParts.set("uploads", () => this.#chips());
     tab.addEventListener("drawn", () => {
       const editor = this.#editorToFocus && one(`[data-field="edit:${this.#editorToFocus}"]`);
       if (!editor) return;
@@ -58,10 +58,10 @@ export class Composer {
       this.#uploads.set(id, { name: file.name, place: this.tab.place, done });
       done.then(() => {
         this.#uploads.delete(id);
-        this.#showUploads();
+        this.tab.draw();
       });
     }
-    this.#showUploads();
+    this.tab.draw();
   }
 
   edit(article) {
@@ -81,14 +81,13 @@ export class Composer {
     this.tab.fields.saveNow();
   }
 
-  #showUploads() {
-    const chips = [...this.#uploads].filter(([, { place }]) => place.id === this.tab.place.id).map(([id, { name }]) => {
+  #chips() {
+    const arrived = this.tab.feed.parts.get("files")?.join("") ?? "";
+    return [...this.#uploads].filter(([id, { place }]) => place.id === this.tab.place.id && !arrived.includes(id)).map(([id, { name }]) => {
       const chip = make("span", { className: "chip reading", role: "status" }, `Reading ${name}`);
       chip.dataset.file = id;
       return chip.outerHTML;
     });
-    this.tab.ownParts.set("uploads", chips);
-    this.tab.draw();
   }
 
   #takeFiles(event, { files }) {

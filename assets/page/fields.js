@@ -93,11 +93,11 @@ export class Fields {
   }
 
   show() {
-    const { feed } = this.tab;
-    if (feed.isCurrent) this.#edits = this.#edits.filter((edit) => !(edit.savedIn <= feed.revision));
+    const { feed, trustsFeed } = this.tab;
+    if (trustsFeed) this.#edits = this.#edits.filter((edit) => !(edit.savedIn <= feed.revision));
     for (const box of all("[data-field], [data-shows]")) {
       const field = box.dataset.field ?? box.dataset.shows, edit = this.#editOf(field);
-      const kept = feed.isCurrent ? feed.value(field) : undefined;
+      const kept = trustsFeed ? feed.value(field) : undefined;
       if (kept !== undefined) box.isBlank = false;
       if (kept !== undefined && edit?.isBlind) {
         Object.assign(edit, { isBlind: false, text: [kept, edit.text].filter(Boolean).join("\n"), seen: this.#seen });

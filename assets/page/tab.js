@@ -13,7 +13,7 @@ export class Tab extends EventTarget {
   // The id is empty until the chat has begun. It is then filled in, also for the edits and actions that wait.
   place = { id: chatInAddress() };
   view = { shown: PAGE, lens: "", prompt: "", search: "", listed: LISTED, models: false };
-  ownParts = new Map();
+  ownParts = new Map(); // each gives the items of a part that the server does not draw
   sending = 0;
   #acting = 0;
   #turn = Promise.resolve();
@@ -30,6 +30,10 @@ export class Tab extends EventTarget {
     this.feed.addEventListener("lost", () => this.draw());
     window.addEventListener("popstate", () => chatInAddress() !== this.place.id && this.#show(chatInAddress()));
     window.addEventListener("specgui-shown", () => this.draw());
+  }
+
+  get trustsFeed() {
+    return this.feed.isCurrent && !this.#isHeld;
   }
 
   look(changes) {
@@ -73,9 +77,9 @@ export class Tab extends EventTarget {
 
   draw(isProgress = false) {
     const { feed } = this, focused = document.activeElement, whereFocused = !isProgress && locate(focused);
-    if (feed.isCurrent && !this.#isHeld) draw((name) => this.ownParts.get(name) ?? feed.parts.get(name));
+    if (this.trustsFeed) draw((name) => this.ownParts.get(name)?.() ?? feed.parts.get(name));
     if (isProgress) return;
-    if (!this.#isHeld) this.fields.show();
+    this.fields.show();
     const isBusy = Boolean(feed.value("busy") || this.sending), isWriting = Boolean(feed.value("notebook-busy"));
     const states = { busy: isBusy, writing: isWriting, offline: feed.trouble, "has-models": feed.value("has-models") };
     states.settled = feed.isCurrent && !this.#acting && this.fields.isSaved;

@@ -34,8 +34,6 @@ MIGRATIONS = (
         "ALTER TABLE messages ADD COLUMN reasoning TEXT NOT NULL DEFAULT ''",
         "ALTER TABLE messages ADD COLUMN tool_calls TEXT NOT NULL DEFAULT '[]'",
         "ALTER TABLE messages ADD COLUMN tool_call_id TEXT NOT NULL DEFAULT ''",
-    ),
-    (
         "ALTER TABLE conversations ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE messages ADD COLUMN is_chosen INTEGER NOT NULL DEFAULT 0",  # among its siblings
         "CREATE TABLE prepared (place TEXT NOT NULL, field TEXT NOT NULL, value TEXT NOT NULL, UNIQUE (place, field))",

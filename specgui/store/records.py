@@ -132,6 +132,7 @@ class Conversation(Record):
     settings: dict[str, Any] = {}
     current: str | None = None  # the last message of the branch that is showing
     candidates: list[str] = []  # replies that the user has yet to choose between
+    pinned: bool = False
 
 
 class Outline:

@@ -115,7 +115,7 @@ def test_each_fork_remembers_its_branch_and_a_message_can_be_deleted(page, tmp_p
     press(reply, "Delete")
     expect(reply).to_have_attribute("data-raw", second)
     press(page.locator(REPLIES).first, "Delete")
-    expect(page.locator("#chat article")).to_contain_text(["One", "Two", ""])
+    assert raw(settled(page, 1)) == second
     say(page, "Three")
     press(page.locator("#alert .toast").last, "Undo")
     expect(page.locator(REPLIES).first).to_contain_text("Uno")
