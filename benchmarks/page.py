@@ -2,7 +2,8 @@
 """Measures what the page costs, in Chromium on this machine.
 
 1. A reply's speed through the page, against the generator alone (through the API, unstreamed).
-2. Streaming one recorded reply into a 200-turn conversation, against a new one, with no model running.
+2. Streaming one recorded reply, with no model running: into a 200-turn conversation, and onto the end of a long reply,
+   each against a new conversation.
 3. Listing and searching 5,000 conversations.
 """
 
@@ -28,6 +29,7 @@ from specgui.ui.chat import FEED_SECONDS, LENS_ALTERNATIVES
 
 SETTINGS = {"temperature": 0, "max_tokens": 192, "cache_prompt": False}
 FLAGS = ("--temperature=0", "--max-tokens=192", "--no-cache-prompt")
+AT_LENGTH, COPIES = "Again, at length.", 30
 
 
 def fetch(url: str, body: Any = None) -> bytes:
@@ -40,19 +42,28 @@ def answer(url: str, chat: prompts.Chat, **changes: Any) -> bytes:
 
 
 @contextmanager
-def replaying(models: bytes, stream: bytes) -> Iterator[str]:
-    """The URL of a stand-in for a server, which gives this reply to any request."""
+def replaying(models: bytes, stream: bytes, text: str, costs: list[float]) -> Iterator[str]:
+    """The URL of a stand-in for a server, which gives this reply to any request.
+
+    AT_LENGTH gets many copies of `text` before it. `costs` gains the CPU time that was used while the reply streamed.
+    """
+    start = {"choices": [{"index": 0, "delta": {"content": f"{text}\n\n" * COPIES}}]}
 
     class Replay(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n" + models)
 
         def do_POST(self) -> None:
-            self.rfile.read(int(self.headers["Content-Length"]))
+            asked = self.rfile.read(int(self.headers["Content-Length"]))
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+            if AT_LENGTH.encode() in asked:
+                self.wfile.write(f"data: {json.dumps(start)}\n\n".encode())
+                time.sleep(3)
+            busy = busy_seconds()
             for event in stream.split(b"\n\n"):
                 time.sleep(FEED_SECONDS if b'"origin"' in event else 0)
                 self.wfile.write(event + b"\n\n")
+            costs.append(busy_seconds() - busy)
 
     with HTTPServer(("127.0.0.1", 0), Replay) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -136,6 +147,15 @@ def measure_long_chat(page: Page) -> None:
         print(f"Streaming into 200 turns, over a new chat, in {name} time: {long / new:.2f}×")
 
 
+def measure_long_reply(page: Page, costs: list[float]) -> None:
+    costs.clear()
+    for text in ["Again, please.", AT_LENGTH] * 3:
+        show(page, None)
+        send(page, text)
+    short, long = (statistics.median(costs[first::2]) for first in (0, 1))
+    print(f"Updates to a reply {COPIES} times as long, in CPU time: {long / short:.2f}×")
+
+
 def measure_list(store: Conversations) -> None:
     store.create(made_up(f"Chat {number}", 3, "An answer of ordinary length. " * 30) for number in range(5000))
     for doing, words in (("Listing", ""), ("Searching all the text of", "found nowhere")):
@@ -153,9 +173,11 @@ def main() -> None:
             detail = {"stream_interval": FEED_SECONDS, "top_logprobs": LENS_ALTERNATIVES, "token_details": True}
             recorded = fetch(f"{url}/v1/models"), answer(url, chat, max_tokens=400, stream=True, **detail)
             text = json.loads(answer(url, chat, max_tokens=400))["choices"][0]["message"]["content"]
-        with replaying(*recorded) as remote, ready_server("--remote", remote) as (_, url, folder):
+        costs: list[float] = []
+        with replaying(*recorded, text, costs) as remote, ready_server("--remote", remote) as (_, url, folder):
             (store := Conversations(folder)).create([made_up("Long", 200, text)])
-            measure_long_chat(visit(browser, url))
+            measure_long_chat(page := visit(browser, url))
+            measure_long_reply(page, costs)
             measure_list(store)
 
 

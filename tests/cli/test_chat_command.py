@@ -26,6 +26,14 @@ def chat(run, tiny, tiny_draft, monkeypatch):
     return chat
 
 
+def test_a_presets_system_prompt_is_used_unless_a_flag_gives_one(run, tiny, generator, tmp_path):
+    (tmp_path / "a.yaml").write_text("version: 2\nsystem_prompt: Be brief.\nseed: 1\nmax_tokens: 12")
+    for flags, system in (([], "Be brief."), (["--system-prompt", "Sing."], "Sing.")):
+        shown = run("generate", "--model", tiny, "--preset", tmp_path / "a.yaml", "--prompt", "Hi", *flags)
+        wanted = ask(generator, [{"role": "system", "content": system}, *user("Hi")], max_tokens=12)
+        assert shown.out == wanted.text + "\n"
+
+
 def test_turns_the_system_prompt_and_clearing(chat, generator):
     system = [{"role": "system", "content": "Be brief."}]
     first = ask(generator, system + user("Hi"), max_tokens=12).text

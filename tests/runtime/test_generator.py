@@ -18,6 +18,7 @@ import specgui
 from specgui import Finished, Progress, Settings, SpecguiError, Text
 from specgui.events import Token
 from specgui.runtime import pacing
+from specgui.sampling.noise import seed_of_sample
 
 ENDLESS = {"ban_eos_token": True, "max_tokens": 10**6, "truncation": "auto"}
 GUESSING = {"speculation": "draft", "draft_tokens": 6}
@@ -268,6 +269,20 @@ def test_the_tokens_of_one_pass_come_as_one_chunk(monkeypatch):
 
     writer = threading.Thread(target=write, args=[("draft", "lookup", "target")])
     assert next(pacing.paced(writer.start, events, specgui.Settings(), threading.Event())).text == "aaa"
+
+
+@pytest.mark.parametrize("seed", [0, 7, -3, 2**63 - 1])
+def test_any_sample_is_the_first_of_another_seed(generator, seed):
+    replies = answers(generator.chat(user("Hi"), Settings(seed=seed, n=3, max_tokens=12, temperature=2)))
+    alone = [ask(generator, "Hi", seed=seed_of_sample(seed, n), max_tokens=12, temperature=2).ids for n in range(3)]
+    assert alone == [replies[n].ids for n in range(3)] and len(set(map(tuple, alone))) == 3
+
+
+@pytest.mark.parametrize("speculation", ["off", "auto"])
+def test_the_estimate_of_plain_decoding_is_a_pass_for_each_token_after_the_first(generator, monkeypatch, speculation):
+    monkeypatch.setattr(engine_of(generator).speculator, "plain_seconds", lambda round_: 1)
+    stats = ask(generator, speculation=speculation, temperature=0, ban_eos_token=True, cache_prompt=False).stats
+    assert stats.plain_seconds == stats.completion_tokens - 1
 
 
 def test_stream_interval_gathers_chunks(generator):

@@ -23,6 +23,12 @@ def test_shipped_presets_load_and_differ(presets):
     assert not presets.faults() and not any(preset.notices for preset in loaded)
 
 
+@pytest.mark.parametrize("text", ["Be brief.", "no", "0123", " Two\nlines: # 好\n", "null"])
+def test_a_preset_keeps_a_system_prompt_as_it_was_typed(presets, text):
+    presets.save("Mine", MINE, text)
+    assert (presets.load("Mine").system_prompt, presets.load("Mine").settings) == (text, MINE)
+
+
 def test_save_load_and_delete(presets, tmp_path):
     presets.save("My own", MINE)
     assert presets.load("my OWN").settings == MINE

@@ -295,7 +295,7 @@ def test_the_lens_after_continue_and_the_race_of_a_later_sample(page):
     def origins():
         press(page.locator(REPLIES), "Lens")
         expect(page.locator(".legend")).to_be_visible()
-        return page.locator(".tokens > :not(.given)").evaluate_all(
+        return page.locator(f"{REPLIES} .tokens > :not(.given)").evaluate_all(
             "all => all.map((t) => [t.className, t.textContent])"
         )
 
