@@ -1,6 +1,5 @@
 """Reads a remote server's streamed completion into events."""
 
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ from specgui.events import Alternative, CallDelta, Finished, FinishReason, Progr
 from specgui.runtime.pacing import EventQueue
 from specgui.settings import Settings
 from specgui.shapes import Json
+from specgui.text.messages import new_call_id
 
 
 class Stream:
@@ -78,7 +78,7 @@ class Stream:
         arguments = function.get("arguments") or ""
         if key in begun:
             return CallDelta(index=begun[key], arguments=arguments)
-        begun[key], own_id = len(begun), entry.get("id") or f"call_{secrets.token_hex(12)}"
+        begun[key], own_id = len(begun), entry.get("id") or new_call_id()
         return CallDelta(index=begun[key], id=own_id, name=function["name"], arguments=arguments)
 
     def _end(self, error: SpecguiError | None) -> None:

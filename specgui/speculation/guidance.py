@@ -51,6 +51,6 @@ class Guide:
 
         return pruned
 
-    def leading(self, guesses: Guesses | None) -> Guesses:
+    def leading(self, guesses: Guesses) -> Guesses:
         """With the forced token where there is one."""
-        return lambda path: self.forced(path) or (guesses(path) if guesses else ())
+        return lambda path: self.forced(path) or guesses(path)

@@ -71,7 +71,7 @@ def _build(demand: Demand) -> tuple[str, list[str]]:
 def _answer(lark: Lark, setting: str, value: Any) -> tuple[str, list[Json]]:
     """Its rule, and any grammar of its own."""
     if setting == "choice":
-        return lark.terminal(" | ".join(json.dumps(text, ensure_ascii=False) for text in value)), []
+        return lark.terminal(" | ".join(lark.literal(text) or '""' for text in value)), []
     if setting == "response_format":
         schema = {**(schema_in(value) or {}), "x-guidance": ANSWER_LAYOUT}
         if fault := _fault_in_schema(schema):

@@ -5,13 +5,13 @@ It reads like a parser of whole text: each method is a generator, which yields w
 
 import json
 import re
-import secrets
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from specgui.events import CallDelta
 from specgui.shapes import TOOL_NAME
+from specgui.text.messages import new_call_id
 from specgui.text.stream import HIDDEN, TextStream, settled_length
 from specgui.text.syntax import BLANK, CALL_ID, Bare, CallForm, Syntax, Tagged, Thinking, branches_of, values_of
 
@@ -97,7 +97,7 @@ class ReplyParser:
             while not (name := TOOL_NAME.match(self._unread)) or name.end() == len(self._unread):
                 yield
             self._unread, self.call_count = self._unread[name.end() :], self.call_count + 1
-            self._calls.append(CallDelta(index=self.call_count - 1, id=f"call_{secrets.token_hex(12)}", name=name[0]))
+            self._calls.append(CallDelta(index=self.call_count - 1, id=new_call_id(), name=name[0]))
             yield from self._until([form.middle.rpartition(CALL_ID)[2]], _ignore)
             if isinstance(form.notation, Tagged):
                 yield from self._tagged(form.notation, form.tail, self._syntax.functions[name[0]]["parameters"])

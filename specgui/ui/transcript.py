@@ -136,13 +136,14 @@ class Transcript:
         )
 
     def _actions(self, message: StoredMessage, is_last_of_its_role: bool) -> str:
-        key, has_lens = message.id, self._speculates and message.recipe
-        is_open = str(key in self._tab.lens).lower()
-        looking = (
-            button("Lens", "@lens", key, with_icon="lens", attributes=f'aria-pressed="{is_open}"') if has_lens else ""
-        )
+        key, showing = message.id, ""
+        if self._speculates and message.recipe:
+            is_open = str(key in self._tab.lens).lower()
+            looking = button("Lens", "@lens", key, with_icon="lens", attributes=f'aria-pressed="{is_open}"')
+            racing = "" if key in self._growing else button("Race", "race", key, with_icon="race")
+            showing = f'<span class="showing">{looking}{racing}</span>'
         if key in self._growing:
-            return looking
+            return showing
         actions = [button("Copy", "@copy", as_icon="copy"), button("Edit", "@edit", key, as_icon="edit")]
         if message.role == "assistant":
             actions.append(button("Regenerate", "regenerate", key, as_icon="regenerate"))
@@ -153,9 +154,7 @@ class Transcript:
             actions.append(button("Replay with the same settings and seed", "replay", key, as_icon="replay"))
             actions.append(button("Show the exact prompt", "@prompt", key, as_icon="prompt"))
         actions.append(button("Delete", "delete-message", key, as_icon="delete"))
-        if has_lens:
-            actions += [looking, button("Race", "race", key, with_icon="race")]
-        return "".join(actions)
+        return "".join(actions) + showing
 
     def _ways_on(self, conversation: Conversation, outline: Outline, chain: Sequence[StoredMessage]) -> list[str]:
         if outline.children(conversation.current):
