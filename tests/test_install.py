@@ -1,6 +1,7 @@
 """The package as it is installed, and on systems that lack POSIX's modules."""
 
 import ast
+import re
 import subprocess
 import sys
 import zipfile
@@ -22,7 +23,8 @@ def test_the_wheel_serves_a_chat_with_its_kernels_presets_and_assets(tiny, gener
             f"{server.url}/v1/chat/completions", {"messages": user("Hello there"), "seed": 1, "max_tokens": 32}
         )
         assert answer[1]["choices"][0]["message"]["content"] == ask(generator).text
-        assert "specgui-browser" in call(server.url)[1]
+        build = re.search(r"specgui-build\W+content\W+([0-9a-f]{16})", call(server.url)[1])[1]
+        assert "function start" in call(f"{server.url}/page/scripts/{build}/main.js")[1]
 
 
 def test_our_modules_import_without_those_that_windows_lacks():

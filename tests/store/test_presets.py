@@ -130,7 +130,7 @@ def test_a_text_generation_webui_preset(tmp_path):
         ("temperature: 0,7", "temperature cannot be '0,7'"),
         ("temperature: .nan", "temperature cannot be '.nan'"),
         ("top_k: 1\nTop_K: 2", "top_k more than once"),
-        ("version: 2", "Upgrade"),
+        ("version: 3", "Upgrade"),
         ("stop: &a [x]\nn: *a", "alias"),
         ("n: !!python/name:os.getcwd", "is a tag"),
         (b"stop: \0", "binary"),
