@@ -7,6 +7,7 @@ A benchmark prints a line of `measure: result` for each figure.
 import argparse
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from specgui.backends.cpu.build import choose_library
@@ -24,12 +25,16 @@ def main() -> None:
     parser.add_argument("target_gguf", help="the default model at Q8_0, for llama.cpp")
     parser.add_argument("draft_gguf", help="its draft, likewise")
     parser.add_argument("smollm3_gguf", help="SmolLM3-3B, likewise")
-    arguments = parser.parse_args()
+    arguments, folder = parser.parse_args(), tempfile.TemporaryDirectory()
+    random_files = {shape: f"{folder.name}/{shape}.gguf" for shape in ("Qwen3.5-4B", "Qwen3-30B-A3B")}
+    for shape, file in random_files.items():
+        subprocess.check_call([sys.executable, HERE / "random_gguf.py", shape, file])
     commands = [
         ["speculation.py"],
         ["extraction.py"],
         ["llama_cpp_race.py", arguments.target_gguf, arguments.draft_gguf],
         ["llama_cpp_race.py", arguments.smollm3_gguf, "--model", SMOLLM3, "--name=SmolLM3", "--system=/no_think"],
+        *(["pass_race.py", file, "--name", shape] for shape, file in random_files.items()),
         *(["serving.py", measure] for measure in ("chats", "start", "load", "growth")),
         ["page.py"],
         ["gpu_host.py"],

@@ -19,7 +19,7 @@ from synthetic import LLAMA_1B, LLAMA_8B, Written, allocate
 from specgui.backends.triton.beams import SHORTLIST
 from specgui.backends.triton.weights import Precision
 from specgui.engine.engine import Engine
-from specgui.model.config import Attention, Layer, Mlp
+from specgui.model.layers import Attention, Layer, Mlp
 from specgui.speculation.costs import PassCosts
 from specgui.speculation.lookup import LookupDrafter
 from specgui.speculation.speculator import Speculator

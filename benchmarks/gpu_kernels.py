@@ -29,10 +29,15 @@ from specgui.backends.triton.beams import BeamSearch
 from specgui.backends.triton.kernels.products import product
 from specgui.backends.triton.program import Launch
 from specgui.backends.triton.weights import Precision, Weights
-from specgui.model.config import Attention, Layer, Mlp, ModelConfig
+from specgui.model.config import ModelConfig
 from specgui.model.families.gemma import Gemma3
+from specgui.model.families.gpt_oss import GptOss
 from specgui.model.families.mistral import Mixtral
-from specgui.model.weights import HALVED, SHIFTED, Weight
+from specgui.model.families.qwen3_5 import Qwen35Moe
+from specgui.model.families.qwen4 import Qwen4Moe
+from specgui.model.layers import Attention, DeltaNet, Indexer, Layer, Mlp
+from specgui.model.rope import Rope
+from specgui.model.weights import HALVED, SHIFTED, TABLED, PromisedExperts, Weight
 from specgui.system.progress import report_nothing
 
 META = torch.device("meta")
@@ -45,10 +50,21 @@ Q4_K_M = {
     "embed": 4 | SHIFTED,
 }
 # What Llama lacks: Gemma's large heads, norms and caps; Phi's heads; Qwen's biases and groups; Mixtral's experts.
-GEMMA_LAYER = Layer(Attention(window=1024, qk_norm=True, score_cap=50), Mlp(10240, gelu=True), post_norms=True)
+GEMMA_LAYER = Layer(Attention(window=1024, qk_norm=True, score_cap=50), Mlp(10240, "gelu"), post_norms=True)
 GEMMA = ModelConfig(262208, 2560, (GEMMA_LAYER,) * 2, 8, 4, 256, 8192, tied_head=True, logit_cap=30, kept_states=(1,))
 ODD_LAYER = Layer(Attention(), Mlp(14336, experts=8, experts_per_token=2), biased=frozenset({"qkv"}))
 ODD = ModelConfig(32064, 2688, (ODD_LAYER,) * 2, 28, 4, 96, 8192, unrotated=24)
+# And what came later: Qwen 3.5's DeltaNet, gates and experts; gpt-oss's sinks and clamps; Gemma 4's largest heads.
+SMALL_EXPERTS = Mlp(512, "clamped", experts=256, experts_per_token=8, shared_size=512)
+HYBRID_LAYERS = (
+    Layer(DeltaNet(8192, 4, 16, 32, 128, 128), SMALL_EXPERTS),
+    Layer(Attention(qk_norm=True, value_norm=True, gate="values", sinks=True), SMALL_EXPERTS),
+)
+HYBRID = ModelConfig(32064, 2048, HYBRID_LAYERS, 16, 2, 512, 8192, ropes=(Rope(query_growth=(0.1, 4096)),))
+HYBRID = replace(HYBRID, names=GptOss.names | Qwen35Moe.names)
+# Qwen 4's streams, indexer and 512 experts.
+SPARSE_LAYER = Layer(Attention(qk_norm=True, indexer=Indexer(16, 256, 4, 512)), Mlp(512, "silu", 512, 10))
+SPARSE = ModelConfig(32064, 2048, (SPARSE_LAYER,), 16, 2, 256, 8192, unrotated=192, streams=4, stream_rank=320)
 
 
 class AbsentGpu:
@@ -93,15 +109,17 @@ MODELS = {
     "1B": lambda: model(LLAMA_1B),
     "1B-int6-FP8": lambda: model(LLAMA_1B, "int6", cache_dtype=FP8),
     "1B-LoRA": lambda: with_lora(model(LLAMA_1B)),
-    "Gemma": lambda: model(replace(GEMMA, names=Gemma3.names)),
+    "Gemma": lambda: model(replace(GEMMA, names=Gemma3.names, window_slots=2048)),
     "experts": lambda: model(replace(ODD, names=Mixtral.names), "int4"),
+    "sparse": lambda: model(replace(SPARSE, names=Qwen4Moe.names), "int4"),
+    "hybrid": lambda: model(HYBRID, "auto", source=PromisedExperts(6 | TABLED)),
 }
 
 
 def launches_of(backend: TritonBackend, buckets: list[int]) -> dict[int, list[Launch]]:
     noise_ids = np.zeros(backend.config.vocabulary, np.int32)
     search = BeamSearch(backend, backend, len(noise_ids), noise_ids)
-    steps = [*backend.recorder.steps, *search.steps, search.placing_step]
+    steps = [*backend.recorder.steps, *backend.advancer.steps, *search.steps, search.placing_step]
     return program.fitted({rows: [step(rows) for step in steps] for rows in buckets}, report_nothing)
 
 

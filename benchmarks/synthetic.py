@@ -12,7 +12,8 @@ from specgui.backends.triton.network import Network
 from specgui.backends.triton.weights import Precision
 from specgui.engine.engine import Engine
 from specgui.engine.reply import Decision, Reply, Tally
-from specgui.model.config import Attention, Layer, Mlp, ModelConfig
+from specgui.model.config import ModelConfig
+from specgui.model.layers import Attention, Layer, Mlp
 from specgui.model.rope import Llama3Scaling, Rope
 from specgui.model.weights import WeightSource, weights_of
 from specgui.sampling.sampler import Sampler, TokenSets

@@ -52,7 +52,8 @@ from specgui.backends.triton.backend import TritonBackend  # noqa: E402
 from specgui.backends.triton.beams import Root  # noqa: E402
 from specgui.backends.triton.weights import Precision  # noqa: E402
 from specgui.engine.engine import Engine  # noqa: E402
-from specgui.model.config import Attention, Layer, Mlp, ModelConfig  # noqa: E402
+from specgui.model.config import ModelConfig  # noqa: E402
+from specgui.model.layers import Attention, Layer, Mlp  # noqa: E402
 from specgui.sampling.sampler import SamplingParams  # noqa: E402
 from specgui.speculation.costs import PassCosts  # noqa: E402
 from specgui.speculation.drafter import Drafter  # noqa: E402

@@ -6,10 +6,23 @@ import shutil
 import subprocess
 
 import gguf
+import newer_gguf
 import torch
 from safetensors.torch import load_file
 from support import llama_cpp
 
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "qwen3_moe": "qwen3moe",
+    "qwen4_moe_text": "qwen4exp",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gpt_oss": "gpt-oss",
+}
 META_NAMES = {
     "model.embed_tokens": "tok_embeddings",
     "model.": "",
@@ -100,8 +113,9 @@ def save_gguf(source, path, add_vocabulary=None, edit=None, **writing):
     """
     config, weights = read_folder(source)
     family, size = config["model_type"], config["head_dim"]
-    architecture = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"}.get(family, family)
+    architecture = ARCHITECTURES.get(family, family)
     writer = gguf.GGUFWriter(path, architecture, **writing)
+    own_keys, extra = newer_gguf.adapted(architecture, config, weights)
     for key, write in {
         "max_position_embeddings": writer.add_context_length,
         "hidden_size": writer.add_embedding_length,
@@ -116,25 +130,32 @@ def save_gguf(source, path, add_vocabulary=None, edit=None, **writing):
         "num_experts_per_tok": writer.add_expert_used_count,
         "attn_logit_softcapping": writer.add_attn_logit_softcapping,
         "final_logit_softcapping": writer.add_final_logit_softcapping,
+        "moe_intermediate_size": writer.add_expert_feed_forward_length,
+        "head_dim": lambda size: (writer.add_key_length(size), writer.add_value_length(size)),
     }.items():
         if config.get(key):
             write(config[key])
-    writer.add_key_length(size)
-    writer.add_value_length(size)
+    for key, value in own_keys.items():
+        adders = {list: writer.add_array, float: writer.add_float32, int: writer.add_uint32, str: writer.add_string}
+        adders[type(value)](f"{architecture}.{key}", value)
     if add_vocabulary:
         add_vocabulary(writer)
     else:
         _add_json_vocabulary(writer, source, config)
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = "qwen35moe" if architecture == "qwen4exp" else architecture  # the package is yet to have that one
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
     for name in [name for name in weights if ".experts.0." in name]:
         stack = [weights.pop(name.replace("experts.0", f"experts.{n}")) for n in range(config["num_local_experts"])]
-        weights[re.sub(r"model\.(.*)block_sparse_moe.experts.0", r"\1feed_forward.experts", name)] = torch.stack(stack)
-    tensors = {}
+        name = re.sub(r"model\.(.*)block_sparse_moe.experts.0", r"\1feed_forward.experts", name)
+        weights[name.replace("experts.0", "experts")] = torch.stack(stack)
+    tensors = {name: tensor.contiguous().numpy() for name, tensor in extra.items()}
     for name, weight in weights.items():
-        weight = interleaved(name, weight, size) if architecture in ("llama", "smollm3") else weight
-        weight = weight.float() + (architecture.startswith("gemma") and name.endswith("norm.weight"))
-        tensors[names.get_name(name, (".weight", ".bias"))] = weight.numpy()
+        weight = (
+            interleaved(name, weight, size) if architecture in ("llama", "smollm3", "mistral3", "granite") else weight
+        )
+        weight = weight.float() + (architecture in ("gemma", "gemma2", "gemma3") and name.endswith("norm.weight"))
+        tensors[names.get_name(name, (".weight", ".bias"))] = weight.contiguous().numpy()
     if edit:
         edit(writer, tensors)
     for name, tensor in tensors.items():

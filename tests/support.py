@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +16,7 @@ from scipy.special import log_softmax
 
 from specgui import Finished, Settings, Text
 from specgui.backends.base import Segment
-from specgui.cache.slots import Lane
+from specgui.cache.slots import NO_CELL, Lane
 from specgui.engine.engine import Engine
 from specgui.model.formats.stored import recognise
 from specgui.runtime.loading import Loader
@@ -158,6 +158,7 @@ def assert_all_slots_free(generator):
     engine = engine_of(generator)
     pools = [engine.pool, *([draft_model_of(generator).pool] if generator.draft else [])]
     eventually(lambda: not engine.replies and all(pool.available == pool.size for pool in pools))
+    eventually(lambda: engine.pool.available_cells == engine.target.cells + engine.target.config.window_slots)
     eventually(lambda: not engine.speculator.drafters["lookup"]._automata)
 
 
@@ -179,7 +180,8 @@ def logits_of(backend, ids, chunk=64, slots=None):
     slots, rows = list(range(len(ids)) if slots is None else slots), []
     for start in range(0, len(ids), chunk):
         part = ids[start : start + chunk]
-        rows.append(rows_of(backend, [Segment.chain(slots[:start], part, slots[start : start + len(part)], len(part))]))
+        segment = Segment.chain(slots[:start], part, slots[start : start + len(part)], len(part))
+        rows.append(rows_of(backend, [replace(segment, start=0 if start else NO_CELL, saves={len(part) - 1: 0})]))
     return np.concatenate(rows)
 
 

@@ -1,6 +1,7 @@
 """Small random models, saved by transformers."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -17,6 +18,7 @@ CHATML = (
 )
 CORPUS = "system user assistant Hello there friend, the quick brown fox jumps over the lazy dog: hello world http://a"
 END = 2
+OUTPUTS = r"o_proj|out_proj|down_proj|w2|post_(operator|ffn)_norm|post_feedforward_layernorm\."
 _LOCAL = {"sliding_window": 24, "head_dim": 32, "query_pre_attn_scalar": 32, "tie_word_embeddings": True}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -26,6 +28,25 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+_DELTA_NET = {
+    "damping": 0.1,
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+}
+# With fewer heads, blocks would often tie at 0, and transformers breaks ties in no stated way.
+_QWEN_4 = _DELTA_NET | {"hc_count": 3, "hc_lowrank": 24, "indexer_n_heads": 16, "indexer_head_dim": 64}
+_QWEN_4 |= {"indexer_budget": 12, "num_hidden_layers": 2, "layer_types": ["linear_attention", "indexed_attention"]}
+SHORT_BUDGET = {"indexer_budget": 2, "indexer_compress_ratio": 2, "hc_count": 2, "linear_num_value_heads": 2}
+_GEMMA_4 = {"family": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
+_GEMMA_4 |= {"final_logit_softcapping": 8.0, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA_4 |= {"num_hidden_layers": 4, "vocab_size_per_layer_input": 320, "damping": 0.2}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32, "rope_theta": 1e6}
 FAMILIES = {
     "Llama 2": {"num_key_value_heads": 4},
     "Llama 3": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
@@ -51,6 +72,27 @@ FAMILIES = {
     "Gemma 3": {"family": "gemma3_text", "num_hidden_layers": 6} | _LOCAL,
     "SmolLM3": {"family": "smollm3", "num_hidden_layers": 5, "pad_token_id": 0},
     "Phi-3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 24},
+    "Qwen 3 MoE": {"family": "qwen3_moe", "head_dim": 32, "norm_topk_prob": True, "damping": 0.4} | _EXPERTS,
+    "Qwen 3.5": {"family": "qwen3_5_text", "tie_word_embeddings": True} | _DELTA_NET,
+    "Qwen 3.5 MoE": {"family": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64} | _DELTA_NET | _EXPERTS,
+    "Qwen 4": {"family": "qwen4_text"} | _QWEN_4,
+    "Qwen 4 MoE": {"family": "qwen4_moe_text", "shared_expert_intermediate_size": 64, "output_gate_type": "sigmoid"}
+    | _QWEN_4
+    | _EXPERTS,
+    "Gemma 4 E": _GEMMA_4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "Gemma 4 MoE": _GEMMA_4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 4, "moe_intermediate_size": 32},
+    "gpt-oss": {"family": "gpt_oss", "head_dim": 32, "sliding_window": 24, "num_local_experts": 8}
+    | {"intermediate_size": 64},
+    "LFM2": {"family": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32}
+    | {"damping": 0.4},
+    "LFM3": {"family": "lfm3", "num_hidden_layers": 5, "head_dim": 32, "sliding_window": 24}
+    | {"pad_token_id": 0, "bos_token_id": 1, "damping": 0.05},
+    "Ministral 3": {"family": "ministral3", "head_dim": 32, "pad_token_id": 0, "max_position_embeddings": 512}
+    | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
+    "Granite": {"family": "granite", "embedding_multiplier": 12.0, "residual_multiplier": 0.5}
+    | {"attention_multiplier": 0.125, "logits_scaling": 2.0},
 }
 
 
@@ -68,7 +110,8 @@ def save_tokenizer(folder, corpus=CORPUS, template=CHATML):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def save_llama(folder, seed=0, shard_size="1GB", family="llama", **changes):
+def save_llama(folder, seed=0, shard_size="1GB", family="llama", damping=1, **changes):
+    """`damping` shrinks what each block adds, as in a trained model. A deep random one would magnify any rounding."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = {
@@ -86,9 +129,22 @@ def save_llama(folder, seed=0, shard_size="1GB", family="llama", **changes):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             # Norm weights and biases start at 1 or 0, which would hide one that is left out.
-            gain = 3 if "lm_head" in name else 1
-            centre = 0 if family.startswith("gemma") else 1  # Gemma adds the 1 itself
-            weight.normal_(*((centre, 0.2) if weight.ndim == 1 else (0, gain * weight.shape[-1] ** -0.5)))
+            gain = 3 if "lm_head" in name else damping if re.search(OUTPUTS, name) else 1
+            if name.endswith("A_log"):  # so slow a decay that a state reaches far back
+                weight.normal_(-3, 1)
+            elif family == "gpt_oss" and "gate_up_proj" in name:  # past its clamps now and then
+                weight.normal_(0, 0.4)
+            elif family == "gemma4_text" and "q_norm" in name:  # nothing else scales its scores
+                weight.normal_(0.3, 0.06)
+            elif "embed_tokens" in name and family.endswith("moe_text"):  # so that rounding seldom changes an expert
+                weight.normal_(0, 0.3)
+            elif weight.ndim == 1:  # some families add the 1 themselves
+                weight.normal_(0 if "norm" in name and not weight.any() else gain, 0.2 * gain)
+            else:
+                weight.normal_(0, gain * weight.shape[-1] ** -0.5)
+        for name, scalar in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                scalar.uniform_(0.5, 1)
     model.save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return folder

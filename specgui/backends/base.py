@@ -1,13 +1,15 @@
 """What the engine asks of a back end. The engine names slots; the back end owns their layout."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from specgui.cache.slots import NO_CELL
 from specgui.model.config import ModelConfig
 from specgui.model.heads.base import DraftHead
 from specgui.model.lora import Adapters
@@ -16,6 +18,7 @@ from specgui.sampling.sampler import SamplingParams
 from specgui.system import machine
 from specgui.system.progress import Report, report_nothing
 
+COMMON_TOKENS = 16384  # a vocabulary's first, roughly
 Rows = Any  # an array of the back end's own kind, on its device. It can be sliced
 Placed = tuple[int, int, float]  # what the device put in a blank: the parent's row in the segment, token, confidence
 
@@ -47,6 +50,9 @@ class Segment:
     number of tokens before it on that path. A negative token is a placeholder: -1 - i stands for
     entry i of what is `held` on the device, and passed with the batch. If that entry is a whole
     search, the row is a *blank*: the device gives it the search's next best guess, and its parent.
+
+    Recurrent layers have no slots. Their state after the context is in a *cell*, and only what the segment `saves`
+    outlasts the pass. Its last save may be over its `start`, if no other segment starts there.
     """
 
     context: Sequence[int]  # slots, in order of position
@@ -55,10 +61,28 @@ class Segment:
     parents: Sequence[int]  # an earlier row, or -1 to follow the context
     outputs: int  # how many of the last rows need logits
     params: SamplingParams | None = None  # if set, the back end may draw for those rows; it is the first one's
+    start: int = NO_CELL
+    saves: Mapping[int, int] = field(default_factory=dict)  # for some rows, the cell that gets the state after it
 
     @classmethod
     def chain(cls, context: Sequence[int], tokens: Sequence[int], slots: Sequence[int], outputs: int) -> "Segment":
         return cls(context, tokens, slots, range(-1, len(tokens) - 1), outputs)
+
+    @classmethod
+    def replay(cls, cell: int, outputs: Sequence[int]) -> "Segment":
+        """For `Backend.advance`."""
+        count = len(outputs)
+        return cls([], outputs, [0] * count, range(-1, count - 1), 0, start=cell, saves={count - 1: cell})
+
+
+def links_of(segments: Sequence[Segment]) -> NDArray[np.int32]:
+    """For each row of a batch: the row that it follows, or -1; its segment's start; and the cell that it saves to."""
+    links: list[tuple[int, int, int]] = []
+    for segment in segments:
+        first = len(links)
+        for row, parent in enumerate(segment.parents):
+            links.append((first + parent if parent >= 0 else -1, segment.start, segment.saves.get(row, NO_CELL)))
+    return np.array(links, np.int32)
 
 
 @dataclass(frozen=True)
@@ -87,6 +111,21 @@ class Backend(ABC):
     @abstractmethod
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result: ...
 
+    def advance(self, segments: Sequence[Segment]) -> None:
+        """Take recurrent states along the guesses that were kept. Rejected ones so leave no trace.
+
+        In place of tokens, the segments have the numbers of outputs of the last pass.
+        """
+        raise NotImplementedError
+
+    def move_windows(self, moves: Mapping[int, int]) -> None:
+        """From the next pass on, these slots have these window slots. At first, each has its own modulo their count."""
+        raise NotImplementedError
+
+    @property
+    def cells(self) -> int:
+        return self.config.cells(self.capacity.slots)
+
     @abstractmethod
     def adapt(self, adapters: Adapters | None, report: Report) -> None:
         """Replace the LoRA adapters. What the cache holds is stale afterwards."""
@@ -108,6 +147,22 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free the weights and the cache."""
+
+
+def checked_moves(backend: Backend, moves: Mapping[int, int]) -> list[int]:
+    """The window slots. A kernel would write wherever one pointed."""
+    if not all(
+        0 <= slot < backend.capacity.slots and 0 <= to < backend.config.window_slots for slot, to in moves.items()
+    ):
+        raise ValueError("a slot or a window slot is out of range")
+    return list(moves.values())
+
+
+def trial_segment(backend: Backend, rows: int, keys: int = 0) -> Segment:
+    """For timing. Its tokens differ, since a row costs more if it brings in experts of its own."""
+    tokens = np.random.default_rng(rows).integers(min(backend.config.vocabulary, COMMON_TOKENS), size=rows).tolist()
+    chain = Segment.chain(array("i", range(keys)), tokens, range(keys, keys + rows), rows)
+    return replace(chain, start=0, saves={0: 0}) if backend.cells else chain
 
 
 class HeadBackend(ABC):

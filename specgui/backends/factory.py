@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from specgui.backends.base import Backend, Capacity, HeadBackend
 from specgui.model import catalog
 from specgui.model.config import ModelConfig
@@ -13,7 +16,8 @@ from specgui.model.formats.head import HeadCheckpoint
 from specgui.model.formats.huggingface import OuterWeights
 from specgui.model.formats.stored import SINGLE, Stored
 from specgui.model.heads.base import DraftHead
-from specgui.model.weights import Part, Weight, weights_of
+from specgui.model.heads.mtp import Mtp
+from specgui.model.weights import Part, PromisedExperts, Weight, WeightSource, weights_of
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine, memory
 from specgui.system.progress import Report
@@ -38,8 +42,10 @@ class Model:
         return weights_of(self.config, part)
 
     @property
-    def known_source(self) -> Checkpoint | None:
+    def known_source(self) -> WeightSource | None:
         """Formats that can hold quantized weights are on disk by now. The others may be yet to be fetched."""
+        if self.config.expert_packing:
+            return self.source if self.stored.is_whole else PromisedExperts(self.config.expert_packing)
         return None if self.stored.format in (*SINGLE, "export") else self.source
 
     @property
@@ -54,10 +60,17 @@ class HeadModel(Model):
     target: Model
 
     @cached_property
-    def source(self) -> HeadCheckpoint:
+    def source(self) -> Checkpoint:
         stored, config = self.target.stored, self.target.config
+        if isinstance(self.head, Mtp):
+            return stored.open(config, self.head.weights())
         lender = OuterWeights(stored.paths, config) if stored.format in SINGLE else self.target.source
         return HeadCheckpoint(self.stored.paths, self.head, lender)
+
+    @property
+    def token_ids(self) -> NDArray[np.int64]:
+        """The target's, for each of the head's logits."""
+        return self.source.token_ids if isinstance(self.source, HeadCheckpoint) else np.arange(self.config.vocabulary)
 
     def weights(self, part: Part | None = None) -> list[Weight]:
         return self.head.weights()
@@ -67,6 +80,7 @@ class BackendFactory(ABC):
     """One for each kind of back end. It answers what loading must know before any weights are read."""
 
     on_cpu = True
+    has_window_slots = False  # whether its back ends can keep windowed layers in fewer slots
 
     def __init__(self, options: ModelOptions) -> None:
         self.options = options

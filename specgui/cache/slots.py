@@ -1,8 +1,11 @@
 """The pool of KV-cache slots, and the lanes that hold them."""
 
+from abc import ABC, abstractmethod
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
+
+NO_CELL = -1  # for a recurrent state: the one before any token
 
 
 class SlotPool:
@@ -26,6 +29,19 @@ class SlotPool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def available_cells(self) -> int:
+        """Of whatever else a lane needs: recurrent states in `states.py`, or window slots in `windows.py`."""
+        return 0
+
+    @property
+    def room(self) -> int:
+        """For rows in the next pass."""
+        return self.available
+
+    def lane(self, tokens: Iterable[int], namespace: Hashable, turn_ends: Container[int]) -> "Lane":
+        return Lane(self, tokens, namespace)
+
     def take(self, count: int) -> list[int]:
         while len(self._free) < count:
             self._evict()
@@ -34,11 +50,16 @@ class SlotPool:
             self._holders[slot] = 1
         return slots
 
+    def published(self, before: Hashable, token: int) -> int | None:
+        return self._published.get((before, token))
+
+    def hold_slot(self, slot: int) -> None:
+        self._holders[slot] += 1
+        self._idle.pop(slot, None)
+
     def take_published(self, before: Hashable, token: int) -> int | None:
-        slot = self._published.get((before, token))
-        if slot is not None:
-            self._holders[slot] += 1
-            self._idle.pop(slot, None)
+        if (slot := self.published(before, token)) is not None:
+            self.hold_slot(slot)
         return slot
 
     def publish(self, before: Hashable, token: int, slot: int) -> int:
@@ -59,11 +80,14 @@ class SlotPool:
             if slot in self._keys:
                 self._idle[slot] = None
             else:
-                self._free.append(slot)
+                self._set_free(slot)
 
     def _evict(self) -> None:
         slot, _ = self._idle.popitem(last=False)
         del self._published[self._keys.pop(slot)]
+        self._set_free(slot)
+
+    def _set_free(self, slot: int) -> None:
         self._free.append(slot)
 
 
@@ -77,6 +101,7 @@ class Lane:
         self.pool = pool
         self.tokens = array("i", tokens)
         self.slots = array("i")
+        self.cell = NO_CELL
         self._root = ("root", namespace)
 
     @property
@@ -86,19 +111,70 @@ class Lane:
     @property
     def frontier(self) -> tuple[Hashable, int]:
         """The next token to compute, and what it follows. Equal frontiers are the same work."""
-        return self.slots[-1] if self.slots else self._root, self.tokens[len(self.slots)]
+        return self._next
+
+    @property
+    def cells_needed(self) -> int:
+        """For its next pass."""
+        return 0
+
+    def plan_saves(self, count: int, spare_cells: int) -> dict[int, int]:
+        """The `saves` of a pass over so many pending tokens."""
+        return {}
 
     def take_up_cached(self) -> None:
         """The last token always stays pending, because its logits are needed."""
-        while self.pending > 1 and (slot := self.pool.take_published(*self.frontier)) is not None:
+        while self.pending > 1 and (slot := self.pool.take_published(*self._next)) is not None:
             self.slots.append(slot)
 
     def commit(self, slots: Iterable[int]) -> None:
         """These slots now hold the next pending tokens."""
         for slot in slots:
-            self.slots.append(self.pool.publish(*self.frontier, slot))
+            self.slots.append(self.pool.publish(*self._next, slot))
 
     def release(self, start: int = 0) -> None:
         """The tokens from `start` on become pending again."""
         self.pool.release(self.slots[start:])
         self.slots = self.slots[:start]
+
+    @property
+    def _next(self) -> tuple[Hashable, int]:
+        return self._after(self.slots[-1] if self.slots else None, len(self.slots))
+
+    def _after(self, slot: int | None, length: int) -> tuple[Hashable, int]:
+        return self._root if slot is None else slot, self.tokens[length]
+
+
+class ChoosyLane(Lane, ABC):
+    """One that needs more than slots to go on from a cached token. It computes those past the last such again."""
+
+    def __init__(self, pool: SlotPool, tokens: Iterable[int], namespace: Hashable) -> None:
+        super().__init__(pool, tokens, namespace)
+        self._matched: list[int] = []  # cached slots of its next tokens, which it could not take up
+
+    @property
+    def frontier(self) -> tuple[Hashable, int]:
+        """Past those, so that a twin that lags still knows it."""
+        return self._after(self._matched[-1], len(self.slots) + len(self._matched)) if self._matched else self._next
+
+    def take_up_cached(self) -> None:
+        matched, before = list[int](), self.slots[-1] if self.slots else None
+        for length in range(len(self.slots), len(self.tokens) - 1):
+            if (before := self.pool.published(*self._after(before, length))) is None:
+                break
+            matched.append(before)
+        usable = self._usable(matched)
+        self._matched = matched[usable:]
+        for slot in matched[:usable]:
+            self.pool.hold_slot(slot)
+            self.slots.append(slot)
+        if usable:
+            self._go_on(usable)
+
+    @abstractmethod
+    def _usable(self, matched: Sequence[int]) -> int:
+        """How many of them it can take up."""
+
+    @abstractmethod
+    def _go_on(self, taken: int) -> None:
+        """Hold what it needs after so many more slots."""

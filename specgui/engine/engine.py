@@ -7,7 +7,9 @@ from functools import cache, partial
 import numpy as np
 
 from specgui.backends.base import Backend, Result, Segment
-from specgui.cache.slots import SlotPool
+from specgui.cache.slots import NO_CELL, SlotPool
+from specgui.cache.states import StatePool
+from specgui.cache.windows import WindowPool
 from specgui.engine import scheduler
 from specgui.engine.reply import Decision, Reply
 from specgui.engine.scheduler import Work
@@ -25,7 +27,7 @@ class Engine:
 
     def __init__(self, target: Backend, speculator: Speculator) -> None:
         self.target, self.speculator = target, speculator
-        self.pool = SlotPool(target.capacity.slots)
+        self.pool = self._empty_pool()
         self.replies: list[Reply] = []
 
     def add(self, reply: Reply) -> None:
@@ -45,26 +47,40 @@ class Engine:
             return
         # A pass that reads a prompt has no cheap rows, and gets no guesses.
         started, is_decoding = time.perf_counter(), all(work.is_decoding for work in works)
-        round_ = self.speculator.guess([work.reply for work in works], self.pool.available) if is_decoding else Round()
+        round_ = self.speculator.guess([work.reply for work in works], self.pool.room) if is_decoding else Round()
         for work in works:
             work.tree = round_.trees.get(work.reply, work.tree)
-        result = self.target.forward([segment for work in works for segment in self._segments(work)], round_.held)
+        segments = self._segments(works)
+        if isinstance(self.pool, WindowPool):
+            self.target.move_windows(self.pool.take_moves())
+        result = self.target.forward(segments, round_.held)
         self.speculator.reveal(round_, result)
         pass_seconds, first_output = time.perf_counter() - started - round_.draft_seconds, 0
+        kept_guesses: list[Segment] = []
         for work in works:
             self._count(work, round_, pass_seconds)
-            self._settle(work, result, first_output, round_)
+            kept_guesses += self._settle(work, result, first_output, round_)
             first_output += work.outputs * len(work.counts)
+        if kept_guesses:
+            started = time.perf_counter()
+            self.target.advance(kept_guesses)
+            pass_seconds += time.perf_counter() - started
         if is_decoding:
             self.speculator.settle(round_, pass_seconds)
 
     def abort(self, reason: FinishReason | Exception) -> None:
         """End every reply. A step that failed may have left slots half written, so all are forgotten."""
         replies, self.replies = self.replies, []
-        self.pool = SlotPool(self.pool.size)
+        self.pool = self._empty_pool()
         for reply in replies:
             self.speculator.release(reply)
             reply.listener.on_end(reason)
+
+    def _empty_pool(self) -> SlotPool:
+        capacity, config = self.target.capacity, self.target.config
+        if config.window_slots:
+            return WindowPool(capacity.slots, config.window_slots, config.window, capacity.chunk)
+        return StatePool(capacity.slots, self.target.cells) if self.target.cells else SlotPool(capacity.slots)
 
     def _tell_places(self, queue: Sequence[Reply], works: Sequence[Work]) -> None:
         moving = {work.reply for work in works}
@@ -75,26 +91,35 @@ class Engine:
                 reply.place = place
                 reply.listener.on_prompt(len(reply.lanes[0].slots), len(reply.prompt), place)
 
-    def _segments(self, work: Work) -> list[Segment]:
+    def _segments(self, works: Sequence[Work]) -> list[Segment]:
         """Each lane's pending tokens, then the tree, hung from the last of them."""
-        sampler, nodes, segments = work.reply.sampler, work.tree.nodes, []
-        may_draw = sampler.is_common and sampler.settings.acceptance == "match" and len(work.counts) == 1
-        params = sampler.params() if work.decides and may_draw else None
-        for lane, count in zip(work.reply.lanes, work.counts, strict=True):
-            work.slots.append(self.pool.take(count + len(nodes)))
-            tokens = [*lane.tokens[len(lane.slots) : len(lane.slots) + count], *(node.token for node in nodes)]
-            parents = [*range(-1, count - 1), *(count + node.parent for node in nodes)]
-            if count:
-                segments.append(Segment(lane.slots, tokens, work.slots[-1], parents, work.outputs, params))
+        segments, promised_cells = [], sum(lane.cells_needed for work in works for lane in work.reply.lanes)
+        for work in works:
+            sampler, nodes = work.reply.sampler, work.tree.nodes
+            may_draw = sampler.is_common and sampler.settings.acceptance == "match" and len(work.counts) == 1
+            params = sampler.params() if work.decides and may_draw else None
+            for lane, count in zip(work.reply.lanes, work.counts, strict=True):
+                work.slots.append(slots := self.pool.take(count + len(nodes)))
+                if not count:
+                    continue
+                tokens = [*lane.tokens[len(lane.slots) : len(lane.slots) + count], *(node.token for node in nodes)]
+                parents = [*range(-1, count - 1), *(count + node.parent for node in nodes)]
+                saves = lane.plan_saves(count, self.pool.available_cells - promised_cells)
+                promised_cells -= lane.cells_needed
+                segments.append(Segment(lane.slots, tokens, slots, parents, work.outputs, params, lane.cell, saves))
         return segments
 
-    def _settle(self, work: Work, result: Result, first_output: int, round_: Round) -> None:
-        """Verify, and keep the slots of what was accepted."""
-        reply, tree = work.reply, work.tree
+    def _settle(self, work: Work, result: Result, first_output: int, round_: Round) -> list[Segment]:
+        """Verify, and keep the slots of what was accepted. Gives what recurrent states have yet to go along."""
+        reply, tree, kept_guesses = work.reply, work.tree, []
         path, tokens, ending = self._walk(work, result, first_output) if work.decides else ([], [], None)
-        for lane, count, slots in zip(reply.lanes, work.counts, work.slots, strict=True):
-            lane.commit(slots[:count] + [slots[count + index] for index in path])
+        for number, (lane, count, slots) in enumerate(zip(reply.lanes, work.counts, work.slots, strict=True)):
+            if count:
+                lane.commit(slots[:count] + [slots[count + index] for index in path])
             self.pool.release([slot for index, slot in enumerate(slots[count:]) if index not in path])
+            if path and lane.cell != NO_CELL:
+                first_guess = first_output + number * work.outputs + 1
+                kept_guesses.append(Segment.replay(lane.cell, [first_guess + index for index in path]))
         self.speculator.observe(round_, reply, path, tokens, lambda row: result.logits(first_output + row))
         if work.is_decoding:
             reply.tally.drafted += len(tree.nodes)
@@ -108,6 +133,7 @@ class Engine:
             reply.listener.on_prompt(len(reply.lanes[0].slots), len(reply.prompt))
         else:
             reply.roll_if_full()
+        return kept_guesses
 
     def _walk(
         self, work: Work, result: Result, first_output: int

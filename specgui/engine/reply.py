@@ -82,7 +82,7 @@ class Reply:
 
     def open(self, pool: SlotPool, context: int) -> None:
         prompts = [self.prompt, *([self.negative_prompt] if self.negative_prompt else [])]
-        self.lanes = [Lane(pool, prompt, self.namespace) for prompt in prompts]
+        self.lanes = [pool.lane(prompt, self.namespace, self.end_tokens) for prompt in prompts]
         self._window = context // len(self.lanes)
         settings = self.sampler.settings
         if settings.truncation == "auto":  # the window rolls, and a model that loops must still come to an end

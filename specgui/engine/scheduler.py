@@ -61,10 +61,10 @@ def plan(queue: Sequence[Reply], pool: SlotPool, capacity: Capacity) -> list[Wor
 
 
 def _admit(queue: Sequence[Reply], pool: SlotPool, most_lanes: int) -> list[Reply]:
-    """Those for whose pending tokens there are slots."""
+    """Those for whose pending tokens there are slots, and whatever cells they need."""
     admitted: list[Reply] = []
     underway: set[Hashable] = set()
-    lanes = promised = 0
+    lanes = promised = promised_cells = 0
     for index, reply in enumerate(queue):
         lanes += len(reply.lanes)
         if lanes > most_lanes:
@@ -72,17 +72,20 @@ def _admit(queue: Sequence[Reply], pool: SlotPool, most_lanes: int) -> list[Repl
         for lane in reply.lanes:
             lane.take_up_cached()
         if any(lane.pending > 1 and lane.frontier in underway for lane in reply.lanes):
+            if promised_cells > pool.available_cells:  # it has just taken up cells that were counted on
+                reply.release()
             continue  # an earlier reply is computing the same prompt
-        needed = sum(lane.pending for lane in reply.lanes)
+        slots = promised + sum(lane.pending for lane in reply.lanes)
+        cells = promised_cells + sum(lane.cells_needed for lane in reply.lanes)
         for later in reversed(queue[index + 1 :]):
-            if promised + needed <= pool.available:
+            if slots <= pool.available and cells <= pool.available_cells:
                 break
             later.release()
-        if promised + needed > pool.available:
+        if slots > pool.available or cells > pool.available_cells:
             reply.release()
             reply.waited += 1
             break
-        promised += needed
+        promised, promised_cells = slots, cells
         underway.update(lane.frontier for lane in reply.lanes if lane.pending > 1)
         admitted.append(reply)
     return admitted

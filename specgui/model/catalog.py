@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from specgui.model.config import Attention, Layer, Mlp, ModelConfig
+from specgui.model.config import ModelConfig
+from specgui.model.heads.mtp import MTP
+from specgui.model.layers import Attention, Layer, Mlp
 from specgui.model.weights import weights_of
 
 CPU_DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -124,7 +126,7 @@ def gpu_default(free_bytes: int, bytes_per_weight: float) -> str:
 def drafts_for(name: str, config: ModelConfig, specials: dict[str, int], on_cpu: bool) -> list[str]:
     """What `--draft auto` tries, best first."""
     plain = re.sub(r"(?<=..)[:@].*", "", name.lower()).rstrip("/\\")  # a drive's letter has a colon too
-    drafts = [HEADS.get(WRAPPING.sub("", plain))]
+    drafts = [MTP if config.has_mtp else None, HEADS.get(WRAPPING.sub("", plain))]
     for sibling in SIBLINGS:
         is_kin = (config.vocabulary, specials.get(sibling.token)) == (sibling.vocabulary, sibling.token_id)
         if is_kin and config.hidden_size >= sibling.least_hidden_size:

@@ -54,5 +54,10 @@ def optional(raw: Raw, key: str) -> float:
     return positive(raw, key) if raw.get(key) else 0
 
 
+def by_layer(raw: Raw, key: str) -> list[int]:
+    """A GGUF file gives a list only where layers differ."""
+    return raw[key] if isinstance(raw[key], list) else [raw[key]] * count(raw, "num_hidden_layers", most=1024)
+
+
 def flag(raw: Raw, key: str) -> bool:
     return str(raw.get(key)).lower() == "true"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from specgui.model import hub
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import blaming
 from specgui.model.formats.checkpoint import TensorFile
-from specgui.model.weights import Weight, WeightSource, head_name, weights_of
+from specgui.model.weights import Weight, WeightSource, first_of_stack, head_name, weights_of
 from specgui.system.files import read_json_object
 from specgui.system.progress import Report
 
@@ -70,10 +70,15 @@ class Adapters(WeightSource):
             path = hub.find_extra(name, "an adapter's folder", [CONFIG], WEIGHT_FILES, report)
             self._add(name, path if path.is_dir() else path.parent, scale)
         self._shapes = {weight.name: weight.shape for weight, _, _ in self._homes.values()}
+        # A layer's experts run as one product, so each gets the largest rank among them, if need be with zeros.
+        self._ranks = Counter[str]()
+        for base, updates in self._updates.items():
+            rank = sum(update.file.shapes[f"{update.module}.lora_A.weight"][0] for update in updates)
+            self._ranks |= Counter({first_of_stack(base): rank})
 
     @property
     def adapted(self) -> frozenset[str]:
-        return frozenset(self._updates)
+        return frozenset(name for name in self._shapes if self._ranks[first_of_stack(name)])
 
     def require_same_head(self, base: WeightSource) -> None:
         """peft saves an adapted head whole, and loads it in place of the model's. We can only keep the model's."""
@@ -83,9 +88,9 @@ class Adapters(WeightSource):
                 raise SpecguiError(f"{name} changes {stored[:120]}, which is not a LoRA of a matrix. {MERGE}")
 
     def weights_for(self, base: Sequence[Weight]) -> list[Weight]:
-        weights = []
-        for weight in (weight for weight in base if weight.name in self._updates):
-            rank = sum(u.file.shapes[f"{u.module}.lora_A.weight"][0] for u in self._updates[weight.name])
+        weights, adapted = [], self.adapted
+        for weight in (weight for weight in base if weight.name in adapted):
+            rank = self._ranks[first_of_stack(weight.name)]
             for side, shape in (("a", (rank, weight.shape[1])), ("b", (weight.shape[0], rank))):
                 weights.append(Weight(f"{weight.name}_lora_{side}", {weight.name: shape}, f"{weight.kind}_lora_{side}"))
         return weights
@@ -94,19 +99,20 @@ class Adapters(WeightSource):
         import torch
         from torch.nn import functional
 
-        (base,) = weight.parts
-        blocks = []
-        for update in self._updates[base]:
+        (base,), blocks, rank_axis = weight.parts, [], 0 if weight.name.endswith("a") else 1
+        for update in self._updates.get(base, ()):
             down = update.file.read(f"{update.module}.lora_A.weight").float()
             # Rows of equal length give values of equal size, which lose least when they share a scale in 8 bits.
             lengths = down.norm(dim=1).clamp_min(1e-12)
-            if weight.name.endswith("a"):
+            if rank_axis == 0:
                 blocks.append(down / lengths[:, None])
             else:
                 up = update.file.read(f"{update.module}.lora_B.weight").float() * lengths * update.scale
                 below = self._shapes[base][0] - update.first_row - len(up)
                 blocks.append(functional.pad(up, (0, 0, update.first_row, below)))
-        return torch.cat(blocks, 0 if weight.name.endswith("a") else 1)
+        spare = self._ranks[first_of_stack(base)] - sum(block.shape[rank_axis] for block in blocks)
+        outputs, inputs = self._shapes[base]
+        return torch.cat([*blocks, torch.zeros((outputs, spare) if rank_axis else (spare, inputs))], rank_axis)
 
     def _add(self, name: str, folder: Path, scale: float) -> None:
         if not (settings := read_json_object(folder / CONFIG)):

@@ -68,6 +68,8 @@ class Rope:
     magnitude: float = 1.0
     reach: int = 0  # the positions that the model's own linear or YaRN factor provides for
     dynamic_factor: float = 0  # the model's own rule for raising theta past its trained length
+    turning: float = 1  # the share of the pairs that turn at all: the fastest
+    query_growth: tuple[float, int] | None = None  # queries lengthen by this times the log of a count of such spans
 
     @property
     def factor(self) -> float:
@@ -89,12 +91,17 @@ class Rope:
         return -0.13436 + 0.80541 * ratio + 0.28833 * ratio**2  # the fit that tabbyAPI's users know
 
     def table(self, positions: int, size: int) -> NDArray[np.float32]:
-        """For each position, the cosines and then the sines of its angles."""
+        """For each position, the cosines and then the sines of its angles. Queries that grow have their own next."""
         frequencies = self.theta ** -(np.arange(0, size, 2) / size)
         if self.scaling:
             frequencies = frequencies / self.scaling.divisors(frequencies, self.theta, positions)
+        frequencies[int(self.turning * size // 2) :] = 0
         angles = np.outer(np.arange(positions), frequencies / self.scale)
-        return (self.magnitude * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)
+        table = self.magnitude * np.hstack([np.cos(angles), np.sin(angles)])
+        if self.query_growth:
+            rate, span = self.query_growth
+            table = np.hstack([table, table * (1 + rate * np.log1p(np.arange(positions) // span))[:, None]])
+        return table.astype(np.float32)
 
 
 def read_rope(values: Raw, trained_context: int, rotated: int) -> Rope:
@@ -102,6 +109,8 @@ def read_rope(values: Raw, trained_context: int, rotated: int) -> Rope:
     kind = "longrope" if "short_factor" in values else values.get("rope_type") or values.get("type") or "default"
     if kind == "default":
         return Rope(theta)
+    if kind == "proportional":
+        return Rope(theta, positive(values, "factor", 1), turning=positive(values, "partial_rotary_factor", 1, most=1))
     if kind == "dynamic":
         return Rope(theta, dynamic_factor=positive(values, "factor", 1))
     original = count(values, "original_max_position_embeddings", trained_context)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 def shard_config(config: ModelConfig, rank: int, ranks: int) -> ModelConfig:
+    if not _is_divisible(config):
+        raise SpecguiError("This model's layers cannot yet be cut among ranks. Use --gpu-split, or one GPU.")
     if config.kv_heads % ranks:
         counts = ", ".join(str(count) for count in range(1, config.kv_heads + 1) if config.kv_heads % count == 0)
         raise SpecguiError(
@@ -21,6 +23,11 @@ def shard_config(config: ModelConfig, rank: int, ranks: int) -> ModelConfig:
         )
     cut = config.with_mlps(lambda mlp: replace(mlp, intermediate_size=len(range(rank, mlp.intermediate_size, ranks))))
     return replace(cut, heads=config.heads // ranks, kv_heads=config.kv_heads // ranks, shards=ranks)
+
+
+def _is_divisible(config: ModelConfig) -> bool:
+    is_plain = not any(m.gate or m.sinks or m.value_norm for m in config.attentions.values())
+    return is_plain and not (config.recurrences or any(layer.mlp.shared_size for layer in config.layers))
 
 
 class Shard(WeightSource):

@@ -15,6 +15,7 @@ from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
 from specgui.model.formats.stored import Stored
 from specgui.model.generation_defaults import read_defaults
+from specgui.model.heads.mtp import MTP, Mtp
 from specgui.model.heads.registry import read_head
 from specgui.model.lora import Adapters
 from specgui.runtime import sizing
@@ -166,16 +167,20 @@ class Loader:
             self.notices.append(f"{outcome} {fault}")
 
     def _add_draft(self, name: str, looking: Report, defers: bool) -> None:
-        stored = self.target.stored if name == "self" else hub.find_model(name, looking)
-        if stored.is_head:
+        stored = self.target.stored if name in ("self", MTP) else hub.find_model(name, looking)
+        if name == MTP or stored.is_head:
             if self.target.stored.format == "export":
                 raise SpecguiError(
                     f"{name} reads hidden states, which an exported model does not give. Name the original model."
                 )
-            head = read_head(stored.folder, self.target.config)
+            head = Mtp(self.target.config) if name == MTP else read_head(stored.folder, self.target.config)
             self.draft, self.draft_kind = HeadFiles(name, stored, head), f"{head.kind} head"
         else:
             self.draft = draft = self.target if name == "self" else self._read(name, stored)
+            if draft.config.recurrences:
+                raise SpecguiError(
+                    f"{draft.name} has recurrent layers, and cannot draft. Choose another draft, or auto."
+                )
             self.draft_kind = SIBLING
             if not is_same_vocabulary(self.target.tokenizer.pieces, draft.tokenizer.pieces):
                 self.draft_kind, self.draft_format = STRANGER, formats.load_format(draft.facts, draft.tokenizer)
@@ -207,6 +212,8 @@ class Loader:
             config = config.with_mlps(lambda mlp: replace(mlp, experts_per_token=wanted))
         if isinstance(self.draft, HeadFiles):
             config = replace(config, kept_states=self.draft.head.taps)
+        if self.factory.has_window_slots:
+            config = config.with_window_slots(capacity.slots, capacity.rows)
         config = config.stretched(self.context, options.rope_scale, options.rope_alpha)
         return Model(self.target.name, self.target.stored, config, capacity, options.quantize, is_draft=False)
 
@@ -217,7 +224,8 @@ class Loader:
         config = files.config.stretched(context, options.draft_rope_scale, options.draft_rope_alpha)
         quantize, slots = options.draft_quantize, target.capacity.slots
         if files is self.target:
-            config, quantize, slots = target.config, "int4" if quantize == "auto" else quantize, min(slots, context)
+            config = replace(target.config, window_slots=0)
+            quantize, slots = "int4" if quantize == "auto" else quantize, min(slots, context)
         capacity = self.factory.capacity(context, slots)
         return Model(files.name, files.stored, config, capacity, quantize, is_draft=True)
 

@@ -18,6 +18,7 @@ from specgui.model.config_values import NotBuiltInError
 from specgui.model.formats import stored
 from specgui.model.formats.stored import Stored
 from specgui.model.heads.base import OtherTargetError
+from specgui.model.heads.mtp import MTP
 from specgui.model.heads.registry import read_head
 from specgui.runtime import sizing
 from specgui.runtime.files import SIBLING, STRANGER, Files
@@ -43,6 +44,7 @@ class Entry:
     pieces: tuple[bytes, ...] = ()
     fault: str | None = None
     needs_transformers: bool = False
+    is_recurrent: bool = False
     head_folder: Path | None = None  # if it is a draft head
     copies: int = 0  # bytes of our quantized copies
     is_downloaded: bool = False  # whether it lies in the Hugging Face cache
@@ -126,12 +128,15 @@ class Library:
                 return is_loadable, "through transformers" if is_loadable else "needs the transformers back end"
             if entry.fault:
                 return False, "cannot be read"
+            if entry.is_recurrent:
+                return False, "has recurrent layers"
             if entry.weights >= _rough_size(target.config):
                 return False, "no smaller than the model"
             return True, SIBLING if is_same_vocabulary(pieces, entry.pieces) else STRANGER
 
         others = {entry: judged(entry) for entry in self._models_and_heads() if entry.name != target.name}
-        return [(entry.name, others[entry][1]) for entry in sorted(others, key=lambda e: (not others[e][0], e.size))]
+        own = [(MTP, "the model's own head")] if target.config.has_mtp else []
+        return own + [(e.name, others[e][1]) for e in sorted(others, key=lambda e: (not others[e][0], e.size))]
 
     def _removable(self, name: str) -> tuple[hub_cache.Download | None, list[Path]]:
         """The download, unless the files are the user's own; and our copies."""
@@ -221,7 +226,8 @@ class Library:
             if kind != "export":
                 found.open(files.config)
             weights, pieces = _rough_size(files.config), tuple(files.tokenizer.pieces[::STRIDE])
-            return Entry(name, label, size, self._needed(name, found, files.config), weights, pieces)
+            needed = self._needed(name, found, files.config)
+            return Entry(name, label, size, needed, weights, pieces, is_recurrent=bool(files.config.recurrences))
         except SpecguiError as error:
             return Entry(name, label, size, fault=str(error), needs_transformers=isinstance(error, NotBuiltInError))
 

@@ -8,7 +8,7 @@ from typing import Any
 from specgui.errors import InputError, SpecguiError
 from specgui.model import hub, hub_cache, hub_process
 from specgui.model.families.registry import FAMILIES
-from specgui.model.formats import gguf, stored
+from specgui.model.formats import blocks, stored
 
 MOST_FOUND, LONGEST_SEARCH = 20, 200
 FLOAT_BITS = {"F32": 32, "FP32": 32, "F16": 16, "FP16": 16, "BF16": 16}
@@ -105,7 +105,7 @@ def _judged(quant: str, size: int, fits: Fits) -> tuple[str, bool | None]:
         return "a type that cannot be read", None
     digit = int(match[1])
     weights = 8 * size / (digit + SCALE_BITS)
-    if digit in LEVELS and kind.startswith(tuple(gguf.PACKINGS)):
+    if digit in LEVELS and kind.startswith(tuple(blocks.PACKINGS)):
         return LEVELS[digit][0], fits(weights, LEVELS[digit][1])
     return "a small download, but widened to 8 bits in memory", fits(weights, WIDENED_BITS)
 
@@ -117,7 +117,7 @@ def _is_readable(kind: str) -> bool:
     mixes = {"IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}
     kind = mixes.get(kind) or re.sub(r"(?<=_K)_(S|M|L|X+L)$|_MOE$", "", kind)
     kind = "Q8_0" if kind == "Q8_K" else kind  # no file holds that type: Unsloth's Q8_K_XL is Q8_0 and floats
-    return kind in GGMLQuantizationType.__members__ and gguf.is_readable(kind)
+    return kind in GGMLQuantizationType.__members__ and blocks.is_readable(kind)
 
 
 def _is_calibration(file: str) -> bool:

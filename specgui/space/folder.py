@@ -37,7 +37,7 @@ def write_space(destination: Path, options: ModelOptions, is_zerogpu: bool) -> N
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise SpecguiError(f"{destination} exists and is not empty. Name a new folder.")
     model = options.model or (catalog.GPU_DEFAULTS[0][0] if is_zerogpu else catalog.CPU_DEFAULT)
-    named = [model] if options.draft in ("auto", "self", "none") else [model, options.draft]
+    named = [model] if options.draft in ("auto", "mtp", "self", "none") else [model, options.draft]
     others = [*(split_scale(entry)[0] for entry in options.lora), *filter(None, [options.tokenizer])]
     if local := next((name for name in [*named, *others, options.chat_format] if hub.local_path(name)), None):
         raise SpecguiError(f"A Space cannot see {local} on this machine. Upload it to the hub, and name its id.")

@@ -3,6 +3,7 @@
 from specgui.backends.base import Backend, HeadBackend
 from specgui.backends.cpu.backend import CpuBackend
 from specgui.model.heads.eagle import Eagle3
+from specgui.model.heads.mtp import Mtp
 from specgui.speculation.block_drafter import BlockDrafter
 from specgui.speculation.costs import PassCosts
 from specgui.speculation.cpu_drafter import CpuDrafter
@@ -30,7 +31,7 @@ def drafter_for(
     target: Backend, draft: Backend | HeadBackend, translator: Translator | None, report: Report
 ) -> Drafter:
     if isinstance(draft, HeadBackend):
-        return (EagleDrafter if isinstance(draft.head, Eagle3) else BlockDrafter)(target, draft)
+        return (EagleDrafter if isinstance(draft.head, Eagle3 | Mtp) else BlockDrafter)(target, draft)
     if isinstance(draft, CpuBackend):
         return CpuDrafter(draft, PassCosts.of(draft, report), target, translator)
     from specgui.backends.torch.backend import TorchBackend

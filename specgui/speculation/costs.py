@@ -1,13 +1,12 @@
 """What a pass costs on this machine: measured once, then corrected by a moving average of the passes that run."""
 
 import time
-from array import array
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specgui.backends.base import Backend, Segment
+from specgui.backends.base import Backend, trial_segment
 from specgui.system.measurements import remembered
 from specgui.system.progress import MEASURING, Report, report_nothing
 
@@ -73,8 +72,7 @@ def _measure(backend: Backend, report: Report) -> tuple[list[float], float, floa
     def timed(rows: int, keys: int) -> float:
         report(MEASURING, None)
         started = time.perf_counter()
-        segment = Segment.chain(array("i", range(keys)), [0] * rows, range(keys, keys + rows), rows)
-        backend.forward([segment]).logits(0)
+        backend.forward([trial_segment(backend, rows, keys)]).logits(0)
         return time.perf_counter() - started
 
     sizes = [size for size in SIZES if size <= backend.capacity.context // 2]

@@ -1,4 +1,4 @@
-"""Grows trees with an EAGLE-3 head, a level in each pass."""
+"""Grows trees with an EAGLE-3 or MTP head, a level in each pass."""
 
 from array import array
 from collections.abc import Mapping, Sequence

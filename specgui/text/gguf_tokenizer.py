@@ -12,6 +12,7 @@ Metadata = dict[str, Any]
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+QWEN35_PATTERN = QWEN_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
@@ -22,14 +23,15 @@ def _cased_pattern(ending: str, digits: str) -> str:
 
 # The file gives only a name for how text is split before merging.
 SPLITS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"), (LLAMA3_PATTERN,)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe", "lfm2"), (LLAMA3_PATTERN,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (QWEN_PATTERN,)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", GPT2_PATTERN)),
     **dict.fromkeys(("gpt-2", "phi-2"), (GPT2_PATTERN,)),
+    "qwen35": (QWEN35_PATTERN,),
     "tekken": (_cased_pattern("", ""),),
     "gpt-4o": (_cased_pattern("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "{1,3}"),),
 }
-WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "tekken")
+WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "tekken", "lfm2")
 # llama.cpp takes these for special tokens, whatever kind the file gives them.
 ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>")
 WHITE_SPACE = " \t\n\v\f\r"  # as C knows it
@@ -38,7 +40,7 @@ ELSEWHERE = "Name the model's original with --tokenizer."
 
 def read_tokenizer(metadata: Metadata, name: str) -> Tokenizer:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if own.get("model") not in ("llama", "gpt2"):
+    if own.get("model") not in ("llama", "gpt2", "gemma4"):
         raise SpecguiError(f"{name} has no tokenizer of a kind that can be read. {ELSEWHERE}")
     try:
         tokens = own["tokens"]
@@ -56,7 +58,7 @@ def read_tokenizer(metadata: Metadata, name: str) -> Tokenizer:
         raise
     except Exception as error:  # both libraries raise plain Exceptions
         raise SpecguiError(f"The tokenizer in {name} is damaged ({str(error)[:200]}). {ELSEWHERE}") from error
-    adds_bos = own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in WHOLE_WORDS_FIRST)
+    adds_bos = own.get("add_bos_token", own["model"] != "gpt2" or own.get("pre") in WHOLE_WORDS_FIRST)
     tokenizer.bos = _token_id(metadata, "bos") if adds_bos else None
     return tokenizer
 
@@ -106,18 +108,22 @@ def _sentencepiece(own: Metadata, tokens: list[str], kinds: list[int], added: di
 
 def _byte_pairs(own: Metadata, tokens: list[str], added: dict[int, Added]) -> Tokenizer:
     import tokenizers
-    from tokenizers import AddedToken, pre_tokenizers
+    from tokenizers import AddedToken, decoders, pre_tokenizers
 
-    if (splits := SPLITS.get(own.get("pre", ""))) is None:
-        raise SpecguiError(f"The GGUF file splits text by {str(own.get('pre'))[:40]!r}, which is unknown. {ELSEWHERE}")
-    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    model = tokenizers.Tokenizer(
-        tokenizers.models.BPE(vocabulary, merges, ignore_merges=own["pre"] in WHOLE_WORDS_FIRST)
-    )
-    steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splits]
-    model.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    model.decoder = tokenizers.decoders.ByteLevel()
+    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
+    if own["model"] == "gemma4":  # SentencePiece's spellings, with listed merges
+        model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+        model.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+        model.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    elif splits := SPLITS.get(own.get("pre", "")):
+        whole_words_first = own["pre"] in WHOLE_WORDS_FIRST
+        model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=whole_words_first))
+        steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splits]
+        model.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        model.decoder = decoders.ByteLevel()
+    else:
+        raise SpecguiError(f"The GGUF file splits text by {str(own.get('pre'))[:40]!r}, which is unknown. {ELSEWHERE}")
     model.add_tokens(
         [AddedToken(t.name, special=t.is_special, rstrip=t.strips_after, normalized=False) for t in added.values()]
     )

@@ -5,15 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from random_backends import CAPACITY, CONFIGS, EVERYTHING, IDS, ODD, WIDE_HEADS, RandomWeights, backend_on
+from random_backends import CAPACITY, CONFIGS, EVERYTHING, HYBRID, IDS, ODD, WIDE_HEADS, RandomWeights, backend_on
 from support import logits_of, rows_of
 
 from specgui.backends.base import Segment
 from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.native import OWN_PACKINGS, PACKINGS, Kernels, allocate, packed_size
 from specgui.backends.cpu.weights import Precision
+from specgui.backends.torch import network
+from specgui.backends.torch.backend import TorchBackend
 from specgui.model import transformer
-from specgui.model.config import Attention
+from specgui.model.layers import Attention
 from specgui.model.weights import SHIFTED, Packed, WeightSource, bits_of, weights_of
 
 
@@ -79,7 +81,7 @@ class Reference:
     def add(self, x, y):
         return x + y
 
-    def rotate(self, qkv, rope):
+    def rotate(self, qkv, shape, rope):
         size, turning = self.config.head_size, self.config.heads + self.config.kv_heads
         heads = qkv.reshape(len(qkv), -1, size).copy()
         angles = np.arange(len(qkv))[:, None, None] * 1e4 ** (-np.arange(0, size, 2) / size)
@@ -90,8 +92,8 @@ class Reference:
     def store(self, heads, layer):
         pass
 
-    def attend(self, heads, layer, window, scale, cap, causal):
-        config = self.config
+    def attend(self, heads, layer, mixer, sinks):
+        config, window, causal = self.config, mixer.window, mixer.causal
         queries, keys, values = np.split(heads, [config.heads, config.heads + config.kv_heads], 1)
         if self.precision.cache == 16:
             stored = rounded_to_shorts(keys), values.astype(np.float16).astype(float)
@@ -104,7 +106,7 @@ class Reference:
         weights = np.triu(weights, 1 - window) if window else weights
         return np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True), values).reshape(len(heads), -1)
 
-    def gate(self, gate_up, gelu):
+    def gate(self, gate_up, activation):
         gate, up = np.split(gate_up, 2, 1)
         return gate / (1 + np.exp(-gate)) * up
 
@@ -120,6 +122,38 @@ def test_a_pass_matches_the_reference(path, config, precision):
     errors = np.abs(logits_of(backend, IDS, 77) - expected).max(1)
     # Now and then float32 rounds an activation the other way, which moves that row a little.
     assert np.median(errors) < 1e-4 and errors.max() < 0.1
+
+
+@pytest.mark.parametrize("layers", [(0, 1, 4), (2, 3)], ids=str)
+def test_the_newer_operations_match_torchs_when_that_rounds_as_the_kernels_do(path, layers, monkeypatch):
+    """torch's are compared with transformers."""
+
+    class Rounded(RandomWeights):
+        def read(self, weight):
+            values = super().read(weight)
+            return torch.from_numpy(dequantized(ours.kernels, values.numpy(), 8)) if weight.is_matrix else values
+
+    class Rounding(network.Operations):
+        def linear(self, x, weight):
+            return super().linear(torch.from_numpy(rounded_to_bytes(x.numpy(), 32, 8)).float(), weight)
+
+        def store(self, qkv, layer):
+            heads = config.cached_heads[layer]
+            keys, values = np.split(qkv.unflatten(1, (-1, heads.size))[:, heads.queries :].numpy(), 2, 1)
+            keys[:], values[:] = rounded_to_shorts(keys), values.astype(np.float16)
+            super().store(qkv, layer)
+
+        def attend(self, qkv, layer, mixer, sinks):
+            heads = qkv.unflatten(1, (-1, config.heads_of(mixer).size)).numpy()
+            return super().attend(torch.from_numpy(rounded_to_shorts(heads)).flatten(1), layer, mixer, sinks)
+
+    config, device = replace(HYBRID, layers=tuple(HYBRID.layers[index] for index in layers)), torch.device("cpu")
+    ours = backend_on(path, config)
+    monkeypatch.setattr(network, "Operations", Rounding)
+    model = network.Network(config, Rounded(), device, torch.float32)
+    cache = network.empty_cache(config, CAPACITY.slots, torch.float32, model.layer_devices)
+    expected = logits_of(TorchBackend(config, model, CAPACITY, cache, 0, ""), IDS[:60])
+    assert np.median(np.abs(logits_of(ours, IDS[:60], 25) - expected).max(1)) < 1e-4
 
 
 @pytest.mark.parametrize("window", [0, 20])

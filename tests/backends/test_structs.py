@@ -5,8 +5,11 @@ import subprocess
 
 from specgui.backends.cpu import build, structs
 from specgui.model import weights
+from specgui.model.config import REMEMBERED_ROWS
+from specgui.model.families.base import MOST_EXPERTS, MOST_TAPS
 
 C_TYPES = {ctypes.c_int32: "int32_t", ctypes.c_uint64: "uint64_t", ctypes.c_float: "float"}
+SIZES = {"PACKET_BYTES": "sizeof(Packet)", "CHOICE_BYTES": "sizeof(Choice)"}
 
 
 def claims():
@@ -21,10 +24,15 @@ def claims():
                 is_pointer = f"__builtin_classify_type({member}) == __builtin_classify_type((void *)0)"
                 yield f"_Generic({member}, {C_TYPES[kind]}: 1, default: 0)" if kind in C_TYPES else is_pointer
         elif name.isupper() and isinstance(value, int):
-            yield f"{'sizeof(Packet)' if name == 'PACKET_BYTES' else name} == {value}"
+            yield f"{SIZES.get(name, name)} == {value}"
     yield from (f"OP_{kind.name} == {kind.value}" for kind in structs.Kind)
     yield from (f"{way.name} == {way.value}" for way in structs.FetchWay)
     yield f"FETCH_WAYS == {len(structs.FetchWay)} && SHIFTED == {weights.SHIFTED} && HALVED == {weights.HALVED}"
+    yield f"TABLED == {weights.TABLED} && REMEMBERED_ROWS == {REMEMBERED_ROWS} && MAX_EXPERTS == {MOST_EXPERTS}"
+    yield f"MAX_TAPS == {MOST_TAPS}"
+    yield from (
+        f"{name.upper().replace('NONE', 'AS_IT_IS')} == {code}" for code, name in enumerate(structs.ACTIVATIONS)
+    )
 
 
 def complaints(claimed):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from rewriting import quantized, save_gguf
 from support import IDS, TRITON, backend_for, logits_of, needs_triton, relative_error, rows_of
-from tiny_models import FAMILIES, expected_logits, oracle, save_adapter, save_llama
+from tiny_models import FAMILIES, SHORT_BUDGET, expected_logits, oracle, save_adapter, save_llama
 
 from specgui.backends.base import Segment
 from specgui.runtime.loading import Loader
@@ -20,6 +20,7 @@ pytestmark = needs_triton
 slow = pytest.mark.slow
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 SHAPES = FAMILIES | {
+    **{name: FAMILIES[name] | SHORT_BUDGET for name in ("Qwen 4", "Qwen 4 MoE")},
     "a split sum, and groups of 3": {
         "hidden_size": 72,
         "intermediate_size": 1100,
@@ -34,7 +35,10 @@ SHAPES = FAMILIES | {
 
 @pytest.mark.parametrize("name", [name if name == "Llama 3.2" else pytest.param(name, marks=slow) for name in SHAPES])
 def test_each_family_matches_transformers(tmp_path, name):
-    model, ids = save_llama(tmp_path, **SHAPES[name]), IDS[: 28 if "sliding_window" in SHAPES[name] else 7]
+    model, ids = (
+        save_llama(tmp_path, **SHAPES[name]),
+        IDS[: 28 if "sliding_window" in SHAPES[name] else 7],
+    )
     assert np.abs(logits_of(backend_for(model, **TRITON), ids, len(ids) - 2) - expected_logits(model, ids)).max() < 1e-4
 
 

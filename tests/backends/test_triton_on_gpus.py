@@ -126,7 +126,7 @@ def run(*words, **env):
         (89, ["8B-int4", "1B"], [16, 576]),
         (90, ["8B-Q4_K_M", "1B"], [16, 576]),
         (120, ["8B-int8", "1B"], [16, 64]),
-        (90, ["Gemma", "experts"], [16]),
+        (90, ["Gemma", "experts", "hybrid"], [16]),
     ],
     ids=str,
 )

@@ -47,6 +47,22 @@ def test_the_reply_is_the_same_with_speculation_company_and_a_warm_cache(pair):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape", [{"family": "lfm2", "full_attn_idxs": [1]}, {"family": "mistral", "sliding_window": 3}], ids=str
+)
+def test_guesses_placed_on_the_device_leave_states_and_windows_right(pair, tmp_path, shape, monkeypatch):
+    monkeypatch.setattr("specgui.model.config.WINDOWS_KEPT", 0)
+    model, options = save_llama(tmp_path, **shape), {"context": 32, "cache_tokens": 160, "chunk_size": 4}
+    settings = {"max_tokens": 7, "ban_eos_token": True, "logit_bias": {9: 30, 11: 30}, "temperature": 4}
+    with specgui.load(model, draft=pair[1], **TRITON | options) as ours, specgui.load(model, **FLOAT32) as theirs:
+        (reply,) = complete(ours, draft_tokens=3, speculation="draft", logprobs=True, **settings)
+        (expected,) = complete(theirs, speculation="off", logprobs=True, **settings)
+        assert reply.ids == expected.ids and reply.stats.accepted
+        assert [t.logprob for t in reply.tokens] == pytest.approx([t.logprob for t in expected.tokens], abs=1e-4)
+        assert engine_of(ours).pool.available_cells
+
+
+@pytest.mark.slow
 def test_a_draft_with_another_tokenizer_and_the_reply_that_torch_gives(pair, tmp_path):
     stranger = save_llama(tmp_path, seed=1, num_hidden_layers=1)
     save_tokenizer(stranger, "other words entirely, which make other pieces")

@@ -3,6 +3,7 @@
 import base64
 import importlib.util
 import random
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -23,10 +24,10 @@ from specgui.model.formats.stored import recognise
 from specgui.model.weights import SHIFTED, weights_of
 
 EIGHT_BIT_KL = 0.01
-AS_CONVERTED = {
-    name: FAMILIES[name]
-    for name in ("Llama 3.1", "Llama with biases", "Mixtral", "Qwen 3", "Gemma", "Gemma 2", "Gemma 3", "SmolLM3")
-} | {"Qwen 2": {"family": "qwen2"}, "Phi-3": {"family": "phi3", "pad_token_id": 0}}
+CONVERTED = ["Llama 3.1", "Llama with biases", "Mixtral", "Qwen 3", "Gemma", "Gemma 2", "Gemma 3", "SmolLM3", "Granite"]
+CONVERTED += ["Qwen 3 MoE", "Qwen 3.5", "Qwen 3.5 MoE", "Gemma 4 E", "Gemma 4 MoE", "gpt-oss", "LFM2", "Ministral 3"]
+AS_CONVERTED = {name: FAMILIES[name] for name in CONVERTED}
+AS_CONVERTED |= {"Qwen 2": {"family": "qwen2"}, "Phi-3": {"family": "phi3", "pad_token_id": 0}}
 PARTS = [
     "Hello",
     " world",
@@ -38,6 +39,7 @@ PARTS = [
     "I'LL",
     "é",
     "遐",
+    "हिन्दी",
     "🦙",
     "x=1;",
     "\r\n",
@@ -72,9 +74,9 @@ def assert_llama_cpps_ids(file):
         return generator.encode(user("Hi"))
 
 
-@pytest.mark.parametrize("family", AS_CONVERTED)
+@pytest.mark.parametrize("family", [*AS_CONVERTED, "Qwen 4 MoE"])  # which packaged builds of llama.cpp lack
 def test_each_family_gives_its_originals_logits(tmp_path, family):
-    file = save_gguf(save_llama(tmp_path, **AS_CONVERTED[family]), tmp_path / "model.gguf")
+    file = save_gguf(save_llama(tmp_path, **(FAMILIES | AS_CONVERTED)[family]), tmp_path / "model.gguf")
     assert np.abs(logits_of(backend_for(file, **FLOAT32), IDS) - expected_logits(tmp_path, IDS)).max() < 1e-3
 
 
@@ -159,21 +161,33 @@ def add_sentencepiece(writer):
     writer.add_eos_token_id(2)
 
 
-def add_llama3(writer):
+def add_as_gemma4(writer):
+    """Its spellings are SentencePiece's, and its merges are listed."""
+    add_sentencepiece(writer)
+    ranks = {token: rank for rank, token in enumerate(writer.kv_data[0]["tokenizer.ggml.tokens"].value)}
+    writer.add_tokenizer_model("gemma4")
+    writer.add_token_merges(merges_of(ranks))
+    writer.add_add_space_prefix(False)
+
+
+def merges_of(ranks):
+    cuts = ((rank, word[:at], word[at:]) for word, rank in ranks.items() for at in range(1, len(word)))
+    ordered = sorted((rank, ranks[a], ranks[b], f"{a} {b}") for rank, a, b in cuts if a in ranks and b in ranks)
+    return [merge for *_, merge in ordered]
+
+
+def add_llama3(writer, split="llama-bpe"):
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     lines = installed("llama_models", "llama3/tokenizer.model").read_text().splitlines()
     letters = bytes_to_unicode()
     words = ["".join(letters[byte] for byte in base64.b64decode(line.split()[0])) for line in lines]
-    ranks = {word: rank for rank, word in enumerate(words)}
-    cuts = ((rank, word[:at], word[at:]) for word, rank in ranks.items() for at in range(1, len(word)))
-    merges = sorted((rank, ranks[a], ranks[b]) for rank, a, b in cuts if a in ranks and b in ranks)
     named = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_tokenizer_pre(split)
     writer.add_token_list([*words, *(f"<|{named.get(n, f'reserved_{n}')}|>" for n in range(256))])
     writer.add_token_types([gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.CONTROL] * 256)
-    writer.add_token_merges([f"{words[a]} {words[b]}" for _, a, b in merges])
+    writer.add_token_merges(merges_of({word: rank for rank, word in enumerate(words)}))
     writer.add_bos_token_id(128000)
     writer.add_eos_token_id(128009)
 
@@ -181,8 +195,13 @@ def add_llama3(writer):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("add_vocabulary", "size", "opening"),
-    [(add_sentencepiece, 32000, [1, 733, 16289]), (add_llama3, 128256, [128000, 128006, 882])],
-    ids=["SentencePiece", "Llama 3"],
+    [
+        (add_sentencepiece, 32000, [1, 733, 16289]),
+        (add_as_gemma4, 32000, [1, 28792, 16289]),
+        (add_llama3, 128256, [128000, 128006, 882]),
+        (partial(add_llama3, split="qwen35"), 128256, [128000, 128006, 882]),
+    ],
+    ids=["SentencePiece", "Gemma 4's way", "Llama 3", "Qwen 3.5's splits"],
 )
 def test_other_vocabularies_give_llama_cpps_ids(tmp_path, add_vocabulary, size, opening):
     folder = save_llama(tmp_path, vocab_size=size, tie_word_embeddings=True)

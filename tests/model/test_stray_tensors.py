@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -19,12 +18,6 @@ from tiny_models import FAMILIES, copy_with, expected_logits, save_adapter, save
 
 import specgui
 from specgui import SpecguiError
-from specgui.backends.cpu import weights as cpu_weights
-from specgui.backends.cpu.native import Kernels
-from specgui.model.formats.checkpoint import Checkpoint
-from specgui.model.formats.stored import recognise
-from specgui.model.weights import weights_of
-from specgui.system.progress import report_nothing
 
 
 def with_tensors(source, folder, changes, pickled=False, **config):
@@ -227,17 +220,6 @@ def test_nvfp4_with_its_second_scale(tiny, tmp_path):
     )
     for options in (FLOAT32, {"backend": "cpu"}):
         assert relative_error(logits_of(backend_for(file, **options), IDS), expected) < 0.04
-
-
-def test_weights_that_were_cached_without_their_scales_are_not_taken(tiny, tmp_path):
-    stored = recognise(save_gguf(tiny, tmp_path / "model.gguf", edit=scale_apart))
-    unscaled = stored.open(config := stored.read_config())
-    unscaled._tensors = {name: replace(tensor, scale=1) for name, tensor in unscaled._tensors.items()}
-    # The files alone, which is how earlier releases named the copy.
-    Checkpoint.__init__(unscaled, stored.paths, config, {name: t.shape for name, t in unscaled._tensors.items()})
-    layout = cpu_weights.lay_out(weights_of(config), cpu_weights.Precision(as_stored=False), unscaled)
-    cpu_weights.load_weights(layout, unscaled, Kernels(1, "auto"), report_nothing)
-    assert_gives(stored.paths[0], expected_logits(tiny, IDS))
 
 
 @pytest.mark.parametrize("name", ["blk.0.attn_q_norm.weight", "blk.1.ffn_up.scale", "output.bias"])

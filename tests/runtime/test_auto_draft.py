@@ -12,7 +12,7 @@ from tiny_models import copy_with
 import specgui
 from specgui.backends.cpu import weights
 from specgui.model import catalog
-from specgui.model.config import Attention, Layer, Mlp
+from specgui.model.layers import Attention, Layer, Mlp
 from specgui.runtime import loading
 from specgui.serving.host import ModelHost
 from specgui.settings import ModelOptions

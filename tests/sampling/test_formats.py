@@ -116,7 +116,7 @@ def test_no_illegal_guess_gets_a_row(generator, monkeypatch):
 
     def noting(engine, work, *others):
         guessed.extend(node.token for node in work.tree.nodes)
-        settle(engine, work, *others)
+        return settle(engine, work, *others)
 
     monkeypatch.setattr(Engine, "_settle", noting)
     ask(generator, regex="[ -Z]{40}", speculation="draft", draft_tokens=8)

@@ -1,17 +1,17 @@
 """The CPU back end: one native call for a pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import Structure, byref
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specgui.backends.base import Backend, Capacity, Result, Segment
+from specgui.backends.base import Backend, Capacity, Result, Segment, checked_moves, links_of, trial_segment
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.build import library_file
 from specgui.backends.cpu.cache import Cache, slot_bytes
-from specgui.backends.cpu.native import Kernels
+from specgui.backends.cpu.native import Kernels, stored_bits
 from specgui.backends.cpu.recorder import Recording, Value
 from specgui.backends.cpu.tuning import TUNING_ROWS, Fetching, fastest_fetching, timed_size
 from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places
@@ -19,7 +19,7 @@ from specgui.errors import SpecguiError
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
-from specgui.model.weights import WeightSource, bits_of, weights_of
+from specgui.model.weights import WeightSource, weights_of
 from specgui.sampling.filters import Floats
 from specgui.system import machine
 from specgui.system.measurements import remembered
@@ -27,7 +27,7 @@ from specgui.system.progress import MEASURING, Report, report_nothing
 
 
 def require_small_heads(config: ModelConfig) -> None:
-    if config.head_size > structs.MAX_HEAD or config.heads // config.kv_heads > structs.MAX_QUERIES:
+    if config.largest_head > structs.MAX_HEAD or config.largest_group > structs.MAX_QUERIES:
         raise SpecguiError("This model's attention heads are too large for the CPU kernels. Use --backend torch.")
 
 
@@ -46,7 +46,7 @@ class CpuBackend(Backend):
         self.capacity = capacity
         self.kernels = kernels
         layout = lay_out(weights_of(config), precision, source)
-        copied = sorted({bits_of(placed.packing) for placed in places(layout) if placed.is_copied})
+        copied = sorted({stored_bits(placed.packing) for placed in places(layout) if placed.is_copied})
         weights = f"{' and '.join(map(str, copied))}-bit as stored" if copied else f"int{precision.weights}"
         self.description = f"{weights}, {kernels.path} kernels, {kernels.threads} threads"
         self.weight_bytes = int(sum(placed.size * placed.weight.use for placed in places(layout)))
@@ -67,7 +67,12 @@ class CpuBackend(Backend):
         def forward(ops: Recording) -> list[Value]:
             return [transformer.forward(ops, self.config, adapted)]
 
-        self._recording = Recording(self.config, self.capacity, weights, self._cache, self.kernels.threads, forward)
+        def advance(ops: Recording) -> list[Value]:
+            transformer.advance(ops, self.config)
+            return []
+
+        record = partial(Recording, self.config, self.capacity, weights, self._cache, self.kernels.threads)
+        self._recording, self._advancing = record(forward), record(advance) if self.cells else None
 
     def states(self, slots: Sequence[int]) -> list[Floats]:
         return list((self._cache.states[:, slots].astype(np.uint32) << 16).view(np.float32))
@@ -75,19 +80,26 @@ class CpuBackend(Backend):
     def tune(self, report: Report = report_nothing) -> None:
         def race(rows: int) -> Fetching:
             report(MEASURING, None)
-            run = partial(FlatBatch([Segment.chain([], [0] * rows, range(rows), rows)]).run, self.kernels)
+            run = partial(FlatBatch([trial_segment(self, rows)], has_cells=bool(self.cells)).run, self.kernels)
             return fastest_fetching(self._recording.blocks(), run, rows)
 
         chosen = remembered(repr((self.identity, TUNING_ROWS, Fetching._fields)), lambda: list(map(race, TUNING_ROWS)))
         self.fetchings = {rows: Fetching(*fields) for rows, fields in zip(TUNING_ROWS, chosen, strict=True)}
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
-        batch = FlatBatch(segments)
+        batch = FlatBatch(segments, has_cells=bool(self.cells))
         batch.run(self.kernels, self.program(batch.struct.row_count))
         return Result(self._recording.results[0].__getitem__)
 
+    def move_windows(self, moves: Mapping[int, int]) -> None:
+        self._cache.window_slots[list(moves)] = checked_moves(self, moves)
+
+    def advance(self, segments: Sequence[Segment]) -> None:
+        assert self._advancing
+        FlatBatch(segments, has_cells=True).run(self.kernels, self._advancing.program)
+
     def close(self) -> None:
-        del self._recording, self._weights, self._cache, self.kernels
+        del self._recording, self._advancing, self._weights, self._cache, self.kernels
 
     def program(self, rows: int) -> Structure:
         return self.fetchings[timed_size(rows)].apply(self._recording.program)
@@ -96,7 +108,9 @@ class CpuBackend(Backend):
 class FlatBatch:
     """Segments as the arrays that C reads. It keeps them alive for as long as `struct` is in use."""
 
-    def __init__(self, segments: Sequence[Segment], panels: NDArray[np.int32] | None = None) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], panels: NDArray[np.int32] | None = None, has_cells: bool = False
+    ) -> None:
         rows: list[tuple[int, ...]] = []
         outputs: list[int] = []
         tables: list[NDArray[np.int32]] = []
@@ -113,6 +127,9 @@ class FlatBatch:
         self._arrays = np.array(rows, np.int32), np.concatenate(tables), np.array(outputs, np.int32), panels
         pointers = (None if array is None else array.ctypes.data for array in self._arrays)
         self.struct = structs.Batch(*pointers, len(rows), start, len(outputs), 0 if panels is None else len(panels))
+        if has_cells:
+            self._links = links_of(segments)
+            self.struct.links = self._links.ctypes.data
 
     def run(self, kernels: Kernels, program: Structure) -> None:
         if not kernels.library.sg_forward(kernels.pool, byref(program), byref(self.struct)):

@@ -18,6 +18,8 @@ CHUNK, SHARED_CHUNK, DECODE_ROWS = 144, 36, 64
 
 
 class CpuFactory(BackendFactory):
+    has_window_slots = True
+
     def __init__(self, options: ModelOptions, for_sizes: bool = False) -> None:
         """Sizes need no kernels, which are slow to build. Without a compiler, only trying shows if there are any."""
         super().__init__(options)

@@ -22,8 +22,9 @@ from specgui.system.progress import Report
 class CpuHead(HeadBackend):
     def __init__(self, model: HeadModel, kernels: Kernels, precision: Precision, report: Report) -> None:
         require_small_heads(config := model.config)
-        self.head, self.capacity, self.token_ids = model.head, model.capacity, model.source.token_ids
-        layout, cache = lay_out(model.weights(), precision), Cache(config, model.capacity, precision.cache)
+        self.head, self.capacity, self.token_ids = model.head, model.capacity, model.token_ids
+        layout = lay_out(model.weights(), precision, model.known_source)
+        cache = Cache(config, model.capacity, precision.cache)
         weights = [(layout, load_weights(layout, model.source, kernels, report))]
 
         def record(stage: Stage) -> Recording:

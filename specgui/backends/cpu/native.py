@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.backends.cpu.build import choose_library
-from specgui.backends.cpu.structs import BOUNDED, GROUP, PANEL, round_up
-from specgui.model.weights import HALVED, SHIFTED, Packed, bits_of
+from specgui.backends.cpu.structs import BLOCK_TYPES, BOUNDED, GROUP, PANEL, round_up
+from specgui.model.formats import blocks as gguf_types
+from specgui.model.weights import HALVED, SHIFTED, TABLED, Blocks, Packed, bits_of
 
 Bytes = NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
@@ -40,7 +41,11 @@ def claim_pages(zeroed: Bytes) -> None:
 
 def packed_size(outputs: int, inputs: int, packing: int) -> int:
     blocks = round_up(outputs, PANEL) // PANEL * round_up(inputs, GROUP) // GROUP
-    return blocks * (PANEL * 2 * _scales_per_group(packing) + PANEL * GROUP * bits_of(packing) // 8)
+    return blocks * (PANEL * 2 * _scales_per_group(packing) + PANEL * GROUP * stored_bits(packing) // 8)
+
+
+def stored_bits(packing: int) -> int:
+    return 4 if packing & TABLED else bits_of(packing)
 
 
 def _scales_per_group(packing: int) -> int:
@@ -76,6 +81,15 @@ class Kernels:
         self.library.sg_pack(
             self.pool, scales.ctypes.data, levels.ctypes.data, *levels.shape, packing, into.ctypes.data
         )
+
+    def repack(self, blocks: Blocks, inputs: int, into: Bytes) -> None:
+        """Like `place`, straight from a file's blocks."""
+        rows, (groups, size) = np.ascontiguousarray(blocks.rows), BLOCK_TYPES[blocks.kind]
+        fits = rows.shape[1] * groups * GROUP == inputs * size and inputs % (groups * GROUP) == 0
+        if not fits or len(into) < packed_size(len(rows), inputs, gguf_types.PACKINGS[blocks.kind]):
+            raise ValueError("the weights do not fit the buffer")
+        code = list(BLOCK_TYPES).index(blocks.kind)
+        self.library.sg_repack(self.pool, rows.ctypes.data, len(rows), inputs, code, blocks.scale, into.ctypes.data)
 
 
 def _close_pool(library: Any, pool: int, owner: int) -> None:

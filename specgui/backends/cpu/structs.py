@@ -35,9 +35,18 @@ MAX_ROWS, MAX_HEAD, MAX_QUERIES = map(_constant, ("MAX_ROWS", "MAX_HEAD", "MAX_Q
 MAX_NODES, PRECEDENTS, PACKET_BYTES = _constant("MAX_NODES"), _constant("PRECEDENTS"), 52
 Op, Program, Batch = map(_struct, ("Op", "Program", "Batch"))
 Precedents, Root, Node, Shortlist, Growth = map(_struct, ("Precedents", "Root", "Node", "Shortlist", "Growth"))
+BRANCH_FLOATS = MAX_ROWS * _constant("MAX_KEY_SIZE") * _constant("STATE_STRIP")
+CHOICE_BYTES = 12
 Kind = IntEnum(
     "Kind",
-    "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT HEAD_NORM ADD CAP ROUTE GATHER SCATTER COPY KEEP",
+    "EMBED NORM QUANTIZE LINEAR HEAD ROTATE STORE ATTEND GATE SELECT HEAD_NORM ADD CAP ROUTE GATHER SCATTER COPY KEEP "
+    "MULTIPLY SCALE COLUMNS CONVOLVE DELTA_RULE REMEMBER RECALL INDEX POOL CHOOSE ATTEND_CHOSEN",
     start=0,
 )
+ACTIVATIONS = ("none", "sigmoid", "silu", "gelu", "clamped")
+# GGUF's types in the order of their codes, each with the groups and the bytes of one block.
+BLOCK_TYPES = {
+    name: (int(groups), int(size))
+    for name, groups, size in re.findall(r"X\((\w+), [^,]+, (\d), (\d+)\)", (SOURCES / "repack.h").read_text())
+}
 FetchWay = IntEnum("FetchWay", "INTO_L2 INTO_L1 INSISTENTLY", start=0)

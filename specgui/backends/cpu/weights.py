@@ -1,4 +1,4 @@
-"""Quantized weights in one block of memory, cached on disk so that a second start is quick."""
+"""Quantized weights in one block of memory. What is slow to make is cached on disk, so that a second start is quick."""
 
 import hashlib
 import logging
@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -16,13 +16,13 @@ import numpy as np
 
 from specgui.backends.cpu.native import OWN_PACKINGS, Bytes, Kernels, allocate, claim_pages, packed_size
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
-from specgui.model.weights import Weight, WeightSource
+from specgui.model.weights import STEERING_KINDS, Weight, WeightSource
 from specgui.system.files import cache_folder, replacing
 from specgui.system.progress import READING_WEIGHTS, Report
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 7  # part of the cache key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 8  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
 PIECE_BYTES = 1 << 24  # of the cached file, each with a checksum
 UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones
@@ -44,6 +44,7 @@ class Placed:
     first_row: int
     packing: int
     is_copied: bool
+    is_repacked: bool  # copied in C, about as quickly as a cached copy could be read
     start: int
     size: int
 
@@ -52,21 +53,25 @@ Layout = dict[str, list[Placed]]
 
 
 def lay_out(weights: Sequence[Weight], precision: Precision, source: WeightSource | None = None) -> Layout:
-    """Without the source, it is taken to hold floats."""
+    """Without the source, it is taken to hold floats. What is repacked comes last, so that the rest is one stretch."""
     layout: Layout = {weight.name: [] for weight in weights}
-    start = 0
+    ends = [0, 0]
     for weight in weights:
         first_row = 0
         for run, packing, is_copied in _runs(weight, precision, source):
             size = packed_size(run.shape[0], run.shape[1], packing) if run.is_matrix else 4 * round_up(run.size, GROUP)
-            layout[weight.name].append(Placed(run, first_row, packing, is_copied, start, size))
-            first_row, start = first_row + run.shape[0], start + size
-    return layout
+            is_repacked = bool(is_copied and source and all(map(source.has_blocks, run.parts)))
+            layout[weight.name].append(Placed(run, first_row, packing, is_copied, is_repacked, ends[is_repacked], size))
+            first_row, ends[is_repacked] = first_row + run.shape[0], ends[is_repacked] + size
+    return {
+        name: [replace(run, start=ends[0] + run.start) if run.is_repacked else run for run in runs]
+        for name, runs in layout.items()
+    }
 
 
 def _runs(weight: Weight, precision: Precision, source: WeightSource | None) -> Iterator[tuple[Weight, int, bool]]:
     packings = {part: source.packing(part) for part in weight.parts} if source and weight.is_matrix else {}
-    bits = precision.head if weight.kind in ("embedding", "head", "router") else precision.weights
+    bits = precision.head if weight.kind in ("embedding", "head", *STEERING_KINDS) else precision.weights
     if not (precision.as_stored and any(packings.values())):
         yield weight, OWN_PACKINGS[bits] if weight.is_matrix else 0, False
     elif any(shape[0] % PANEL for shape in list(weight.parts.values())[:-1]):
@@ -87,21 +92,25 @@ def total_size(layout: Layout) -> int:
 
 def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report: Report) -> Bytes:
     """A source with no identity is not cached."""
-    memory = allocate(total_size(layout))
-    key = hashlib.sha256(repr((LAYOUT_VERSION, source.identity, layout)).encode()).hexdigest()[:32]
+    memory, slow = allocate(total_size(layout)), [placed for placed in places(layout) if not placed.is_repacked]
+    cached = memory[: sum(placed.size for placed in slow)]
+    key = hashlib.sha256(repr((LAYOUT_VERSION, source.identity, slow)).encode()).hexdigest()[:32]
     file = cache_folder() / "weights" / f"{_mark(source.origin)}-{key}.bin"
     report(READING_WEIGHTS, None)
-    if source.identity and _read_cached(file, memory, kernels.threads):
+    for placed in (placed for placed in places(layout) if placed.is_repacked):
+        report(READING_WEIGHTS, placed.start / len(memory))
+        _repack(placed, source, kernels, memory[placed.start :][: placed.size])
+    if source.identity and _read_cached(file, cached, kernels.threads):
         with suppress(OSError):
             file.touch()
         return memory
     activity = "Converting" if any(placed.is_copied for placed in places(layout)) else "Quantizing"
-    for placed in places(layout):
-        report(activity, placed.start / len(memory))
+    for placed in slow:
+        report(activity, placed.start / len(cached))
         (_copy if placed.is_copied else _quantize)(placed, source, kernels, memory[placed.start :][: placed.size])
     if source.identity:
         report("Saving the quantized weights", None)
-        _save(file, memory)
+        _save(file, cached)
     return memory
 
 
@@ -150,15 +159,21 @@ def _read_cached(file: Path, memory: Bytes, threads: int) -> bool:
 
 
 def _quantize(placed: Placed, source: WeightSource, kernels: Kernels, into: Bytes) -> None:
-    tensor = source.read(placed.weight)
     if not placed.weight.is_matrix:
-        into.view(np.float32)[:] = np.pad(tensor.float().numpy(), (0, placed.size // 4 - len(tensor)))
+        values = source.read(placed.weight).float().numpy()
+        into.view(np.float32)[:] = np.pad(values, (0, placed.size // 4 - len(values)))
         return
-    outputs, inputs = tensor.shape
-    step = round_up(max(1, CHUNK_VALUES // inputs), PANEL)
-    for first in range(0, outputs, step):
-        rows = tensor[first : first + step].float().numpy()
-        kernels.pack(rows, placed.packing, into[packed_size(first, inputs, placed.packing) :])
+    inputs = placed.weight.shape[1]
+    for rows in source.read_rows(placed.weight, round_up(max(1, CHUNK_VALUES // inputs), PANEL)):
+        kernels.pack(rows.float().numpy(), placed.packing, into)
+        into = into[packed_size(len(rows), inputs, placed.packing) :]
+
+
+def _repack(placed: Placed, source: WeightSource, kernels: Kernels, into: Bytes) -> None:
+    inputs = placed.weight.shape[1]
+    for blocks in (blocks for part in placed.weight.parts for blocks in source.read_blocks(part)):
+        kernels.repack(blocks, inputs, into)
+        into = into[packed_size(len(blocks.rows), inputs, placed.packing) :]
 
 
 def _copy(placed: Placed, source: WeightSource, kernels: Kernels, into: Bytes) -> None:

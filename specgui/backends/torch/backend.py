@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from specgui.backends.base import Backend, Capacity, Result, Segment
+from specgui.backends.base import Backend, Capacity, Result, Segment, links_of
 from specgui.backends.torch import sampling
 from specgui.backends.torch.batch import DECODE_ROWS, Buckets, HostBatch, Shape, upload
-from specgui.backends.torch.network import Pass
+from specgui.backends.torch.network import Pass, slot_bytes_in
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
@@ -51,12 +51,12 @@ class TorchBackend(Backend):
         attention: str = "auto",
     ) -> None:
         self.config, self.capacity, self.weight_bytes, self.description = config, capacity, weight_bytes, description
-        self.slot_bytes, device = sum(layer[0].nbytes for layer in cache[: config.layer_count]), cache[0].device
+        self.slot_bytes, device = slot_bytes_in(cache, config), cache[0].device
         # On a CPU the host's samplers are quicker, since they skip the rows that were rejected.
         self.draws_on_device = device.type != "cpu"
         self.device_type = device.type
         self._network, self._cache, self.device, self._attention = network, cache, device, attention
-        self._angles = np.hstack([rope.table(capacity.context, config.rotated) for rope in config.ropes])
+        self._angles = np.hstack(config.angles(capacity.context))
         self._buckets: Buckets | None = None
         self._compiled: Pass = network
 
@@ -120,6 +120,11 @@ class TorchBackend(Backend):
         logits = self._call(self._compiled if shape else self._network, batch, shape or plain, held)
         return logits[: batch.shape.outputs]
 
+    @torch.no_grad()
+    def advance(self, segments: Sequence[Segment]) -> None:
+        batch = HostBatch(segments)
+        self._network.advance(self._uploaded(batch, batch.shape), self._cache)  # type: ignore[attr-defined]
+
     def states(self, slots: Sequence[int]) -> list[Tensor]:
         places, tables = np.array(slots, np.int64), self._cache[len(self._cache) - len(self.config.kept_states) :]
         return [table[upload(places, table.device)].to(self.device) for table in tables]
@@ -141,11 +146,17 @@ class TorchBackend(Backend):
 
     @torch.no_grad()
     def _call(self, network: Pass, batch: HostBatch, shape: Shape, held: Tensor | None) -> Tensor:
-        arrays = batch.padded(shape, self._angles, self.capacity.slots, self.config.window)
-        tokens, *rest = (upload(array, self.device) for array in arrays)
+        tokens, *rest = self._uploaded(batch, shape)
         if held is not None and batch.tokens.min() < 0:
             tokens = torch.where(tokens < 0, held[(-1 - tokens).clamp_min(0)], tokens)
         return self._invoke(network, (tokens, *rest))
+
+    def _uploaded(self, batch: HostBatch, shape: Shape) -> tuple[Tensor, ...]:
+        window = self.config.window or (self.capacity.context if self.cells else 0)
+        arrays = batch.padded(shape, self._angles, self.capacity.slots, window)
+        links = [torch.from_numpy(links_of(batch.segments))] if self.cells else []  # these stay on the host
+        positions = [upload(batch.visible_positions(), self.device)] if self.config.indexers else []
+        return *(upload(array, self.device) for array in arrays), *links, *positions
 
     def _invoke(self, network: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
         with attention_kernel(self._attention):

@@ -66,8 +66,15 @@ class HostBatch:
                 self.mask[row, len(known) + row] = True
                 self.positions.append(len(context) if parent < 0 else self.positions[first + parent] + 1)
             self.outputs += range(len(self.positions) - segment.outputs, len(self.positions))
-        self._contexts = contexts
+        self._contexts, self.segments = contexts, segments
         self.shape = Shape(len(self.slots), len(self.visible), len(self.outputs))
+
+    def visible_positions(self) -> NDArray[np.int64]:
+        by_slot = np.empty(self.visible.max() + 1, np.int64)
+        for context in self._contexts:
+            by_slot[context] = np.arange(len(context))
+        by_slot[self.slots] = self.positions
+        return by_slot[self.visible]
 
     def padded(self, shape: Shape, angles: NDArray[np.float32], spare_slot: int, window: int) -> list[NDArray[Any]]:
         """The arrays of `network.Inputs`. Padding rows write to the spare slot, and see one key."""
@@ -75,11 +82,7 @@ class HostBatch:
         masks[:, : self.shape.rows, : self.shape.keys] = self.mask
         masks[:, self.shape.rows :, 0] = True
         if window:
-            positions = np.empty(spare_slot, np.int64)  # of the token in each slot
-            for context in self._contexts:
-                positions[context] = np.arange(len(context))
-            positions[self.slots] = self.positions
-            distances = positions[self.slots, None] - positions[self.visible]
+            distances = np.array(self.positions)[:, None] - self.visible_positions()
             masks[1, : self.shape.rows, : self.shape.keys] &= distances < window
         return [
             _extended(self.tokens, shape.rows, 0),

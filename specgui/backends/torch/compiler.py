@@ -97,7 +97,7 @@ def export(network: Network, cache_dtype: torch.dtype, path: Path) -> None:
 
     example = Inputs(
         tokens=indices(rows) % config.vocabulary,
-        angles=torch.ones(rows, len(config.ropes) * config.rotated, device=device),
+        angles=torch.ones(rows, sum(network.angle_sizes), device=device),
         slots=indices(rows),
         visible=indices(keys),
         mask=torch.ones(rows, keys, dtype=torch.bool, device=device),
@@ -109,7 +109,9 @@ def export(network: Network, cache_dtype: torch.dtype, path: Path) -> None:
         {0: free, 1: free} if part.dtype == torch.bool else {0: free} for part in example if part is not None
     )
     cache = empty_cache(config, slots, cache_dtype, network.layer_devices)
-    program = torch.export.export(network, (example, cache), dynamic_shapes=(shapes, [{0: free}] * config.layer_count))
+    program = torch.export.export(
+        network, (example, cache), dynamic_shapes=(shapes, [{0: free} if layer.ndim == 3 else None for layer in cache])
+    )
     torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 
 

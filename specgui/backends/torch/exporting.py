@@ -12,7 +12,7 @@ from specgui.backends import package
 from specgui.backends.factory import Model
 from specgui.backends.torch import devices
 from specgui.backends.torch.backend import TorchBackend, attention_kernel
-from specgui.backends.torch.network import Network, empty_cache
+from specgui.backends.torch.network import Network, empty_cache, why_not_compiled
 from specgui.errors import SpecguiError
 from specgui.model import hub
 from specgui.model.formats.stored import EXPORT_LIBRARY, EXPORT_MANIFEST, SINGLE
@@ -24,6 +24,8 @@ def require_exportable(model: Model, destination: Path) -> None:
         raise SpecguiError(f"{model.name} is exported already. Name the original model.")
     if model.stored.format not in SINGLE:
         raise SpecguiError(f"A {model.stored.format} model cannot be exported. Name its Hugging Face original.")
+    if obstacle := why_not_compiled(model.config):
+        raise SpecguiError(f"{model.name} cannot be exported: {obstacle}. Serve it as it is.")
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise SpecguiError(f"{destination} exists and is not empty. Name a new folder.")
 

@@ -9,7 +9,7 @@ from specgui.backends.torch import devices, exporting, linear, split
 from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.device_factory import DeviceFactory
 from specgui.backends.torch.head import TorchHead
-from specgui.backends.torch.network import Network, empty_cache
+from specgui.backends.torch.network import Network, empty_cache, why_not_compiled
 from specgui.errors import SpecguiError
 from specgui.model.weights import Part
 from specgui.settings import ModelOptions, Quantization
@@ -62,8 +62,12 @@ class TorchFactory(DeviceFactory):
         if model.stored.format == "export":
             exporting.check(model, self.options, self.device)
             return
+        if (self.options.compile or self.options.compile_prefill) and (obstacle := why_not_compiled(model.config)):
+            raise SpecguiError(f"{model.name} cannot be compiled: {obstacle}. Leave that option out.")
+        if self.options.gpu_split and not (model.is_draft or model.config.layers_stand_alone):
+            raise SpecguiError(f"The layers of {model.name} share too much to be split. Leave out --gpu-split.")
         attention, dtype = self.options.attention, self.dtype_of(model)
-        if not devices.has_attention_kernel(attention, self.device, dtype, model.config.head_size):
+        if not devices.has_attention_kernel(attention, self.device, dtype, model.config.largest_head):
             raise SpecguiError(
                 f"torch has no {attention} attention kernel that takes a mask on {self.device.type} "
                 f"in {devices.name_of(dtype)}, and draft trees need one. Use --attention auto or math."
@@ -115,7 +119,8 @@ class TorchFactory(DeviceFactory):
 
     def _compiles(self, model: Model) -> bool:
         # A compiled pass would read every expert, and one CUDA graph cannot span devices.
-        usual = self.device.type == "cuda" and not model.config.experts and not self.options.gpu_split
+        config = model.config
+        usual = self.device.type == "cuda" and not (config.experts or config.recurrences or self.options.gpu_split)
         return self.options.compile_prefill or (usual if self.options.compile is None else self.options.compile)
 
     def _part_memory(self, model: Model, part: Part) -> int:
@@ -123,6 +128,7 @@ class TorchFactory(DeviceFactory):
         weights = sum(linear.bytes_of(w, dtype, quantize, source) for w in model.weights(part))
         cache = model.config.cache_values(model.capacity.slots) * self.cache_dtype(model).itemsize
         cache += model.config.state_values(model.capacity.slots) * dtype.itemsize
+        cache += 4 * sum(model.config.recurrent_values(model.capacity.slots).values())
         return weights + cache * len(part.layers) // model.config.layer_count
 
     def _plan(self, model: Model, reclaimable: int = 0) -> list[tuple[torch.device, Part]]:

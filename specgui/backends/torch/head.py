@@ -29,9 +29,9 @@ class TensorHead(HeadBackend):
 
 class TorchHead(TensorHead):
     def __init__(self, model: HeadModel, network: Network, cache: list[Tensor], attention: str) -> None:
-        self.head, self.capacity, self.token_ids = model.head, model.capacity, model.source.token_ids
+        self.head, self.capacity, self.token_ids = model.head, model.capacity, model.token_ids
         self._network, self._cache, self._attention, self._stages = network, cache, attention, model.head.stages()
-        self._angles = model.config.rope.table(model.capacity.context, model.config.rotated)
+        self._angles = np.hstack(model.config.angles(model.capacity.context))
 
     @torch.no_grad()
     def run(self, stage: str, segments: Sequence[Segment], *inputs: Tensor) -> list[Tensor]:

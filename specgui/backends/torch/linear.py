@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
-from specgui.model.weights import Packed, Weight, WeightSource, bits_of
+from specgui.model.weights import STEERING_KINDS, Packed, Weight, WeightSource, bits_of
 
 INT4_GROUP = 32
 STREAMS = 4  # parts of a matrix that Inductor sums in one loop: a core reads several places faster than one
@@ -109,7 +109,7 @@ FORMATS: dict[str, Callable[[Tensor, torch.dtype], nn.Module]] = {"none": Plain,
 
 def _format_of(weight: Weight, quantize: str, source: WeightSource | None) -> str:
     """`auto` follows a file that is quantized already, as nearly as torch's kernels can."""
-    if not weight.is_matrix or weight.kind in ("embedding", "router"):
+    if not weight.is_matrix or weight.kind in ("embedding", *STEERING_KINDS):
         return "none"
     if quantize != "auto":
         return quantize
@@ -129,5 +129,6 @@ def bytes_of(weight: Weight, dtype: torch.dtype, quantize: str, source: WeightSo
 def load(weight: Weight, source: WeightSource, device: torch.device, dtype: torch.dtype, quantize: str) -> nn.Module:
     if (kind := _format_of(weight, quantize, source)) == "copied":
         return Int4.copied([chunk for part in weight.parts for chunk in source.read_packed(part)], device)
-    # Gemma's norm weights, with their 1 added, would lose too much in half precision.
-    return FORMATS[kind](source.read(weight).to(device), torch.float32 if weight.kind == "norm" else dtype)
+    # A norm's weights with their 1 added, or a rate of decay, would lose too much in half precision.
+    is_wide = not (weight.is_matrix or weight.name.endswith("_bias"))
+    return FORMATS[kind](source.read(weight).to(device), torch.float32 if is_wide else dtype)

@@ -3,18 +3,22 @@
 import math
 import mmap
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specgui.backends.torch import linear
+from specgui.backends.torch import indexer, linear, recurrent
 from specgui.model import transformer
-from specgui.model.config import ModelConfig
+from specgui.model.config import REMEMBERED_ROWS, ModelConfig
+from specgui.model.layers import Activation, Attention, DeltaNet, Heads
+from specgui.model.operations import Squashing
 from specgui.model.weights import Part, Weight, WeightSource, weights_of
 from specgui.system.progress import Report, report_nothing
 
+MOST_COMPILED_EXPERTS = 8  # as Mixtral has
 FP8, FP8_LIMIT = torch.float8_e4m3fn, 448
 # From `Inputs` and the cache to logits: a `Network`, or something compiled from one.
 Pass = Callable[[tuple[Tensor, ...], list[Tensor]], Tensor]
@@ -22,23 +26,47 @@ Pass = Callable[[tuple[Tensor, ...], list[Tensor]], Tensor]
 
 class Inputs(NamedTuple):
     tokens: Tensor  # [rows]
-    angles: Tensor  # [rows, ropes * rotated]: cosines, then sines, for each
+    angles: Tensor  # [rows, …]: each rope's table, side by side
     slots: Tensor  # [rows]: where to write
     visible: Tensor  # [keys]: every slot that any row attends to, once
     mask: Tensor  # [rows, keys]: which of those each row attends to
     outputs: Tensor  # the rows that need logits
     near: Tensor | None = None  # the mask within the sliding window, for a model that has one
+    links: Tensor | None = None  # for a model with recurrent layers, which has `near` too
+    positions: Tensor | None = None  # [keys], for a model with indexers, which has `links` too
 
 
 def empty_cache(config: ModelConfig, slots: int, dtype: torch.dtype, devices: Sequence[torch.device]) -> list[Tensor]:
     """A tensor for each layer, on that layer's device, so that a compiler can update each in place. Then one for
-    each of the config's `kept_states`.
+    each of the config's `indexers`, and one for each of its `kept_states`.
 
-    The slot after the last is for padding rows. FP8 is kept as its bytes.
+    The slot after the last is for padding rows. FP8 is kept as its bytes. A recurrent layer's is flat, and a layer that
+    borrows its keys has next to none.
     """
-    shape = (slots + 1, 2 * config.kv_heads, config.head_size)
-    layers = [_zeros(shape, torch.uint8 if dtype == FP8 else dtype, device) for device in devices]
-    return layers + empty_states(config, slots, torch.bfloat16 if dtype == FP8 else dtype, devices)
+    kept = torch.uint8 if dtype == FP8 else dtype
+    sizes: dict[int, tuple[tuple[int, ...], torch.dtype]]
+    sizes = {
+        i: ((config.slots_of(i, slots) + 1, 2 * heads.kv, heads.size), kept) for i, heads in config.cached_heads.items()
+    }
+    sizes |= {i: ((values,), torch.float32) for i, values in config.recurrent_values(slots).items()}
+    layers = [_zeros(*sizes.get(index, ((1,), kept)), device) for index, device in enumerate(devices)]
+    wide = torch.bfloat16 if dtype == FP8 else dtype
+    index_keys = [_zeros((slots + 1, each.size), wide, devices[index]) for index, each in config.indexers.items()]
+    return layers + index_keys + empty_states(config, slots, wide, devices)
+
+
+def index_keys_in(cache: Sequence[Tensor], config: ModelConfig, layer: int) -> Tensor:
+    return cache[config.layer_count + list(config.indexers).index(layer)]
+
+
+def why_not_compiled(config: ModelConfig) -> str | None:
+    if config.experts > MOST_COMPILED_EXPERTS:
+        return f"a compiled pass would read all its {config.experts} experts"
+    return "its recurrent layers cannot be compiled" if config.recurrences else None
+
+
+def slot_bytes_in(cache: Sequence[Tensor], config: ModelConfig) -> int:
+    return sum(layer[0].nbytes for layer in cache[: config.layer_count] if layer.ndim == 3)
 
 
 def empty_states(config: ModelConfig, slots: int, dtype: torch.dtype, devices: Sequence[torch.device]) -> list[Tensor]:
@@ -74,6 +102,7 @@ class Network(nn.Module):
         self.config, self.device, self.dtype, self.sum_ranks = config, device, dtype, sum_ranks
         self.part = part or Part.whole(config)
         self.listed = listed or weights_of(config, self.part)
+        self.angle_sizes = [table.shape[1] for table in config.angles(1)]
         self.weights = nn.ModuleDict()
         self.adapted: frozenset[str] = frozenset()
         for index, weight in enumerate(self.listed):
@@ -102,27 +131,28 @@ class Network(nn.Module):
         result = transformer.forward(Operations(self, Inputs(*inputs), cache), self.config, self.adapted, self.part, x)
         return result.float() if self.part.has_head else result
 
+    def advance(self, inputs: tuple[Tensor, ...], cache: list[Tensor]) -> None:
+        transformer.advance(Operations(self, Inputs(*inputs), cache), self.config, self.part)
+
 
 class Operations:
     def __init__(self, network: Network, inputs: Inputs, cache: list[Tensor]) -> None:
         self._network, self._config, self._inputs, self._cache = network, network.config, inputs, cache
-        self._group = self._config.heads // self._config.kv_heads
-        self._mask = inputs.mask.repeat(self._group, 1)
-        self._near = self._mask if inputs.near is None else inputs.near.repeat(self._group, 1)
+        self._links = [] if inputs.links is None else inputs.links.tolist()
+        self._masks: dict[tuple[bool, int], Tensor] = {}  # by whether it is a window's, and the heads in a group
 
     def embed(self, weight: str, scale: float) -> Tensor:
         x = functional.embedding(self._inputs.tokens, self._plain(weight))
         return x if scale == 1 else x * scale
 
-    def norm(self, x: Tensor, weight: str) -> Tensor:
-        return self._normed(x, self._plain(weight))
+    def norm(self, x: Tensor, weight: str, stretch: int = 0) -> Tensor:
+        size = stretch or len(self._plain(weight))
+        return self._normed(x.unflatten(1, (-1, size)), self._plain(weight).view(-1, size)).flatten(1)
 
-    def norm_heads(self, qkv: Tensor, weight: str) -> Tensor:
-        config = self._config
-        heads = qkv.unflatten(1, (-1, config.head_size))
-        queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads], 1)
-        for_queries, for_keys = self._plain(weight).chunk(2)
-        return torch.cat([self._normed(queries, for_queries), self._normed(keys, for_keys), values], 1).flatten(1)
+    def norm_heads(self, qkv: Tensor, heads: Heads, weight: str, values_too: bool) -> Tensor:
+        (queries, keys, values), weights = _by_head(qkv, heads), self._plain(weight).view(-1, heads.size)
+        values = self._normed(values, 1) if values_too else values
+        return torch.cat([self._normed(queries, weights[0]), self._normed(keys, weights[-1]), values], 1).flatten(1)
 
     def linear(self, x: Tensor, weight: str) -> Tensor:
         return self._network.weights[weight](x)
@@ -133,49 +163,89 @@ class Operations:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
+    def multiply(self, x: Tensor, y: Tensor, squashing: Squashing) -> Tensor:
+        return (x.unflatten(1, (y.shape[1], -1)) * _activated(y, squashing)[..., None]).flatten(1)
+
+    def scale(self, x: Tensor, factor: float | str) -> Tensor:
+        return (x * (self._plain(factor) if isinstance(factor, str) else factor)).to(x.dtype)
+
+    def columns(self, x: Tensor, stretches: Sequence[range]) -> Tensor:
+        return torch.cat([x[:, stretch.start : stretch.stop] for stretch in stretches], 1)
+
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), 1)
 
     def keep(self, x: Tensor, table: int) -> None:
-        states = self._cache[self._config.layer_count + table]
+        states = self._cache[table - len(self._config.kept_states)]
         states[self._inputs.slots] = x.to(states.dtype)
 
-    def rotate(self, qkv: Tensor, rope: int) -> Tensor:
-        config = self._config
-        heads = qkv.unflatten(1, (-1, config.head_size))
-        turning, values = heads.split([config.heads + config.kv_heads, config.kv_heads], 1)
-        cos, sin = self._inputs.angles[:, None].chunk(len(config.ropes), -1)[rope].chunk(2, -1)
-        low, high = turning[..., : config.rotated].chunk(2, -1)
-        rest = [turning[..., config.rotated :]] if config.unrotated else []
-        turned = torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], -1).to(qkv.dtype)
-        return torch.cat([turned, values], 1).flatten(1)
+    def rotate(self, qkv: Tensor, heads: Heads, rope: int) -> Tensor:
+        def turned(x: Tensor, angles: Tensor) -> Tensor:
+            (cos, sin), (low, high) = angles[:, None].chunk(2, -1), x[..., : heads.rotated].chunk(2, -1)
+            rest = [x[..., heads.rotated :]] if heads.rotated < heads.size else []
+            return torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], -1).to(qkv.dtype)
+
+        (queries, keys, values), angles = _by_head(qkv, heads), self._inputs.angles.split(self._network.angle_sizes, 1)
+        for_keys, for_queries = angles[rope][:, : heads.rotated], angles[rope][:, -heads.rotated :]
+        return torch.cat([turned(queries, for_queries), turned(keys, for_keys), values], 1).flatten(1)
 
     def store(self, qkv: Tensor, layer: int) -> None:
-        entries = qkv.unflatten(1, (-1, self._config.head_size))[:, self._config.heads :]
+        entries = qkv.unflatten(1, (-1, self._cache[layer].shape[2]))[:, self._config.heads :]
         if self._cache[layer].dtype == torch.uint8:
             entries = entries.clamp(-FP8_LIMIT, FP8_LIMIT).to(FP8).view(torch.uint8)
         self._cache[layer][self._inputs.slots] = entries
 
-    def attend(self, qkv: Tensor, layer: int, window: int, scale: float, cap: float, causal: bool) -> Tensor:
-        config, cache, rows = self._config, self._cache[layer], qkv.shape[0]
-        queries = qkv.unflatten(1, (-1, config.head_size))[:, : config.heads]
-        is_fp8, mask = cache.dtype == torch.uint8, self._near if window else self._mask
-        if not causal:  # the last keys are the rows' own, since a head's passes are never padded
-            mask = torch.cat([mask[:, :-rows], mask[:, -rows:] | mask[:rows, -rows:].T.repeat(self._group, 1)], 1)
+    def attend(self, qkv: Tensor, layer: int, mixer: Attention, sinks: str | None, chosen: Tensor | None) -> Tensor:
+        heads, cache, rows = self._config.heads_of(mixer), self._cache[layer], qkv.shape[0]
+        queries, group = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries], heads.queries // heads.kv
+        is_fp8 = cache.dtype == torch.uint8
+        mask = self._mask(bool(mixer.window), group) if chosen is None else chosen.repeat(group, 1)
+        if not mixer.causal:  # the last keys are the rows' own, since a head's passes are never padded
+            mask = torch.cat([mask[:, :-rows], mask[:, -rows:] | mask[:rows, -rows:].T.repeat(group, 1)], 1)
         seen = cache[self._inputs.visible]
         keys, values = (seen.view(FP8).to(qkv.dtype) if is_fp8 else seen).transpose(0, 1)[None].chunk(2, 1)
         # A group's heads become extra rows, so each key is read once for all heads and all samples.
-        queries = queries.transpose(0, 1).contiguous().view(1, config.kv_heads, self._group * rows, config.head_size)
-        if cap:  # no fused kernel does this
-            scores = self.cap((queries @ keys.mT).float() * scale, cap)
-            mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(values.dtype) @ values
+        queries = queries.transpose(0, 1).contiguous().view(1, heads.kv, group * rows, heads.size)
+        if mixer.score_cap or sinks:  # no fused kernel does these
+            scores = (queries @ keys.mT).float() * mixer.scale
+            scores = (self.cap(scores, mixer.score_cap) if mixer.score_cap else scores).masked_fill(~mask, -torch.inf)
+            weights = scores.softmax(-1)
+            if sinks:
+                sunk = self._plain(sinks)[:, None].expand(-1, rows).reshape(heads.kv, -1, 1)
+                weights = weights * (scores.logsumexp(-1, keepdim=True) - sunk).sigmoid()
+            mixed = weights.to(values.dtype) @ values
         else:
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        return mixed[0].unflatten(1, (self._group, rows)).permute(2, 0, 1, 3).flatten(1)
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=mixer.scale)
+        return mixed[0].unflatten(1, (group, rows)).permute(2, 0, 1, 3).flatten(1)
 
-    def gate(self, gate_up: Tensor, gelu: bool) -> Tensor:
+    def pool(self, keys: Tensor, layer: int) -> Tensor:
+        return self._paths.pool(keys, index_keys_in(self._cache, self._config, layer), self._config.indexers[layer])
+
+    def choose(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:
+        stored = index_keys_in(self._cache, self._config, layer)
+        return self._paths.choose(queries, keys, stored, self._config.indexers[layer])
+
+    def convolve(self, inputs: Tensor, layer: int, weight: str) -> Tensor:
+        mixer = self._config.recurrences[layer]
+        return recurrent.convolve(inputs, self._plain(weight), self._memory(layer)[0], self._links, mixer)
+
+    def delta_rule(self, qkv: Tensor, inputs: Tensor, layer: int, decay: str) -> Tensor:
+        assert isinstance(mixer := self._config.recurrences[layer], DeltaNet)
+        return recurrent.delta_rule(qkv, inputs, self._plain(decay), self._memory(layer)[0], self._links, mixer)
+
+    def remember(self, inputs: Tensor, layer: int) -> None:
+        rows = inputs[self._inputs.outputs[:REMEMBERED_ROWS]]
+        self._memory(layer)[1][: len(rows)] = rows
+
+    def recall(self, layer: int) -> Tensor:
+        return self._memory(layer)[1][self._inputs.tokens].to(self._network.dtype)
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
-        return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
+        if activation != "clamped":
+            return _activated(gate, activation) * up
+        gate = gate.clamp(max=7)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
 
     def mix(self, x: Tensor, scores: Tensor, experts: Sequence[Callable[[Tensor], Tensor]], per_token: int) -> Tensor:
         best, chosen = scores.float().topk(per_token)
@@ -199,10 +269,36 @@ class Operations:
     def cap(self, x: Tensor, limit: float) -> Tensor:
         return torch.tanh(x.float() / limit) * limit
 
+    @cached_property
+    def _paths(self) -> indexer.Paths:
+        assert self._inputs.positions is not None
+        return indexer.Paths(self._inputs.visible, self._inputs.positions, self._inputs.mask, self._inputs.slots)
+
+    def _mask(self, is_window: bool, group: int) -> Tensor:
+        if (is_window, group) not in self._masks:
+            near = self._inputs.near
+            self._masks[is_window, group] = (near if is_window and near is not None else self._inputs.mask).repeat(
+                group, 1
+            )
+        return self._masks[is_window, group]
+
+    def _memory(self, layer: int) -> tuple[Tensor, Tensor]:
+        return recurrent.split_memory(self._cache[layer], self._config.recurrences[layer])
+
     def _plain(self, weight: str) -> Tensor:
         return self._network.weights[weight].get_buffer("weight")
 
-    def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _normed(self, x: Tensor, weight: Tensor | float) -> Tensor:
         wide = x.float()
         scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self._config.norm_epsilon)
         return (wide * scale * weight).to(x.dtype)
+
+
+def _by_head(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
+    return qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], 1)
+
+
+def _activated(x: Tensor, function: Squashing) -> Tensor:
+    if function == "gelu":
+        return functional.gelu(x, approximate="tanh")
+    return functional.silu(x) if function == "silu" else x.sigmoid() if function == "sigmoid" else x

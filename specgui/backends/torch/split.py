@@ -68,6 +68,10 @@ class Stages:
             x = stage(tuple(part.to(stage.device) for part in inputs), cache, x.to(stage.device))
         return x.to(self.stages[0].device)
 
+    def advance(self, inputs: tuple[Tensor, ...], cache: list[Tensor]) -> None:
+        for stage in self.stages:
+            stage.advance(tuple(part.to(stage.device) for part in inputs), cache)
+
     def adapt(self, weights: Sequence[Weight], source: WeightSource | None) -> None:
         for stage in self.stages:
             stage.adapt(weights, source)

@@ -15,11 +15,12 @@ from specgui.backends.torch.backend import TorchBackend
 from specgui.backends.torch.factory import TorchFactory
 from specgui.backends.torch.network import Inputs, empty_states
 from specgui.errors import SpecguiError, how_to_install
-from specgui.model.config import Attention, Layer, Mlp, ModelConfig
+from specgui.model.config import ModelConfig
 from specgui.model.config_values import refuse_quantized
 from specgui.model.formats.checkpoint import TensorFile, listing
 from specgui.model.formats.huggingface import HARMLESS
 from specgui.model.formats.stored import SINGLE, Stored
+from specgui.model.layers import Attention, Layer, Mlp
 from specgui.settings import ModelOptions
 from specgui.system.files import read_json_object
 from specgui.system.memory import is_out_of_memory

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from specgui.backends.base import Backend, Placed, Result, Segment
+from specgui.backends.base import Backend, Placed, Result, Segment, checked_moves
 from specgui.backends.torch.backend import peak_memory_of
 from specgui.backends.torch.batch import upload
+from specgui.backends.torch.network import slot_bytes_in
 from specgui.backends.triton.batch import pick
 from specgui.backends.triton.kernels import sampling
 from specgui.backends.triton.kernels.drafting import Placements
@@ -44,7 +45,7 @@ class TritonBackend(Backend):
         self.network, self.config, self.capacity = network, network.config, network.capacity
         self.description, self.device_type = description, network.device.type
         self.weight_bytes = network.weights.bytes_for_a_token
-        self.slot_bytes = sum(layer[0].nbytes for layer in network.cache[: self.config.layer_count])
+        self.slot_bytes = slot_bytes_in(network.cache, self.config)
         self.readout = torch.zeros((5, self.capacity.decode_rows), dtype=torch.int32, device=network.device)
         self.drawn, parents, tokens, confidences, passes = self.readout
         self.placements = Placements(parents, tokens, confidences.view(torch.float32), passes)
@@ -52,7 +53,7 @@ class TritonBackend(Backend):
 
     @property
     def nbytes(self) -> int:
-        return self.network.nbytes + self.recorder.scratch.nbytes + self.readout.nbytes
+        return self.network.nbytes + self.recorder.scratch.nbytes + self.advancer.scratch.nbytes + self.readout.nbytes
 
     def load(self, source: WeightSource, report: Report) -> "TritonBackend":
         self.network.read(source, report)
@@ -70,11 +71,15 @@ class TritonBackend(Backend):
         across, scanned = (cdiv(self.logits.width, PREPARED_TOKENS),), scanned_tokens(self.logits.width)
         recorder.for_rows(sampling.prepare_draws, count, across, self.logits, samplers, *tables, PREPARED_TOKENS)
         recorder.for_rows(sampling.draw, count, (), *tables, samplers, self.drawn, scanned, warps=SCANNING_WARPS)
+        self.advancer = Recorder(network, self.capacity.decode_rows)
+        transformer.advance(self.advancer, self.config)
 
     def capture(self, report: Report) -> None:
         network = self.network
         network.batch.clear()
         self.program = Program(self.recorder.steps, network.buckets(self.capacity.rows), network.device, report)
+        sizes = [self.capacity.decode_rows] if self.cells else []
+        self._advancing = Program(self.advancer.steps, sizes, network.device, report)
 
     def forward(self, segments: Sequence[Segment], held: object = None) -> Result:
         assert held is None or isinstance(held, Searches)
@@ -98,6 +103,16 @@ class TritonBackend(Backend):
             placed=placed,
             share_drafted=int(readout[4, 0]) / max(held.depths) if held else 1,
         )
+
+    def move_windows(self, moves: Mapping[int, int]) -> None:
+        checked_moves(self, moves)
+        self.network.batch.move_windows(moves)
+
+    def advance(self, segments: Sequence[Segment]) -> None:
+        """The host does not wait for it."""
+        self.network.batch.lay_out(segments)
+        self.network.batch.upload()
+        self._advancing.run(1)
 
     def adapt(self, adapters: Adapters | None, report: Report) -> None:
         network, loaded = self.network, None
@@ -128,7 +143,7 @@ class TritonBackend(Backend):
         return peak_memory_of(self.network.device)
 
     def close(self) -> None:
-        del self.program, self.recorder, self.network, self.logits
+        del self.program, self.recorder, self.network, self.logits, self.advancer, self._advancing
 
 
 def scanned_tokens(vocabulary: int) -> int:

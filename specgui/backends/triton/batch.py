@@ -4,23 +4,27 @@ The buffer has the fields of this pass, the same for a draft's next pass, and th
 """
 
 from array import array
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from specgui.backends.base import Capacity, Segment
+from specgui.backends.base import Capacity, Segment, links_of
 from specgui.backends.triton.plan import BLOCK, ITEM_FIELDS, Plan, Span, chains_of
 from specgui.model.config import ModelConfig
 from specgui.sampling.sampler import SamplingParams
 
 SINGLE = (
-    "row_count output_count draw_count item_count items_at level passes requests width least_value step_cost tree_count"
+    "row_count output_count draw_count item_count items_at level passes requests width least_value step_cost "
+    "tree_count moves_at move_count"
 )
-FOR_ROWS = "tokens positions slots members first_parts part_counts paths_at"
+FOR_ROWS = (
+    "tokens positions slots members first_parts part_counts paths_at follows starts saves forks window_slots "
+    "contexts_at context_lengths"
+)
 FOR_OUTPUTS = (
     "outputs streams draw_positions temperatures top_ks top_ps min_ps biases_at masks_at depths are_chains "
     "parents tree_starts"
@@ -40,7 +44,8 @@ class Batch:
     def __init__(self, config: ModelConfig, capacity: Capacity, tile: int, device: torch.device) -> None:
         """`tile` is the most rows that attend together."""
         self._config, self._capacity, self._tile = config, capacity, tile
-        self._places, size = {}, 0
+        self._has_indexers = bool(config.indexers)
+        self._cells, self._places, size = config.cells(capacity.slots), {}, 0
         for names, count in ((SINGLE, 1), (FOR_ROWS, capacity.rows), (FOR_OUTPUTS, capacity.decode_rows)):
             for name in names.split():
                 words = count * np.dtype(TYPES.get(name, "int32")).itemsize // 4
@@ -49,13 +54,15 @@ class Batch:
         items = ITEM_FIELDS * (capacity.context // BLOCK + 2)
         for_lane = capacity.context + capacity.rows + items + config.vocabulary * 33 // 32 + 1
         self._size = self._used = 2 * size
-        self._host = np.zeros(2 * size + capacity.decode_rows * 2 * for_lane + capacity.rows * 16, np.int32)
+        self._host = np.zeros(2 * size + capacity.decode_rows * 2 * for_lane + capacity.rows * 24, np.int32)
         self._staged = torch.from_numpy(self._host)
         self.buffer = torch.zeros(len(self._host), dtype=torch.int32, device=device)
         on_host = ({name: view.data for name, view in self._views(self._host, at, np).items()} for at in (0, size))
         self.host_now, self.host_next = (Fields(**views) for views in on_host)
         self.now, self.next = (Fields(**self._views(self.buffer, start, torch)) for start in (0, size))
         self._now, self._next = self.buffer[:size], self.buffer[size : 2 * size]
+        self._window_slots = np.arange(capacity.slots) % (config.window_slots or 1)  # for each slot
+        self._moves: dict[int, int] = {}  # of those, the ones that the device has yet to hear of
         self._vectors: dict[int, tuple[object, int]] = {}
 
     def lay_out(self, segments: Sequence[Segment], draws: bool = True, searches: Sequence[int] = ()) -> list[int]:
@@ -86,12 +93,22 @@ class Batch:
         if not fits or farthest >= self._capacity.slots or max(positions) >= self._capacity.context:
             raise ValueError("the batch names a token, slot or position out of range")
         self.set_rows(fields, spans, tokens, positions, slots, outputs)
+        if self._config.window_slots:
+            write(fields.window_slots, self._window_slots[slots].tolist())
+            fields.move_count[0], fields.moves_at[0] = len(self._moves), self.put([*chain(*self._moves.items())])
+            self._moves = {}
+        if self._cells:
+            self._link(fields, segments)
         fields.draw_count[0] = len(outputs) if draws and sampled else 0
         if searches:
             write(fields.parents, [parent for segment in segments for parent in segment.parents])
             write(fields.tree_starts, [*accumulate((span.row_count for span in spans[:-1]), initial=0)])
             fields.tree_count[0] = len(spans)
         return sampled
+
+    def move_windows(self, moves: Mapping[int, int]) -> None:
+        self._window_slots[list(moves)] = list(moves.values())
+        self._moves |= moves
 
     def set_rows(self, fields: Fields, spans: Sequence[Span], *lists: Sequence[int]) -> None:
         """`lists` are the tokens, the positions, the slots and the outputs."""
@@ -100,6 +117,9 @@ class Batch:
             write(field, values)
         write(fields.members, plan.members)
         write(fields.paths_at, plan.paths_at)
+        for first, count, context_at, length in plan.contexts if self._has_indexers else ():
+            write(fields.contexts_at, [context_at] * count, first)
+            write(fields.context_lengths, [length] * count, first)
         write(fields.part_counts, plan.part_counts)
         write(fields.first_parts, [*accumulate(plan.part_counts[:-1], initial=0)])
         fields.row_count[0], fields.output_count[0] = len(plan.members), len(lists[-1])
@@ -135,6 +155,20 @@ class Batch:
     def clear(self) -> None:
         """With no rows, every kernel ends at once."""
         self.buffer[: self._size].zero_()
+
+    def _link(self, fields: Fields, segments: Sequence[Segment]) -> None:
+        """Only a tree's rows keep their states for children that come later, and they are all outputs."""
+        links, forks, spare = links_of(segments), list[int](), iter(range(self._capacity.decode_rows))
+        for segment in segments:
+            rows = range(len(segment.tokens))
+            is_tree = min(segment.tokens) < 0 or any(parent != row - 1 for row, parent in enumerate(segment.parents))
+            forks += [next(spare, -1) if is_tree and row >= len(rows) - segment.outputs else -1 for row in rows]
+        is_lost = any(0 <= parent < row - 1 and forks[parent] < 0 for row, parent in enumerate(links[:, 0].tolist()))
+        if is_lost or links[:, 1:].max() >= self._cells:
+            raise ValueError("the batch names a cell out of range, or forks at a row that is no output")
+        for field, values in zip((fields.follows, fields.starts, fields.saves), links.T, strict=True):
+            write(field, values.tolist())
+        write(fields.forks, forks)
 
     def _put_once(self, vector: Any) -> int:
         """A bias or a mask, which may be for a vocabulary that is padded otherwise. 0 stands for none."""

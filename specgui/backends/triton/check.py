@@ -14,7 +14,8 @@ from specgui.backends.triton.backend import TritonBackend
 from specgui.backends.triton.network import Network
 from specgui.backends.triton.weights import Format, Precision
 from specgui.errors import SpecguiError
-from specgui.model.config import Attention, Layer, Mlp, ModelConfig
+from specgui.model.config import ModelConfig
+from specgui.model.layers import Attention, Layer, Mlp
 from specgui.model.weights import HALVED, SHIFTED, Packed, Weight, WeightSource, weights_of
 from specgui.sampling.filters import Floats
 from specgui.sampling.sampler import SamplingParams
@@ -39,7 +40,7 @@ class RandomWeights(WeightSource):
         return next((packing for key, packing in self._packings.items() if key in part), None)
 
     def read_packed(self, part: str) -> Iterator[Packed]:
-        (rows, inputs), (bits, group, is_shifted) = self._shapes[part], Format.of(self.packing(part))
+        (rows, inputs), (bits, group, is_shifted, _) = self._shapes[part], Format.of(self.packing(part))
         random, zero = np.random.default_rng(zlib.crc32(part.encode())), 2 ** (bits - 1)
         numbers = random.normal(0, 1.7 / zero / inputs**0.5, (rows, inputs // 32, 32 // group + is_shifted))
         yield Packed(
@@ -55,7 +56,7 @@ class RandomWeights(WeightSource):
         return values * shape[1] ** -0.5 if len(shape) == 2 else 1 + 0.1 * values
 
     def _unpacked(self, part: str) -> torch.Tensor:
-        ((levels, numbers),), (_, group, is_shifted) = self.read_packed(part), Format.of(self.packing(part))
+        ((levels, numbers),), (_, group, is_shifted, _) = self.read_packed(part), Format.of(self.packing(part))
         scales, shifts = (numbers[..., 0], numbers[..., 1:]) if is_shifted else (numbers, 0)
         values = levels.reshape(len(levels), -1, group) * scales.reshape(len(levels), -1, 1) + shifts
         return torch.from_numpy(values.reshape(levels.shape)).to(self._device)

@@ -17,6 +17,8 @@ from specgui.system.progress import Report
 
 
 class TritonFactory(DeviceFactory):
+    has_window_slots = True
+
     def __init__(self, options: ModelOptions) -> None:
         super().__init__(options)
         if self.on_cpu != bool(INTERPRETED):
@@ -45,9 +47,7 @@ class TritonFactory(DeviceFactory):
         return TritonBackend(self._network(model, self.device), description).load(model.source, report)
 
     def build_head(self, model: HeadModel, report: Report) -> TritonHead:
-        return TritonHead(model.head, self._network(model, self.device)).load(
-            model.source, model.source.token_ids, report
-        )
+        return TritonHead(model.head, self._network(model, self.device)).load(model.source, model.token_ids, report)
 
     def _network(self, model: Model, device: torch.device) -> Network:
         precision = Precision(self.dtype_of(model), self.quantization(model), model.is_draft)

@@ -33,22 +33,25 @@ class Network:
         self.weights = Weights(listed, config, precision, source, device)
         self.adapters: Weights | None = None
         self.cache = empty_cache(config, capacity.slots, cache_dtype, [device] * config.layer_count)
-        self.angles = torch.zeros((len(config.ropes), capacity.context, config.rotated), device=device)
-        self.group = config.heads // config.kv_heads
-        self.attention_tile, self.tiles = tiles.attention_tile(config.head_size, self.group), tiles.TILES
-        self.batch = Batch(config, capacity, self.attention_tile.queries // self.group, device)
-        sizes = (1, 1, config.head_size)
+        self.angles = [torch.zeros((capacity.context, table.shape[1]), device=device) for table in config.angles(1)]
+        self.attention_tile, self.tiles = tiles.attention_tile(config.largest_head, config.largest_group), tiles.TILES
+        self.batch = Batch(config, capacity, self.attention_tile.queries // config.largest_group, device)
+        mapped = capacity.slots if config.window_slots else 0
+        self.window_slots = torch.arange(mapped, dtype=torch.int32, device=device) % (config.window_slots or 1)
+        matrices = max((mixer.state_size - mixer.history for mixer in config.recurrences.values()), default=0)
+        self.forks = torch.zeros((capacity.decode_rows, matrices), device=device)  # which all layers use in turn
+        sizes = (1, 1, config.largest_head)
         tables = [torch.zeros((most_parts(capacity), config.heads, size), device=device) for size in sizes]
         self.parts = Parts._make((*tables, config.heads))
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self.nbytes = self.weights.nbytes + sum(
-            t.nbytes for t in (*self.cache, *tables, self.angles, self.batch.buffer)
+            t.nbytes for t in (*self.cache, *tables, *self.angles, self.forks, self.window_slots, self.batch.buffer)
         )
 
     def read(self, source: WeightSource, report: Report) -> None:
         self.weights.read(source, report)
-        for angles, rope in zip(self.angles, self.config.ropes, strict=True):
-            angles.copy_(torch.from_numpy(rope.table(*angles.shape)))
+        for angles, table in zip(self.angles, self.config.angles(self.capacity.context), strict=True):
+            angles.copy_(torch.from_numpy(table))
 
     def buckets(self, most_rows: int) -> list[int]:
         return [*(rows for rows in tiles.BUCKETS if rows < most_rows and rows <= self.capacity.decode_rows), most_rows]

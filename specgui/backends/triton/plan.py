@@ -63,6 +63,7 @@ class Plan:
         self._tile, self._put = tile, put
         self.items: list[int] = []  # the fields of each, as `attention.attend` names them
         self.members: list[int] = []
+        self.contexts: list[tuple[int, int, int, int]] = []  # a lane's first row and count, and its table and length
         self.part_counts = [1] * sum(span.row_count for span in spans)
         self.paths_at = [0] * len(self.part_counts)
         split = []
@@ -89,6 +90,7 @@ class Plan:
 
     def _add_chains(self, span: Span, context_at: int, is_split: bool) -> None:
         length = len(span.context)
+        self.contexts.append((span.chains[0].rows[0], span.row_count, context_at, length))
         path_at = self._put([slot for chain in span.chains for slot in chain.path])
         for rows, path in span.chains:
             first, end = len(self.members), length + len(path)

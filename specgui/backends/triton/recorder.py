@@ -6,58 +6,34 @@ product, a norm with the residual, a product with the gate, and a product.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from specgui.backends.torch.network import index_keys_in
+from specgui.backends.torch.recurrent import split_memory
 from specgui.backends.triton.batch import pick
-from specgui.backends.triton.kernels import attention, products, rope, rows
+from specgui.backends.triton.kernels import attention, indexer, pointwise, products, recurrent, rope, rows
 from specgui.backends.triton.kernels.common import Table
 from specgui.backends.triton.network import Network
+from specgui.backends.triton.pending import Normed, Product, Qkv, Sum, Value
 from specgui.backends.triton.program import Launch, Step
 from specgui.backends.triton.scratch import Buffer, Scratch
 from specgui.backends.triton.tiles import BUCKETS, PROMPT_ROWS, splits_of
 from specgui.backends.triton.weights import Weights
+from specgui.model.layers import Activation, Attention, DeltaNet, Heads
+from specgui.model.operations import Squashing
 
 NO_WINDOW = 1 << 30
 COPIED_COLUMNS, MERGED_HEADS = 2048, 4  # by one program
-
-
-@dataclass(eq=False)
-class Product:
-    x: Buffer
-    weight: str
-    routes: rows.Routes | None
-    lora: "Product | None" = None
-    bias: Tensor | None = None
-    head_norm: Tensor | None = None
-    angles: Tensor | None = None
-    cap: float | None = None
-    result: Buffer | None = None  # its terms; or the queries, once keys and values are stored
-
-
-@dataclass(eq=False)
-class Sum:
-    terms: Buffer
-    routes: rows.Routes | None = None
-    post_norm: Tensor | None = None
-    residual: Buffer | None = None
-    result: Buffer | None = None
-
-
-@dataclass(eq=False)
-class Normed:
-    x: "Value"
-    weight: Tensor
-    result: Buffer | None = None
-
-
-Value: TypeAlias = Buffer | Product | Sum | Normed
+POINTWISE_COLUMNS, STATE_STRIP = 512, 32
+SCORING_PROGRAMS = 32  # for each row
 
 
 class Recorder:
@@ -66,6 +42,9 @@ class Recorder:
         self.scratch, self.most_rows = Scratch(network.device), most_rows
         self._network, self._config, self._batch = network, network.config, network.batch.now
         self._routes: rows.Routes | None = None  # while an expert is being recorded
+        if self._config.window_slots:
+            moves = self._batch.move_count, self._batch.heap, self._batch.moves_at
+            self._launch(Launch(attention.move_windows, (1,), (*moves, network.window_slots, POINTWISE_COLUMNS)))
 
     def embed(self, weight: str, scale: float) -> Value:
         (matrix,), x = self._network.weights.matrices[weight], self.input(self._network.weights.inputs[weight])
@@ -74,11 +53,18 @@ class Recorder:
         )
         return x
 
-    def norm(self, x: Value, weight: str) -> Value:
-        return Normed(x, self._network.weights.vectors[weight])
+    def norm(self, x: Value, weight: str, stretch: int = 0) -> Value:
+        weights = self._network.weights.vectors[weight]
+        if (size := stretch or weights.shape[1]) == self._width(x):
+            return Normed(x, weights)
+        x = self.computed(x)
+        out, epsilon = self.buffer(x.count, x.table.width, torch.float32), self._config.norm_epsilon
+        arguments = x.table, weights, weights.shape[1], size, epsilon, out.table, next_power_of_2(size)
+        self.for_rows(pointwise.norm_stretches, x.count, (x.table.width // size,), *arguments, warps=1)
+        return out
 
-    def norm_heads(self, qkv: Value, weight: str) -> Value:
-        return replace(_product(qkv), head_norm=self._network.weights.vectors[weight])
+    def norm_heads(self, qkv: Value, heads: Heads, weight: str, values_too: bool) -> Value:
+        return Qkv(qkv, heads, self._network.weights.vectors[weight], values_too)
 
     def linear(self, x: Value, weight: str) -> Value:
         return Product(self.computed(x, self._network.dtype), weight, self._routes)
@@ -90,7 +76,22 @@ class Recorder:
         if isinstance(y, Product) and y.weight not in self._network.weights.matrices:
             return replace(_product(x), lora=y)
         residual, (y, post_norm) = self.computed(x), (y.x, y.weight) if isinstance(y, Normed) else (y, None)
-        return Sum(self._terms(y), y.routes if isinstance(y, Product) else None, post_norm, residual)
+        terms = y if isinstance(y, Sum) and not (y.residual or y.result) else Sum(self._terms(y))
+        return replace(terms, post_norm=post_norm, residual=residual)
+
+    def multiply(self, x: Value, y: Value, squashing: Squashing) -> Value:
+        return self._multiplied(self.computed(x), self.computed(y), None, 1, squashing)
+
+    def scale(self, x: Value, factor: float | str) -> Value:
+        if isinstance(factor, str):
+            return self._multiplied(self.computed(x), None, self._network.weights.vectors[factor], 1)
+        return self._multiplied(self.computed(x), None, None, factor)
+
+    def columns(self, x: Value, stretches: Sequence[range]) -> Value:
+        terms, chosen = self._terms(x), torch.tensor([*chain(*stretches)], dtype=torch.int32)
+        out, table = self.buffer(terms.count, len(chosen), torch.float32), chosen.to(self._network.device)
+        self._for_columns(pointwise.pick_columns, out, terms.table, table, out.table)
+        return out
 
     def concatenate(self, parts: Sequence[Value]) -> Value:
         buffers, start = [self._terms(part) for part in parts], 0
@@ -101,61 +102,103 @@ class Recorder:
         return whole
 
     def keep(self, x: Value, table: int) -> None:
-        states, size = self._network.cache[self._config.layer_count + table], self._config.hidden_size
+        states, size = self._network.cache[table - len(self._config.kept_states)], self._config.hidden_size
         self._add_up(Sum(self.computed(x)), Table(states, size, size, len(states), 1), targets=self._batch.slots)
 
-    def rotate(self, qkv: Value, rope: int) -> Value:
-        return replace(_product(qkv), angles=self._network.angles[rope])
+    def rotate(self, qkv: Value, heads: Heads, rope: int) -> Value:
+        return replace(qkv if isinstance(qkv, Qkv) else Qkv(qkv, heads), angles=self._network.angles[rope])
 
     def store(self, qkv: Value, layer: int) -> None:
-        config, batch, qkv = self._config, self._batch, _product(qkv)
-        queries = self.buffer(qkv.x.count, config.heads * config.head_size, self._network.dtype)
-        places = qkv.angles, batch.positions, batch.slots, queries.table, self._network.cache[layer]
-        sizes = config.heads, config.kv_heads, tl.constexpr(config.head_size), tl.constexpr(config.rotated)
-        rotation = rope.Rotation(*places, *sizes)
-        if qkv.head_norm is None:
-            self._multiply(qkv, None, rotation=rotation)
-        else:
-            terms, grid = self._terms(qkv), (config.heads + 2 * config.kv_heads,)
-            arguments = (
-                terms.table,
-                qkv.head_norm,
-                config.norm_epsilon,
-                rotation,
-                next_power_of_2(config.head_size // 2),
-            )
-            self.for_rows(rope.norm_heads_and_store, terms.count, grid, *arguments, warps=1)
-        qkv.result = queries
+        pending = qkv if isinstance(qkv, Qkv) else Qkv(qkv, self._config.cached_heads[layer])
+        assert not isinstance(qkv, Buffer)
+        qkv.result = self._queries(pending, layer)
 
-    def attend(self, qkv: Value, layer: int, window: int, scale: float, cap: float, causal: bool) -> Value:
-        network, config, queries = self._network, self._config, self.computed(qkv)
+    def attend(self, qkv: Value, layer: int, mixer: Attention, sinks: str | None, chosen: Value | None) -> Value:
+        network, heads = self._network, self._config.heads_of(mixer)
+        queries = self._queries(qkv, layer) if isinstance(qkv, Qkv) and not qkv.result else self.computed(qkv)
+        choice = (self.computed(chosen).table, mixer.indexer.block) if chosen and mixer.indexer else (None, None)
         work, tile = pick(attention.Work, self._batch), network.attention_tile
-        sizes = config.head_size, max(16, next_power_of_2(config.head_size))
-        arguments = work, queries.table, network.cache[layer], network.parts, window or NO_WINDOW, float(scale)
-        arguments += (float(cap) or None, causal, network.group, *sizes, tile.queries, tile.keys)  # type: ignore[assignment]
-        grid = max(1, 2 * network.processors // config.kv_heads), config.kv_heads
-        launch = Launch(attention.attend, grid, arguments, tile.warps, stages=3)
-        self.steps.append(lambda bucket: launch)
-        mixed, across = self.buffer(queries.count, queries.table.width, network.dtype), cdiv(config.heads, MERGED_HEADS)
-        self.for_rows(
-            attention.merge_parts, mixed.count, (across,), work, network.parts, mixed.table, *sizes, MERGED_HEADS
-        )
+        sizes = heads.size, max(16, next_power_of_2(heads.size))
+        scoring = mixer.window or NO_WINDOW, float(mixer.scale or 1), float(mixer.score_cap) or None, mixer.causal
+        window_slots = network.window_slots if self._config.has_window_slots(layer) else None
+        arguments = work, queries.table, network.cache[layer], window_slots, *choice, network.parts, *scoring
+        shape = heads.queries // heads.kv, *sizes, tile.queries, tile.keys
+        grid = max(1, 2 * network.processors // heads.kv), heads.kv
+        self._launch(Launch(attention.attend, grid, (*arguments, *shape), tile.warps, stages=3))
+        mixed = self.buffer(queries.count, queries.table.width, network.dtype)
+        merging = work, network.parts, network.weights.vectors[sinks] if sinks else None, mixed.table, *sizes
+        self.for_rows(attention.merge_parts, mixed.count, (cdiv(heads.queries, MERGED_HEADS),), *merging, MERGED_HEADS)
         return mixed
 
-    def gate(self, gate_up: Value, gelu: bool) -> Value:
+    def pool(self, keys: Value, layer: int) -> Value:
+        own, stored, block = self.computed(keys), self._index_keys(layer), self._config.indexers[layer].block
+        paths, columns = pick(indexer.Paths, self._batch), next_power_of_2(stored.width)
+        means = self.input(stored.width)
+        self.for_rows(indexer.store_keys, own.count, (), own.table, paths, stored, 1, columns, warps=1)
+        self.for_rows(indexer.pool_keys, own.count, (), paths, stored, block, means.table, columns, warps=1)
+        return means
+
+    def choose(self, queries: Value, keys: Value, layer: int) -> Value:
+        assert isinstance(queries, Qkv) and isinstance(keys, Qkv)
+        asking, pooled = self._queries(queries, layer), self._queries(keys, layer)
+        paths, stored, own = pick(indexer.Paths, self._batch), self._index_keys(layer), self._config.indexers[layer]
+        count, columns, width = asking.count, next_power_of_2(own.size), cdiv(self._network.capacity.context, own.block)
+        scores, chosen = (self.buffer(count, width, torch.int32) for _ in range(2))
+        self.for_rows(indexer.store_keys, count, (), pooled.table, paths, stored, own.block, columns, warps=1)
+        ranking, shape = (own.block, own.budget, scores.table), (max(16, next_power_of_2(own.heads)), columns)
+        programs = min(SCORING_PROGRAMS, self._network.processors)
+        self.for_rows(indexer.score_blocks, count, (programs,), asking.table, paths, stored, *ranking, *shape)
+        self.for_rows(indexer.choose_blocks, count, (), paths.positions, *ranking, chosen.table)
+        return chosen
+
+    def convolve(self, inputs: Value, layer: int, weight: str) -> Value:
+        mixer, x, links = self._config.recurrences[layer], self.computed(inputs), pick(recurrent.Links, self._batch)
+        cells = recurrent.Cells(self._network.cache[layer], mixer.state_size)
+        out = self.buffer(x.count, mixer.channels, torch.float32)
+        weights, activation = self._network.weights.vectors[weight], "silu" if isinstance(mixer, DeltaNet) else "none"
+        self._for_columns(recurrent.convolve, out, x.table, weights, links, cells, out.table, mixer.taps, activation)
+        saving = x.count, x.table, links, cells, mixer.channels, mixer.taps, POINTWISE_COLUMNS
+        self._launch(Launch(recurrent.save_histories, (cdiv(mixer.channels, POINTWISE_COLUMNS),), saving))
+        return out
+
+    def delta_rule(self, qkv: Value, inputs: Value, layer: int, decay: str) -> Value:
+        assert isinstance(mixer := self._config.recurrences[layer], DeltaNet)
+        network, x = self._network, self.computed(qkv)
+        out = self.buffer(x.count, mixer.value_heads * mixer.value_size, torch.float32)
+        given = x.count, x.table, self.computed(inputs).table, network.weights.vectors[decay]
+        cells = recurrent.Cells(network.cache[layer][mixer.history :], mixer.state_size)
+        states = pick(recurrent.Links, self._batch), cells, recurrent.Cells(network.forks, network.forks.shape[1])
+        shape = mixer.key_heads, mixer.key_size, mixer.is_tiled, next_power_of_2(mixer.key_size), STATE_STRIP
+        grid = mixer.value_heads, mixer.value_size // STATE_STRIP
+        self._launch(Launch(recurrent.delta_rule, grid, (*given, *states, out.table, *shape)))
+        return out
+
+    def remember(self, inputs: Value, layer: int) -> None:
+        pending, batch = Sum(self.computed(inputs)), self._batch
+        self._add_up(pending, self._remembered(layer), count=batch.output_count, sources=batch.outputs)
+
+    def recall(self, layer: int) -> Value:
+        kept, x = (
+            Buffer(self._remembered(layer), self._batch.row_count),
+            self.input(self._config.recurrences[layer].inputs),
+        )
+        self._add_up(Sum(kept), x.table, sources=self._batch.tokens)
+        return x
+
+    def gate(self, gate_up: Value, activation: Activation) -> Value:
         product = _product(gate_up)
         layers = len(product.routes.shares) if product.routes else 1
         gated = self.buffer(product.x.count, self._outputs(product) // 2, self._network.dtype, layers)
-        self._multiply(product, gated.table, gate="gelu" if gelu else "silu")
+        self._multiply(product, gated.table, gate=activation)
         return gated
 
     def mix(self, x: Value, scores: Value, experts: Sequence[Callable[[Value], Value]], per_token: int) -> Value:
         """The first expert's weights are the stack of them all."""
+        x = self.computed(x, self._network.dtype)  # before there are routes, which would be taken for its own
         terms, routes, size = self._terms(scores), self._all_routes, next_power_of_2(len(experts))
         self._routes = routes._replace(counts=routes.counts[: len(experts)], shares=routes.shares[:per_token])
-        launch = Launch(rows.route, (len(experts),), (terms.count, terms.table, self._routes, per_token, 16, size))
-        self.steps.append(lambda bucket: launch)
-        mixed, self._routes = experts[0](x), None
+        self._launch(Launch(rows.route, (len(experts),), (terms.count, terms.table, self._routes, per_token, 16, size)))
+        mixed, self._routes = Sum(self._terms(experts[0](x)), self._routes), None
         return mixed
 
     def sum_ranks(self, x: Value) -> Value:
@@ -192,6 +235,52 @@ class Recorder:
         """A kernel whose first program index is the row."""
         height = self._height(count)
         self.steps.append(lambda bucket: Launch(kernel, (min(bucket, height), *across), (count, *arguments), warps))
+
+    def _launch(self, launch: Launch) -> None:
+        """One that is the same for every size of pass."""
+        self.steps.append(lambda bucket: launch)
+
+    def _for_columns(self, kernel: Any, out: Buffer, *arguments: Any) -> None:
+        self.for_rows(kernel, out.count, (cdiv(out.table.width, POINTWISE_COLUMNS),), *arguments, POINTWISE_COLUMNS)
+
+    def _multiplied(
+        self, x: Buffer, y: Buffer | None, weight: Tensor | None, factor: float, squashing: Squashing = "none"
+    ) -> Buffer:
+        out = self.buffer(x.count, x.table.width, torch.float32)
+        self._for_columns(pointwise.multiply, out, x.table, y and y.table, weight, float(factor), out.table, squashing)
+        return out
+
+    def _queries(self, qkv: Qkv, layer: int) -> Buffer:
+        """Any keys and values go into the layer's cache."""
+        heads, batch = qkv.heads, self._batch
+        queries = self.buffer(batch.row_count, heads.queries * heads.size, self._network.dtype)
+        slots = batch.window_slots if self._config.has_window_slots(layer) else batch.slots
+        places = qkv.angles, batch.positions, slots, queries.table, self._network.cache[layer]
+        for_queries = 0 if qkv.angles is None else qkv.angles.shape[1] - heads.rotated
+        sizes = map(tl.constexpr, (heads.size, heads.rotated, for_queries))
+        rotation = rope.Rotation(*places, heads.queries, heads.kv, *sizes)
+        if qkv.head_norm is None:
+            self._multiply(_product(qkv.x), None, rotation=rotation)
+        else:
+            given = self._terms(qkv.x).table, qkv.head_norm, self._config.norm_epsilon, rotation
+            grid, pairs = (heads.queries + 2 * heads.kv,), next_power_of_2(heads.size // 2)
+            self.for_rows(rope.norm_heads_and_store, queries.count, grid, *given, pairs, qkv.norms_values, warps=1)
+        return queries
+
+    def _index_keys(self, layer: int) -> Table:
+        keys = index_keys_in(self._network.cache, self._config, layer)
+        return Table(keys, keys.shape[1], keys.shape[1], len(keys), 1)
+
+    def _remembered(self, layer: int) -> Table:
+        _, kept = split_memory(self._network.cache[layer], self._config.recurrences[layer])
+        return Table(kept, kept.shape[1], kept.shape[1], len(kept), 1)
+
+    def _width(self, value: Value) -> int:
+        if isinstance(value, Product):
+            return self._outputs(value)
+        if isinstance(value, Buffer | Sum):
+            return (value.terms if isinstance(value, Sum) else value).table.width
+        return self._width(value.x)
 
     def _height(self, count: Tensor) -> int:
         return self.most_rows if count is self._batch.row_count else self._network.capacity.decode_rows

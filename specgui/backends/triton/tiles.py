@@ -47,4 +47,6 @@ class AttentionTile(NamedTuple):
 
 def attention_tile(head_size: int, group: int) -> AttentionTile:
     tile = AttentionTile(32, 64, 4) if head_size <= 128 else AttentionTile(16, 32, 4)  # any more would spill
+    if head_size > 256:
+        tile = AttentionTile(16, 16, 8)
     return tile._replace(queries=max(tile.queries, 1 << (group - 1).bit_length()))

@@ -1,6 +1,5 @@
 """A model's weights as the kernels read them. They are loaded and quantized a piece at a time."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,27 +14,43 @@ from torch.nn import functional
 from specgui.backends.triton.kernels.products import Matrix
 from specgui.backends.triton.tiles import WIDEST_TILE
 from specgui.model.config import ModelConfig
-from specgui.model.weights import HALVED, SHIFTED, Packed, Weight, WeightSource, bits_of
+from specgui.model.weights import (
+    EXPERT,
+    HALVED,
+    MXFP4_LEVELS,
+    SHIFTED,
+    STEERING_KINDS,
+    TABLED,
+    Packed,
+    Weight,
+    WeightSource,
+    bits_of,
+    first_of_stack,
+)
 from specgui.system.progress import READING_WEIGHTS, Report
 
 FLOAT_STEP, PACKED_STEP = 64, 128  # inputs that a product takes at a time
 PIECE_VALUES = 1 << 21  # quantizing takes about 40 bytes for each
-EXPERT = re.compile(r"((?:gate_up|down)_(\d+))_(\d+)(.*)")
 
 
 class Format(NamedTuple):
     bits: int = 0  # 0 for floats
     group: int = 32  # inputs with one scale
     is_shifted: bool = False
+    is_mxfp4: bool = False
 
     @classmethod
     def of(cls, packing: int | None) -> "Format":
+        if packing and packing & TABLED:
+            return cls(4, is_mxfp4=True)
         return cls(bits_of(packing), 16 if packing & HALVED else 32, bool(packing & SHIFTED)) if packing else cls()
 
     @classmethod
     def holding(cls, formats: Sequence["Format"]) -> "Format":
         """The narrowest that keeps the levels of them all."""
-        bits, groups, shifted = zip(*formats, strict=True)
+        if len(set(formats)) == 1:
+            return formats[0]
+        bits, groups, shifted, _ = zip(*(cls(6) if each.is_mxfp4 else each for each in formats), strict=True)
         return cls(max(bits), min(groups), any(shifted)) if all(bits) else cls()
 
 
@@ -49,7 +64,7 @@ class Precision:
     is_draft: bool = False
 
     def format_of(self, weight: Weight, part: str, source: WeightSource | None) -> Format:
-        if weight.kind == "router" or self.quantize == "none":
+        if weight.kind in STEERING_KINDS or self.quantize == "none":
             return Format()
         if self.quantize == "auto":
             return Format.of(source.packing(part) if source else None)
@@ -77,8 +92,7 @@ class Weights:
         self.nbytes = self.bytes_for_a_token = 0
         experts = {}
         for weight in listed:
-            match = EXPERT.fullmatch(weight.name)
-            name = f"{match[1]}_0{match[4]}" if match else weight.name
+            match, name = EXPERT.fullmatch(weight.name), first_of_stack(weight.name)
             self._stacks[name][int(match[3]) if match else 0] = weight
             experts[name] = config.layers[int(match[2])].mlp.experts if match else 1
         for name, stack in self._stacks.items():
@@ -100,7 +114,7 @@ class Weights:
 
     def _add_matrix(self, name: str, stack: Sequence[Weight], experts: int, source: WeightSource | None) -> None:
         formats = [self._precision.format_of(weight, part, source) for weight in stack for part in weight.parts]
-        outputs, inputs = (max(weight.shape[axis] for weight in stack) for axis in (0, 1))  # LoRA's ranks may differ
+        outputs, inputs = stack[0].shape
         self.inputs[name], last = inputs, [*stack[0].parts.values()][-1][0]
         # A GGUF file often gives v more bits than q and k.
         if stack[0].kind == "qkv" and len(set(formats)) > 1 and (outputs - last) % WIDEST_TILE == 0:
@@ -110,7 +124,7 @@ class Weights:
             self.matrices[name] = (self._empty(outputs, inputs, experts, Format.holding(formats)),)
 
     def _empty(self, outputs: int, inputs: int, experts: int, format_: Format) -> Matrix:
-        bits, group, is_shifted = format_
+        bits, group, is_shifted, is_mxfp4 = format_
         step = PACKED_STEP if bits else min(FLOAT_STEP, max(16, triton.next_power_of_2(inputs)))
         steps = triton.cdiv(inputs, step)
 
@@ -124,7 +138,9 @@ class Weights:
             shifts = table(step // group, torch.float16) if is_shifted else None
         else:
             levels, top_bits, scales, shifts = table(step, self._precision.dtype), None, None, None
-        return Matrix(levels, top_bits, scales, shifts, outputs, steps, *map(tl.constexpr, (step, bits, group)))
+        return Matrix(
+            levels, top_bits, scales, shifts, outputs, steps, *map(tl.constexpr, (step, bits, group, is_mxfp4))
+        )
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.zeros(shape, dtype=dtype, device=self._device)
@@ -149,7 +165,8 @@ class Weights:
         if bits and self._precision.quantize == "auto":
             for piece in source.read_packed(part):
                 levels, *numbers = _widened(piece, source.packing(part) or 0, matrix.GROUP.value, self._device)
-                yield *_packed(_padded(levels, inputs), bits), *numbers
+                levels = _padded(levels, inputs)
+                yield *_packed(_mxfp4_codes(levels) - 8 if matrix.MXFP4.value else levels, bits), *numbers
             return
         for rows in source.read(weight).split(max(1, PIECE_VALUES // inputs)):
             values = _padded(rows.to(self._device), inputs)
@@ -187,6 +204,11 @@ def _widened(piece: Packed, packing: int, group: int, device: torch.device) -> t
     repeats = Format.of(packing).group // group
     levels = torch.from_numpy(piece.levels).to(device)
     return levels, scales.repeat_interleave(repeats, 1), shifts.repeat_interleave(repeats, 1)
+
+
+def _mxfp4_codes(levels: Tensor) -> Tensor:
+    sizes = torch.tensor(MXFP4_LEVELS[:8], dtype=levels.dtype, device=levels.device)
+    return torch.bucketize(levels.abs(), sizes, out_int32=True) + 8 * (levels < 0)
 
 
 def _packed(levels: Tensor, bits: int) -> tuple[Tensor, Tensor]:

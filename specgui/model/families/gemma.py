@@ -1,11 +1,13 @@
 """Gemma 1 to 3. All have GELU, a scaled embedding, and norm weights that are stored less 1."""
 
+from collections.abc import Container
 from dataclasses import replace
 
-from specgui.model.config import LLAMA_NAMES, Attention, Layer, ModelConfig
+from specgui.model.config import LLAMA_NAMES, ModelConfig
 from specgui.model.config_values import Raw, count, optional
 from specgui.model.families.base import Family
-from specgui.model.rope import Rope, read_rope
+from specgui.model.layers import Attention, Layer
+from specgui.model.rope import Rope
 
 
 class Gemma(Family):
@@ -43,7 +45,7 @@ class Gemma2(Gemma):
     }
 
     @classmethod
-    def from_gguf(cls, raw: Raw) -> Raw:
+    def from_gguf(cls, raw: Raw, stems: Container[str]) -> Raw:
         """Only the 27B model, known by its depth, does not scale its scores by the size of a head."""
         share, is_27b = raw["hidden_size"] // raw["num_attention_heads"], raw["num_hidden_layers"] == cls.layers_at_27b
         return {"query_pre_attn_scalar": share if is_27b else raw["head_dim"]}
@@ -80,7 +82,6 @@ class Gemma3(Gemma2):
         return replace(mixer, rope=1 if mixer.window else 0, qk_norm=True, score_cap=0)
 
     def ropes(self, context: int) -> tuple[Rope, ...]:
-        (rope,), parameters = super().ropes(context), self.raw.get("rope_parameters") or {}
-        local = {"rope_theta": self.raw.get("rope_local_base_freq")} | parameters.get("sliding_attention", {})
+        (rope,) = super().ropes(context)
         # Its trained length counts its linear factor already.
-        return rope if rope.scaling else replace(rope, reach=0), read_rope(local, context, self.head_size)
+        return rope if rope.scaling else replace(rope, reach=0), self.window_rope(context)

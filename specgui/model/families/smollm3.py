@@ -1,8 +1,8 @@
 """SmolLM3: Llama with no RoPE in every fourth layer."""
 
-from specgui.model.config import Attention
 from specgui.model.config_values import count, flag
 from specgui.model.families.llama import Llama
+from specgui.model.layers import Attention
 
 
 class SmolLM3(Llama):

@@ -49,6 +49,8 @@ class Checkpoint(WeightSource):
 
         parts = [self._tensor(name) for name in weight.parts]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if weight.kind == "convolution":
+            return whole[:, 0].T.flatten()
         return whole.float() + self.config.norm_offset if weight.kind == "norm" else whole
 
     def _refuse_unread(self, path: Path, names: Collection[str]) -> None:

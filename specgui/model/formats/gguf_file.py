@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -47,6 +48,15 @@ class GgufFile:
         for path in reversed(paths):
             with reading(path, ValueError, TypeError, struct.error), path.open("rb") as file:
                 self._read(_Reader(file, path.stat().st_size), path)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    @cached_property
+    def own_metadata(self) -> dict[str, Any]:
+        """With the architecture's name taken off its keys."""
+        return {key.removeprefix(f"{self.architecture}."): value for key, value in self.metadata.items()}
 
     def _read(self, reader: "_Reader", path: Path) -> None:
         from gguf import GGML_QUANT_SIZES, GGMLQuantizationType

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,11 @@ from specgui.model.config_values import unreadable
 from specgui.model.families.registry import read_family
 from specgui.model.formats import gguf, meta
 from specgui.model.formats.checkpoint import Checkpoint
+from specgui.model.formats.gguf_checkpoint import GgufCheckpoint
 from specgui.model.formats.gguf_file import GgufFile
 from specgui.model.formats.huggingface import HuggingFaceCheckpoint, has_own_head
 from specgui.model.heads.registry import is_head
+from specgui.model.weights import Weight
 from specgui.system.files import read_json_object
 
 Format = Literal["safetensors", "bin", "GGUF", "Meta", "gpt-fast", "export"]
@@ -71,10 +73,13 @@ class Stored:
                 f"{self.folder} is a draft head. Name the model that it is for, and give this to --draft."
             )
 
-    def open(self, config: ModelConfig) -> Checkpoint:
+    def open(self, config: ModelConfig, more: Sequence[Weight] = ()) -> Checkpoint:
+        """`more` are the weights of a head that is stored with the model."""
         if self.format == "GGUF":
-            return gguf.GgufCheckpoint(self.gguf, config)
-        return (HuggingFaceCheckpoint if self.format in SINGLE else meta.MetaCheckpoint)(self.paths, config)
+            return GgufCheckpoint(self.gguf, config, more)
+        if self.format in SINGLE:
+            return HuggingFaceCheckpoint(self.paths, config, more)
+        return meta.MetaCheckpoint(self.paths, config)
 
 
 def recognise(path: Path, quant: str | None = None) -> Stored:

@@ -60,8 +60,8 @@ class DraftHead(ABC):
         built = family(defaults | self.layer_values)
         config = built.config()
         layers = (
-            replace(layer, mixer=replace(layer.mixer, window=built.window(index, usually=False)))
-            for index, layer in enumerate(config.layers)
+            replace(config.layers[index], mixer=replace(mixer, window=built.window(index, usually=False)))
+            for index, mixer in config.attentions.items()
         )
         return replace(config, layers=tuple(layers), tied_head=False)
 

@@ -6,11 +6,13 @@ DSpark adds a bias from the token before, so that a block's guesses agree with e
 from collections.abc import Iterator
 from dataclasses import replace
 
-from specgui.model.config import Attention, ModelConfig
+from specgui.model.config import ModelConfig
 from specgui.model.config_values import Raw, count, flag, optional, positive
 from specgui.model.families.qwen import Qwen3
 from specgui.model.heads.base import DraftHead, Stage, stored_as
-from specgui.model.transformer import Rows, Transformer
+from specgui.model.layers import Attention
+from specgui.model.operations import Rows
+from specgui.model.transformer import Transformer
 from specgui.model.weights import Weight
 
 LONGEST_BLOCK = 64
@@ -30,7 +32,9 @@ class DFlash(DraftHead):
         config = self._layers_of(Qwen3, **({"head_dim": None} if is_llama else {}))
         self.config = replace(
             config,
-            layers=tuple(replace(layer, mixer=self._in_block(layer.mixer)) for layer in config.layers),
+            layers=tuple(
+                replace(config.layers[i], mixer=self._in_block(mixer)) for i, mixer in config.attentions.items()
+            ),
             tied_head=target.tied_head and self.draft_vocabulary == target.vocabulary,
             embedding_scale=positive(raw, "input_embedding_scale", 1),
             logit_cap=optional(raw, "final_logit_softcapping"),

@@ -11,7 +11,8 @@ from specgui.model.config_values import Raw, flag
 from specgui.model.families.llama import Llama
 from specgui.model.families.qwen import Qwen3
 from specgui.model.heads.base import DraftHead, Stage, stored_as
-from specgui.model.transformer import Rows, Transformer
+from specgui.model.operations import Rows
+from specgui.model.transformer import Transformer
 from specgui.model.weights import Weight
 
 TAPS = "eagle_aux_hidden_state_layer_ids"

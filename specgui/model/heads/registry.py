@@ -5,7 +5,7 @@ from pathlib import Path
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import Raw, blaming, refuse_quantized
-from specgui.model.heads.base import DraftHead
+from specgui.model.heads.base import DraftHead, OtherTargetError
 from specgui.model.heads.dflash import DFlash, DSpark
 from specgui.model.heads.eagle import Eagle3
 from specgui.system.files import read_json_object
@@ -38,6 +38,8 @@ def head_class(raw: Raw) -> type[DraftHead]:
 
 
 def read_head(folder: Path, target: ModelConfig) -> DraftHead:
+    if target.streams > 1:
+        raise OtherTargetError("this one has several residual streams")
     raw = read_json_object(folder / "config.json")
     with blaming(folder / "config.json"):
         refuse_quantized(raw)

@@ -67,29 +67,36 @@ static void (*const multipliers_abreast[])(int, Abreast *, void *) = {EACH_SIZE(
 /* Fewer than wanted, if a thread would otherwise be left without a task. */
 INLINE int panels_abreast(const Pass *pass) {
     int wanted = MIN(pass->program->panels_abreast, MOST_PANELS_ABREAST);
-    return MAX(1, MIN(wanted, panel_count(pass) / (2 * pass->threads)));
+    return MAX(1, MIN(wanted, MIN(panel_count(pass), pass->share_count * panel_count(pass) / (2 * pass->threads))));
 }
 
-/* The panels that are left over come last, and go singly. */
+/* For each expert. The panels that are left over come last, and go singly. */
 INLINE int abreast_task_count(const Pass *pass) { return panel_count(pass) / panels_abreast(pass) + panel_count(pass) % panels_abreast(pass); }
 
 static void abreast_task(const void *job, int task, int thread) {
     const Pass *pass = job;
     const Op *op = pass->op;
-    int count = panels_abreast(pass), gap = panel_count(pass) / count, rows = pass->rows;
+    int count = panels_abreast(pass), gap = panel_count(pass) / count, tasks = abreast_task_count(pass);
+    Share share = pass->shares[task / tasks];
+    int rows = share.count;
+    task %= tasks;
     if (task >= gap) {
-        linear_task(job, task + gap * (count - 1), thread);
+        multiply_panel(pass, share, task + gap * (count - 1));
+        return;
+    }
+    if (!ROWS_ABREAST || rows > most_rows_abreast(op->format)) { /* an expert that is busier than the others */
+        for (int i = 0; i < count; i++) multiply_panel(pass, share, task * count + i);
         return;
     }
     Abreast work;
     work.count = count, work.groups = CEIL_DIV(op->inputs, GROUP), work.lead = pass->program->lead_abreast;
     for (int i = 0; i < count; i++) {
-        work.panels[i] = (const uint8_t *)op->table + (size_t)panel_at(pass, task + i * gap) * work.groups * BLOCK_BYTES(op->format);
+        work.panels[i] = weights_of(op, share) + (size_t)panel_at(pass, task + i * gap) * work.groups * BLOCK_BYTES(op->format);
         memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
-        for (int row = 0; row < rows; row++) prefetch_to_write(output_of(op, row, task + i * gap), sizeof(Totals));
+        for (int row = 0; row < rows; row++) prefetch_to_write(output_of(op, share.first + row, task + i * gap), sizeof(Totals));
     }
-    multipliers_abreast[rows - 1](op->format, &work, op->source);
+    multipliers_abreast[rows - 1](op->format, &work, packets_of(op->source, op->inputs, share));
     for (int i = 0; i < count; i++)
         for (int row = 0; row < rows; row++)
-            memcpy(output_of(op, row, task + i * gap), work.totals[i][row], sizeof(Totals));
+            memcpy(output_of(op, share.first + row, task + i * gap), work.totals[i][row], sizeof(Totals));
 }

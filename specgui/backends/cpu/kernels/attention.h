@@ -168,9 +168,9 @@ INLINE void mix_span(int bits, Head values, Span span, Workspace *work) {
 #undef WITH_SIZE
 #undef EACH_TILE
 
-/* Turns the scores of positions [first, length) into weights, and returns their sum.
+/* Turns the scores of positions [first, length) into weights, and returns their sum, with that of any sink.
  * Positions from `tile_first` up to those get the weight 0, which leaves an output's sum as it is. */
-static float soften(const Op *op, float query_scale, float *scores, int tile_first, int first, int length) {
+static float soften(const Op *op, float query_scale, const float *sink, float *scores, int tile_first, int first, int length) {
     int start = first / STRANDS * STRANDS;
     float before_cap = query_scale * op->constant, scale = op->cap ? 1 : before_cap;
     for (int i = first; op->cap && i < length; i += LANES) store(scores + i, capped(load(scores + i) * before_cap, op->cap));
@@ -186,10 +186,10 @@ static float soften(const Op *op, float query_scale, float *scores, int tile_fir
             sums[v] += weights;
         }
     memset(scores + tile_first, 0, (first - tile_first) * sizeof(float));
-    return fold(sums);
+    return fold(sums) + (sink ? exponential(splat(*sink - peak * scale))[0] : 0);
 }
 
-/* The op's `count` is its sliding window, or 0. Its `constant` scales the scores. */
+/* The op's `count` is its sliding window, or 0. Its `constant` scales the scores, and `other` has any sinks. */
 INLINE int first_seen(const Pass *pass, int row) { return pass->op->count ? MAX(0, pass->positions[row] + 1 - pass->op->count) : 0; }
 
 /* The row whose slots this one attends to: itself, unless the op's `first` says that it is not causal. */
@@ -197,13 +197,17 @@ INLINE int last_seen(const Pass *pass, int row) { return pass->op->first ? pass-
 
 INLINE const int32_t *seen_by(const Program *program, int row) { return program->seen + (size_t)row * program->context; }
 
+INLINE const int32_t *seen_in_layer(const Pass *pass, int row) {
+    return (pass->op->has_window_slots ? pass->program->seen_in_windows : pass->program->seen) + (size_t)row * pass->program->context;
+}
+
 /* The span that a whole tile shares, then what remains for each of its rows. */
 static int spans_of(const Pass *pass, Tile tile, int group, Span *spans) {
-    spans[0] = (Span){seen_by(pass->program, tile.first), tile.shared, tile.shared, 0, tile.count * group};
+    spans[0] = (Span){seen_in_layer(pass, tile.first), tile.shared, tile.shared, 0, tile.count * group};
     for (int i = 0; i < tile.count; i++) {
         int row = tile.first + i, first = first_seen(pass, row), last = last_seen(pass, row);
         spans[0].from = MIN(spans[0].from, first);
-        spans[i + 1] = (Span){seen_by(pass->program, last), MAX(tile.shared, first), pass->positions[last] + 1, i * group, group};
+        spans[i + 1] = (Span){seen_in_layer(pass, last), MAX(tile.shared, first), pass->positions[last] + 1, i * group, group};
     }
     return tile.count + 1;
 }
@@ -211,9 +215,9 @@ static int spans_of(const Pass *pass, Tile tile, int group, Span *spans) {
 static void attend_task(const void *job, int task, int thread) {
     const Pass *pass = job;
     const Program *program = pass->program;
-    int head = task / pass->tile_count, group = program->heads / program->kv_heads, size = program->head_size;
+    int head = task / pass->tile_count, group = pass->op->heads / pass->op->kv_heads, size = pass->op->head_size;
     Tile tile = pass->tiles[task % pass->tile_count];
-    int goes_on = (task + 1) % pass->tile_count == 0 && head + 1 < program->kv_heads;
+    int goes_on = (task + 1) % pass->tile_count == 0 && head + 1 < pass->op->kv_heads;
     Head keys = head_of(program, pass->op, KEYS, head), values = head_of(program, pass->op, VALUES, head), in_order[] = {keys, values, head_of(program, pass->op, KEYS, head + goes_on)};
     Span spans[MAX_QUERIES + 1];
     int span_count = spans_of(pass, tile, group, spans), queries = tile.count * group;
@@ -228,7 +232,7 @@ static void attend_task(const void *job, int task, int thread) {
         prefetch_to_write(output_row(pass->op, row) + head * group * size, group * size * sizeof(float));
     }
     /* Unless this head starts the thread's share, the one before it has fetched its first keys. */
-    int follows = pass->tile_count == 1 && head > program->kv_heads * thread / pass->threads;
+    int follows = pass->tile_count == 1 && head > pass->op->kv_heads * thread / pass->threads;
     if (follows && spans[0].to - spans[0].from > FETCH_AHEAD) work.next.at += FETCH_AHEAD;
     else for (int i = 0; i < FETCH_AHEAD; i++) fetch_entry(&work.next);
     for (int q = 0; q < queries; q++) {
@@ -238,7 +242,8 @@ static void attend_task(const void *job, int task, int thread) {
     for (int i = 0; i < span_count; i++) score_span(keys, spans[i], &work);
     for (int q = 0; q < queries; q++) {
         int row = tile.first + q / group;
-        sums[q] = soften(pass->op, query_scales[q], work.scores + q * work.stride, spans[0].from, first_seen(pass, row), pass->positions[last_seen(pass, row)] + 1);
+        const float *sink = pass->op->other ? pass->op->other + head * group + q % group : NULL;
+        sums[q] = soften(pass->op, query_scales[q], sink, work.scores + q * work.stride, spans[0].from, first_seen(pass, row), pass->positions[last_seen(pass, row)] + 1);
     }
     memset(work.outputs, 0, queries * values.padded * sizeof(float));
     for (int i = 0; i < span_count; i++)
@@ -253,7 +258,7 @@ static void attend_task(const void *job, int task, int thread) {
 /* Neighbouring rows share a tile while they have most of their slots in common. */
 static void plan_tiles(Pass *pass) {
     const Program *program = pass->program;
-    int most = MAX(1, 48 / (program->heads / program->kv_heads));
+    int most = MAX(1, 48 / program->largest_group);
     most = CEIL_DIV(pass->rows, CEIL_DIV(pass->rows, most));
     pass->tile_count = 0;
     for (int row = 0; row < pass->rows; row++) {

@@ -15,10 +15,10 @@ enum { KEYS, VALUES };
 /* A layer's cache is a row of blocks, each with every head's entries for SLOT_BLOCK slots. Low slots so lie together,
  * and a short chat touches few of a large cache's huge pages. */
 INLINE Head head_of(const Program *program, const Op *op, int part, int head) {
-    int bits = op->format, padded = STRIDE(program->head_size);
+    int bits = op->format, padded = STRIDE(op->head_size);
     int key_bytes = padded * bits / 8 + 4, value_bytes = bits == 16 ? 2 * padded : key_bytes;
-    size_t before = part == VALUES ? head * value_bytes : program->kv_heads * value_bytes + head * key_bytes;
-    size_t block = MIN(SLOT_BLOCK, program->slot_count), slot_bytes = program->kv_heads * (key_bytes + value_bytes);
+    size_t before = part == VALUES ? head * value_bytes : op->kv_heads * value_bytes + head * key_bytes;
+    size_t block = MIN(SLOT_BLOCK, program->slot_count), slot_bytes = op->kv_heads * (key_bytes + value_bytes);
     int bytes = part == VALUES ? value_bytes : key_bytes;
     return (Head){(uint8_t *)op->table + before * block, block * (slot_bytes - bytes), bits, padded, bytes};
 }
@@ -53,18 +53,19 @@ INLINE float to_shorts(const float *values, int padded, void *shorts) {
 
 static void store_task(const Pass *pass, const Op *op, int row) {
     const Program *program = pass->program;
-    const float *in = input_row(op, row) + program->heads * program->head_size;
+    const float *in = input_row(op, row) + op->heads * op->head_size;
     float values[MAX_HEAD] = {0};
+    int slot = op->has_window_slots ? program->window_slots[pass->batch->rows[row].slot] : pass->batch->rows[row].slot;
     for (int part = KEYS; part <= VALUES; part++)
-        for (int i = 0; i < program->kv_heads; i++) {
+        for (int i = 0; i < op->kv_heads; i++) {
             Head head = head_of(program, op, part, i);
-            prefetch_to_write(entry_of(head, pass->batch->rows[row].slot), head.bytes);
+            prefetch_to_write(entry_of(head, slot), head.bytes);
         }
     for (int part = KEYS; part <= VALUES; part++)
-        for (int i = 0; i < program->kv_heads; i++, in += program->head_size) {
+        for (int i = 0; i < op->kv_heads; i++, in += op->head_size) {
             Head head = head_of(program, op, part, i);
-            uint8_t *entry = entry_of(head, pass->batch->rows[row].slot);
-            memcpy(values, in, program->head_size * sizeof(float));
+            uint8_t *entry = entry_of(head, slot);
+            memcpy(values, in, op->head_size * sizeof(float));
             if (head.bits == 16 && part == VALUES) {
                 for (int j = 0; j < head.padded; j += LANES) store_halves(entry + 2 * j, clamp(load(values + j), -65504, 65504));
                 continue;

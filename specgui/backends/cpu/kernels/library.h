@@ -2,4 +2,5 @@
 #include "draft.h"
 #include "pack.h"
 #include "pass.h"
+#include "repack.h"
 #include "self_check.h"

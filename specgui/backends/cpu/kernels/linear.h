@@ -41,14 +41,14 @@ INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int col
             EACH_SUM sum[r][v] = splat_int(packets[r * STRIP].starts[part]);
             UNROLL for (int turn = 0; turn < MIN(steps, STEPS - part * steps); turn++) {
                 /* Steps that share a word run together, so that it need not be held in a register. */
-                int step = bits == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
+                int step = STORED_BITS(format) == 4 ? turn / 2 + turn % 2 * 4 : part * steps + turn;
                 const int taken = part * steps + turn;
                 UNROLL for (int line = 0; line < lines; line++)
                     if (line * STEPS / lines == taken) prefetch_into_l1(strip->lines[line] + due);
                 if (!lines && taken % STEPS_PER_FETCH == 0)
                     for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch, way);
                 /* A tile that takes every other line does better if those are brought from the L2 cache early. */
-                if (!lines && LANES == 8 && vectors == 2 && step < bits)
+                if (!lines && LANES == 8 && vectors == 2 && step < STORED_BITS(format))
                     prefetch_into_l1((uintptr_t)words + 2 * BLOCK_BYTES(format) + HEADER_BYTES(format) + 4 * PANEL * step);
                 vi weights[TILE_VECTORS];
                 UNROLL for (int v = 0; v < vectors; v++) weights[v] = unpack(format, words, v * LANES, step);
@@ -97,25 +97,29 @@ INLINE int panel_at(const Pass *pass, int place) { return listed_panels(pass) ? 
 /* An op writes `count` outputs from column `first`: matrices of different formats may share one row. */
 INLINE float *output_of(const Op *op, int row, int place) { return (float *)op->out + row * STRIDE(op->outputs) + op->first + place * PANEL; }
 
-static void linear_task(const void *job, int task, int thread) {
-    const Pass *pass = job;
+static void multiply_panel(const Pass *pass, Share share, int place) {
     const Op *op = pass->op;
-    int panel = panel_at(pass, task), rows = pass->rows, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
+    int panel = panel_at(pass, place), rows = share.count, groups = CEIL_DIV(op->inputs, GROUP), bytes = BLOCK_BYTES(op->format);
     int tiles = CEIL_DIV(rows, TILE_ROWS), sweeps = tiles * PANEL / (vectors_for(rows / tiles) * LANES);
     int way = pass->program->fetch_way, pace = CEIL_DIV(bytes, sweeps), least = rows / tiles, taller = rows % tiles;
     _Alignas(64) Totals totals[MAX_ROWS];
     memset(totals, 0, rows * sizeof totals[0]);
     for (int group = 0; group < groups; group += STRIP) {
-        Strip strip = {(const uint8_t *)op->table + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way};
+        Strip strip = {weights_of(op, share) + ((size_t)panel * groups + group) * bytes, 0, MIN(STRIP, groups - group), pace, way};
         /* The first of several sweeps needs its whole strip at once, so the fetching keeps a strip ahead. */
         strip.fetch = (uintptr_t)strip.blocks + MAX(FETCH_LEAD, sweeps > 1 ? STRIP * bytes : 0);
         for (int row = 0, tile = 0; tile < tiles; tile++) {
             int count = least + (tile < taller);
-            for (int r = row; group + STRIP >= groups && r < row + count; r++) prefetch_to_write(output_of(op, r, task), sizeof(Totals));
+            for (int r = row; group + STRIP >= groups && r < row + count; r++) prefetch_to_write(output_of(op, share.first + r, place), sizeof(Totals));
             for (int column = 0; column < PANEL; column += vectors_for(count) * LANES)
-                multiply(op->format, count, &strip, column, packet_at(op->source, rows, row, group), totals + row);
+                multiply(op->format, count, &strip, column, packet_at(packets_of(op->source, op->inputs, share), rows, row, group), totals + row);
             row += count;
         }
     }
-    for (int row = 0; row < rows; row++) memcpy(output_of(op, row, task), totals[row], sizeof totals[row]);
+    for (int row = 0; row < rows; row++) memcpy(output_of(op, share.first + row, place), totals[row], sizeof totals[row]);
+}
+
+static void linear_task(const void *job, int task, int thread) {
+    const Pass *pass = job;
+    multiply_panel(pass, pass->shares[task / panel_count(pass)], task % panel_count(pass));
 }

@@ -41,19 +41,19 @@ static vf fit_scale(const vf weights[GROUP], vf peak, int bits, vf most_inverse)
     return best_scale;
 }
 
-/* The inverse of `unpack`, for a whole group. */
-static void store_levels(const vu levels[GROUP], uint8_t *block, int lane, int format) {
-    vu words[GROUP / 4] = {{0}};
-    for (int i = 0; i < GROUP; i++) {
-        vu stored = levels[i] & (2 * ZERO_POINT(format) - 1);
-        int step = i / 4, byte = i % 4 * 8;
-        if (BITS(format) == 8) words[step] |= stored << byte;
-        else if (BITS(format) == 4) words[step % 4] |= stored << (byte + step / 4 * 4);
-        else if (step % 4 < 3) words[step - step / 4] |= stored << byte;
-        else
-            for (int part = 0; part < 3; part++) words[step / 4 * 3 + part] |= (stored >> 2 * part & 3) << (byte + 6);
+/* The inverse of `unpack`, for a whole group: each step has four stored levels, a byte each. */
+INLINE void store_steps(const vu steps[GROUP / 4], uint8_t *block, int lane, int format) {
+    const int bits = STORED_BITS(format);
+    for (int i = 0; i < bits; i++) {
+        vu word = bits == 8 ? steps[i] : bits == 4 ? steps[i] | steps[i + 4] << 4 : steps[i + i / 3] | (steps[i / 3 * 4 + 3] >> i % 3 * 2 & 0x03030303) << 6;
+        store(block + HEADER_BYTES(format) + (i * PANEL + lane) * 4, (vf)word);
     }
-    for (int i = 0; i < BITS(format); i++) store(block + HEADER_BYTES(format) + (i * PANEL + lane) * 4, (vf)words[i]);
+}
+
+static void store_levels(const vu levels[GROUP], uint8_t *block, int lane, int format) {
+    vu steps[GROUP / 4] = {{0}};
+    for (int i = 0; i < GROUP; i++) steps[i / 4] |= (levels[i] & ((1 << STORED_BITS(format)) - 1)) << i % 4 * 8;
+    store_steps(steps, block, lane, format);
 }
 
 static void quantize_lanes(const vf weights[GROUP], uint8_t *block, int lane, int format, vu levels[GROUP]) {

@@ -1,11 +1,14 @@
 /* Quantizes activations into packets, for the integer matrix product. */
 #pragma once
-#include "vector.h"
+#include "rows.h"
 
 /* Packets lie strip by strip, then row by row, so that a tile reads one run of memory. */
 INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
     return (Packet *)packets + ((size_t)group / STRIP * rows + row) * STRIP + group % STRIP;
 }
+
+/* Each expert's rows are laid out on their own. */
+INLINE Packet *packets_of(void *packets, int width, Share share) { return (Packet *)packets + (size_t)share.first * ROUND_UP(CEIL_DIV(width, GROUP), STRIP); }
 
 /* A group is summed in parts if its halves have their own scales, or if 16 bits would not hold the whole. */
 enum { STEPS = GROUP / 4, SHORT_PART = 3 };
@@ -82,10 +85,11 @@ INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
 
 static void quantize_task(const Pass *pass, const Op *op, int row) {
     enum { WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
+    Share share = share_of(pass, row);
     for (int start = 0; start < op->inputs; start += LANES * GROUP) {
         const float *in = (const float *)op->source + row * STRIDE(op->inputs) + start;
         int left = op->inputs - start;
-        Packet *packets = packet_at(op->out, pass->rows, row, start / GROUP);
+        Packet *packets = packet_at(packets_of(op->out, op->inputs, share), share.count, row - share.first, start / GROUP);
         prefetch_to_write(packets, LANES * sizeof(Packet));
         vf values[GROUP], words[WORDS];
         UNROLL for (int i = 0; i < GROUP; i += LANES) {

@@ -3,7 +3,9 @@
 #include "abreast.h"
 #include "attention.h"
 #include "experts.h"
+#include "indexer.h"
 #include "pool.h"
+#include "recurrent.h"
 
 /* Below this many values, handing rows to other threads costs more than it saves. */
 enum { WORTH_SHARING = 8192 };
@@ -33,9 +35,17 @@ static int trace_rows(Pass *pass) {
         if (position) memcpy(seen, rooted ? batch->table + row.table_start : seen_by(program, row.parent), position * sizeof(int32_t));
         seen[position] = row.slot;
         pass->positions[i] = position;
+        for (int at = 0; program->window_slots && at <= position; at++) program->seen_in_windows[(size_t)i * program->context + at] = program->window_slots[seen[at]];
     }
     for (int i = batch->row_count - 1; i >= 0; i--)
         pass->chain_ends[i] = i + 1 < batch->row_count && batch->rows[i + 1].parent == i ? pass->chain_ends[i + 1] : i;
+    for (int i = 0; i < batch->row_count; i++) pass->output_numbers[i] = -1;
+    for (int i = 0; i < batch->output_count; i++) pass->output_numbers[batch->outputs[i]] = i;
+    if (program->cell_count && !batch->links) return 0;
+    for (int i = 0; program->cell_count && i < batch->row_count; i++) {
+        Link link = batch->links[i];
+        if (link.parent >= i || link.start >= program->cell_count || link.save >= program->cell_count) return 0;
+    }
     int panels = CEIL_DIV(program->vocabulary, PANEL);
     for (int i = 0; i < batch->panel_count; i++)
         if (i >= panels || !within(batch->panels[i], panels)) return 0;
@@ -46,11 +56,17 @@ static void (*const ROW_TASKS[])(const Pass *, const Op *, int row) = {
     [OP_EMBED] = embed_task, [OP_NORM] = norm_task, [OP_QUANTIZE] = quantize_task, [OP_ROTATE] = rotate_task,
     [OP_STORE] = store_task, [OP_GATE] = gate_task, [OP_SELECT] = select_task, [OP_HEAD_NORM] = head_norm_task,
     [OP_ADD] = add_task, [OP_CAP] = cap_task, [OP_ROUTE] = route_task, [OP_GATHER] = gather_task, [OP_SCATTER] = scatter_task,
-    [OP_COPY] = copy_task, [OP_KEEP] = keep_task,
+    [OP_COPY] = copy_task, [OP_KEEP] = keep_task, [OP_MULTIPLY] = multiply_task, [OP_SCALE] = scale_task,
+    [OP_COLUMNS] = columns_task, [OP_REMEMBER] = remember_task, [OP_RECALL] = recall_task,
+    [OP_INDEX] = index_task, [OP_POOL] = pool_task,
 };
 
 /* Ops that touch no row but their own. One thread takes a row through a run of them, while it is in the L1 cache. */
-enum { OWN_ROW = 1 << OP_EMBED | 1 << OP_NORM | 1 << OP_QUANTIZE | 1 << OP_ROTATE | 1 << OP_STORE | 1 << OP_HEAD_NORM | 1 << OP_ADD | 1 << OP_CAP | 1 << OP_COPY | 1 << OP_KEEP };
+enum {
+    OWN_ROW = 1 << OP_EMBED | 1 << OP_NORM | 1 << OP_QUANTIZE | 1 << OP_ROTATE | 1 << OP_STORE | 1 << OP_HEAD_NORM | 1 << OP_ADD | 1 << OP_CAP
+        | 1 << OP_COPY | 1 << OP_KEEP | 1 << OP_MULTIPLY | 1 << OP_SCALE | 1 << OP_COLUMNS | 1 << OP_REMEMBER | 1 << OP_RECALL | 1 << OP_INDEX,
+    LASTING = 1 << OP_STORE | 1 << OP_KEEP | 1 << OP_CONVOLVE | 1 << OP_DELTA_RULE | 1 << OP_INDEX, /* ops that write to a slot or a cell */
+};
 
 static void row_task(const void *job, int row, int thread) {
     const Pass *pass = job;
@@ -58,36 +74,45 @@ static void row_task(const void *job, int row, int thread) {
 }
 
 INLINE int is_product(const Op *op) { return op->kind == OP_HEAD || op->kind == OP_LINEAR; }
-INLINE int goes_abreast(const Pass *pass) { return pass->program->panels_abreast && pass->rows <= most_rows_abreast(pass->op->format); }
+INLINE int goes_abreast(const Pass *pass) { return pass->program->panels_abreast && pass->rows <= pass->share_count * most_rows_abreast(pass->op->format); }
+
+INLINE void take_rows(Pass *pass, int rows) {
+    pass->shares[0] = (Share){0, 0, pass->rows = rows};
+    pass->share_count = 1;
+}
 
 /* Carries out `pass->op`, and any that can run with it. */
 static void run_ops(Pool *pool, Pass *pass, const Op *end) {
     const Op *op = pass->op;
     pass->next = op + 1;
-    if (op->kind == OP_SELECT) pass->rows = pass->batch->output_count;
-    if (op->kind == OP_GATHER) pass->rows = list_routed(pass);
+    if (op->kind == OP_SELECT) take_rows(pass, pass->batch->output_count);
+    if (op->kind == OP_GATHER) share_out(pass);
+    if (op->kind == OP_SCATTER) take_rows(pass, pass->rows / op->count);
     if (!pass->rows) return;
-    int values = MAX(op->inputs, op->outputs);
+    int values = MAX(op->inputs, op->outputs) * (op->kind == OP_GATHER || op->kind == OP_SCATTER ? op->count : 1);
     /* The gate reads past the end of an odd row, so it can only start a run. */
     for (; (OWN_ROW | 1 << OP_GATE) >> op->kind & 1 && pass->next < end && OWN_ROW >> pass->next->kind & 1; pass->next++) values += pass->next->inputs;
-    if (is_product(op) && goes_abreast(pass)) run_parallel(pool, abreast_task, pass, abreast_task_count(pass));
-    else if (is_product(op)) run_parallel(pool, linear_task, pass, panel_count(pass));
-    else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * pass->program->kv_heads);
+    if (is_product(op) && goes_abreast(pass)) run_parallel(pool, abreast_task, pass, pass->share_count * abreast_task_count(pass));
+    else if (is_product(op)) run_parallel(pool, linear_task, pass, pass->share_count * panel_count(pass));
+    else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * op->kv_heads);
+    else if (op->kind == OP_ATTEND_CHOSEN) attend_to_chosen(pool, pass);
+    else if (op->kind == OP_CHOOSE) run_parallel(pool, choose_task, pass, pass->rows);
+    else if (op->kind == OP_CONVOLVE) run_parallel(pool, convolve_task, pass, CEIL_DIV(op->outputs, CHANNEL_BLOCK));
+    else if (op->kind == OP_DELTA_RULE) run_parallel(pool, delta_rule_task, pass, op->heads);
     else if (pass->rows * values >= WORTH_SHARING) run_parallel(pool, row_task, pass, pass->rows);
     else run_here(row_task, pass, pass->rows);
+    if (op->kind == OP_GATHER) pass->rows *= op->count;
 }
 
 /* Returns 0, having computed nothing, if the batch does not fit the program. */
 EXPORT int sg_forward(Pool *pool, const Program *program, const Batch *batch) {
-    Pass pass = {.program = program, .batch = batch, .threads = pool->threads, .rows = batch->row_count};
+    Pass pass = {.program = program, .batch = batch, .threads = pool->threads};
+    take_rows(&pass, batch->row_count);
     if (!trace_rows(&pass)) return 0;
     plan_tiles(&pass);
     const Op *end = program->ops + program->op_count;
-    /* What follows the last write to a slot only leads to outputs. */
-    while (!batch->output_count && end > program->ops && end[-1].kind != OP_STORE && end[-1].kind != OP_KEEP) end--;
-    for (pass.op = program->ops; pass.op < end; pass.op = pass.next) {
-        run_ops(pool, &pass, end);
-        if (pass.op->kind == OP_SCATTER) pass.rows = batch->row_count;
-    }
+    /* What follows the last lasting write only leads to outputs. */
+    while (!batch->output_count && end > program->ops && !(LASTING >> end[-1].kind & 1)) end--;
+    for (pass.op = program->ops; pass.op < end; pass.op = pass.next) run_ops(pool, &pass, end);
     return 1;
 }

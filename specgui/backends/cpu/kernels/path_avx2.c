@@ -15,6 +15,8 @@ INLINE vf load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128
 INLINE void store_halves(void *to, vf a) { _mm_storeu_si128(to, _mm256_cvtps_ph(a, 0)); }
 INLINE vf load_bytes(const int8_t *from) { return to_float((vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from))); }
 
+INLINE vi tabled(vi codes) { return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)(__v16qi){TABLED_LEVELS}), (__m256i)codes); }
+
 INLINE float largest_lane(vf a) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));

@@ -14,6 +14,7 @@ INLINE vf smaller(vf a, vf b) { return vminq_f32(a, b); }
 INLINE float largest_lane(vf a) { return vmaxvq_f32(a); }
 INLINE vf load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE void store_halves(void *to, vf a) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(a))); }
+INLINE vi tabled(vi codes) { return (vi)vqtbl1q_u8((uint8x16_t){TABLED_LEVELS}, (uint8x16_t)codes); }
 INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
 
 INLINE void store_bytes(int8_t *to, vi a) {

@@ -23,6 +23,15 @@ INLINE float largest_lane(vf a) { return MAX(MAX(a[0], a[1]), MAX(a[2], a[3])); 
 INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
 INLINE void store_bytes(int8_t *to, vi a) { EACH_LANE to[i] = (int8_t)a[i]; }
 
+static __attribute__((noinline)) vi look_up(vi codes) { /* inlined into every tile, it would take long to compile */
+    static const uint8_t levels[] = {TABLED_LEVELS};
+    uint8_t bytes[sizeof codes];
+    memcpy(bytes, &codes, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = levels[bytes[i]];
+    return (vi)load(bytes);
+}
+INLINE vi tabled(vi codes) { return look_up(codes); }
+
 /* Halves are finite here: every store is clamped first. */
 INLINE vf load_halves(const void *from) {
     uint16_t halves[LANES];

@@ -32,9 +32,13 @@ enum {
     STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
     MAX_PARTS = 3,      /* in which a group is summed */
     MAX_ROWS = 256,     /* in one pass */
-    MAX_HEAD = 256,     /* values in one attention head */
+    MAX_HEAD = 512,     /* values in one attention head */
     MAX_QUERIES = 64,   /* query heads that read the keys together */
-    MAX_EXPERTS = 256,
+    MAX_EXPERTS = 512,
+    MAX_TAPS = 16,      /* of a convolution */
+    STATE_STRIP = 32,   /* see recurrent.h */
+    MAX_KEY_SIZE = 256, /* in DeltaNet */
+    REMEMBERED_ROWS = 64,
     MAX_THREADS = 256,
 };
 /* A format is its bits, plus one of these if its blocks have a second half float for each output:
@@ -45,11 +49,15 @@ enum { SHIFTED = 16, HALVED = 32 };
  * So their dot product fits 16 bits, and AVX2 sums a group in one part, not three. */
 enum { BOUNDED = 64, WEIGHT_LENGTH = 204, INPUT_LENGTH = INT16_MAX / WEIGHT_LENGTH };
 enum { ROUNDING_LENGTH = 2 }; /* the most that rounding can add to the length of a half */
+/* Or plus this, for MXFP4. Its levels count as 6 bits, but each is stored in 4, as its place in TABLED_LEVELS. */
+enum { TABLED = 128 };
+#define TABLED_LEVELS 32, 33, 34, 35, 36, 38, 40, 44, 32, 31, 30, 29, 28, 26, 24, 20
 #define BITS(format) ((format) & 15)
+#define STORED_BITS(format) ((format) & TABLED ? 4 : BITS(format))
 #define HEADER_BYTES(format) ((format) & (SHIFTED | HALVED) ? 4 * PANEL : 2 * PANEL)
-#define BLOCK_BYTES(format) (HEADER_BYTES(format) + PANEL * GROUP * BITS(format) / 8)
+#define BLOCK_BYTES(format) (HEADER_BYTES(format) + PANEL * GROUP * STORED_BITS(format) / 8)
 #define ZERO_POINT(format) (1 << (BITS(format) - 1))
-#define EACH_FORMAT(X) X(8 | BOUNDED) X(8) X(6) X(4) X(4 | SHIFTED) X(6 | SHIFTED) X(6 | HALVED)
+#define EACH_FORMAT(X) X(8 | BOUNDED) X(8) X(6) X(4) X(4 | SHIFTED) X(6 | SHIFTED) X(6 | HALVED) X(6 | TABLED)
 /* Rows of floats are padded to whole groups. */
 #define STRIDE(width) ((size_t)ROUND_UP(width, GROUP))
 
@@ -63,7 +71,10 @@ typedef struct {
 enum {
     OP_EMBED, OP_NORM, OP_QUANTIZE, OP_LINEAR, OP_HEAD, OP_ROTATE, OP_STORE, OP_ATTEND, OP_GATE, OP_SELECT,
     OP_HEAD_NORM, OP_ADD, OP_CAP, OP_ROUTE, OP_GATHER, OP_SCATTER, OP_COPY, OP_KEEP,
+    OP_MULTIPLY, OP_SCALE, OP_COLUMNS, OP_CONVOLVE, OP_DELTA_RULE, OP_REMEMBER, OP_RECALL,
+    OP_INDEX, OP_POOL, OP_CHOOSE, OP_ATTEND_CHOSEN,
 };
+enum { AS_IT_IS, SIGMOID, SILU, GELU, CLAMPED }; /* activations */
 
 /* The task that carries an op out says what it takes `first`, `count` and `constant` for. */
 typedef struct {
@@ -73,8 +84,12 @@ typedef struct {
     int32_t first, count;
     float constant, cap;
     void *source, *out;
-    void *table;        /* weights, rotation angles, one layer's cache, or kept states */
-    const float *other; /* rows to add, or each row's share for each expert */
+    void *table;        /* weights, rotation angles, one layer's cache or cells, or kept states */
+    const float *other; /* more rows, or more weights */
+    const float *third;
+    uint64_t stride;    /* bytes in the table from one expert's weights to the next one's, or from cell to cell */
+    int32_t heads, kv_heads, head_size;
+    int32_t has_window_slots;
 } Op;
 
 /* Ways to fetch weights ahead of their use (see linear.h). Cores differ in which is fastest; results do not. */
@@ -84,11 +99,14 @@ enum { INTO_L2, INTO_L1, INSISTENTLY, FETCH_WAYS };
 typedef struct {
     const Op *ops;
     int32_t op_count;
-    int32_t vocabulary, heads, kv_heads, head_size;
-    int32_t slot_count, context, max_rows;
+    int32_t vocabulary, largest_group; /* of query heads that share a key head */
+    int32_t cell_count, slot_count, context, max_rows;
     int32_t *seen;  /* [max_rows][context]: the slots that each row attends to, in order */
     float *scores;  /* [threads][MAX_QUERIES][SCORE_STRIDE] */
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
+    float *branches; /* [threads][BRANCH_FLOATS]: see recurrent.h */
+    const int32_t *window_slots; /* for each slot, if layers with a window have their own; or NULL */
+    int32_t *seen_in_windows;    /* as `seen` */
     int32_t fetch_way;
     int32_t panels_abreast, lead_abreast; /* see abreast.h: how many, or 0; and how many blocks ahead each is fetched */
 } Program;
@@ -99,12 +117,18 @@ typedef struct {
     int32_t token, slot, parent, table_start, length;
 } Row;
 
+/* For recurrent layers. A row that follows no other starts from a cell, or from zeros at -1. Any may be saved in one. */
+typedef struct {
+    int32_t parent, start, save;
+} Link;
+
 typedef struct {
     const Row *rows;
     const int32_t *table;
     const int32_t *outputs; /* the rows that need logits */
     const int32_t *panels;  /* the panels of the output head to compute; NULL for all */
     int32_t row_count, table_size, output_count, panel_count;
+    const Link *links; /* NULL for a model with no recurrent layer */
 } Batch;
 
 /* Rows that attend together: their first `shared` slots are the same. */
@@ -112,14 +136,20 @@ typedef struct {
     int32_t first, count, shared;
 } Tile;
 
+/* Neighbouring rows that go through one expert. Outside a mixture, all the rows are one share, of expert 0. */
+typedef struct {
+    int32_t expert, first, count;
+} Share;
+
 /* What a task needs to know while a pass runs. */
 typedef struct {
     const Program *program;
     const Batch *batch;
     const Op *op, *next; /* the ops in hand: one, or a run that each row goes through */
-    int32_t threads, rows, tile_count;
+    int32_t threads, rows, tile_count, share_count;
     int32_t positions[MAX_ROWS];
     int32_t chain_ends[MAX_ROWS]; /* the last of the neighbouring rows that follow each one in a line */
-    int32_t routed[MAX_ROWS]; /* the rows that the current expert works on */
+    int32_t output_numbers[MAX_ROWS]; /* -1 for a row that is no output */
+    Share shares[MAX_EXPERTS];
     Tile tiles[MAX_ROWS];
 } Pass;

@@ -20,6 +20,7 @@ INLINE void store_halves(void *to, vf a);
 INLINE vf load_bytes(const int8_t *from);
 INLINE void store_bytes(int8_t *to, vi a);
 INLINE void transpose(vf square[LANES]);
+INLINE vi tabled(vi codes); /* each byte's entry in TABLED_LEVELS */
 /* A dot product over a group, or a part of one: start, steps of four bytes a lane, finish. Weights come
  * as stored. The start is given for the first two bytes of every step, and for the last two. */
 INLINE vi dot_start(int bits, vi front, vi back);
@@ -65,6 +66,7 @@ INLINE void prefetch_with_retries(uintptr_t address, int way) {
 INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
 #define WORD(index) (vu) load(block + HEADER_BYTES(format) + ((index) * PANEL + column) * 4)
     if (BITS(format) == 8) return (vi)WORD(step);
+    if (format & TABLED) return tabled((vi)(WORD(step % 4) >> step / 4 * 4 & 0x0f0f0f0f));
     if (BITS(format) == 4) return (vi)(WORD(step % 4) >> step / 4 * 4 & 0x0f0f0f0f);
     int first = step / 4 * 3;
     if (step % 4 < 3) return (vi)(WORD(first + step % 4) & 0x3f3f3f3f);
@@ -97,6 +99,21 @@ INLINE vf exponential(vf x) {
     vf sum = splat(1.0f / 720);
     UNROLL for (int i = 0; i < 6; i++) sum = fused(sum, rest, splat(taylor[i]));
     return (vf)((vu)sum + ((vu)twos << 23));
+}
+
+/* log(1 + e^x). The logarithm is the series for 2 atanh, whose argument is at most a third. */
+INLINE vf softplus(vf x) {
+    vf small = exponential(-magnitude(x)), ratio = small / (2 + small), sum = splat(1.0f / 15);
+    UNROLL for (int power = 13; power > 0; power -= 2) sum = fused(sum, ratio * ratio, splat(1.0f / power));
+    return larger(x, splat(0)) + 2 * ratio * sum;
+}
+
+/* GELU is in its tanh form. */
+INLINE vf activated(int activation, vf x) {
+    if (activation == AS_IT_IS) return x;
+    if (activation == CLAMPED) x = smaller(x, splat(7));
+    vf odds = activation == GELU ? x * (1.59576912f + 0.0713548163f * x * x) : activation == CLAMPED ? 1.702f * x : x;
+    return (activation == SIGMOID ? splat(1) : x) / (1 + exponential(-odds));
 }
 
 /* Squeezes x to within plus and minus `cap`, by tanh. */

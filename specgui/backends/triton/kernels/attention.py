@@ -55,6 +55,9 @@ def attend(
     work: Work,
     queries: Table,
     cache: tl.tensor,
+    window_slots: tl.tensor | None,
+    chosen: Table | None,
+    chosen_block: tl.tensor | None,
     parts: Parts,
     window: tl.tensor,
     scale: tl.tensor,
@@ -89,8 +92,10 @@ def attend(
             for first in range(tl.maximum(block, start), tl.minimum(block + BLOCK, end), KEYS):
                 keys = first + tl.arange(0, KEYS)
                 places = tl.where(keys < context_length, context_at + keys, path_at + keys - context_length)
-                slots = tl.load(work.heap + places, keys < end, 0).to(tl.int64)
-                stored = cache + ((slots * 2 * kv_heads + kv_head) * SIZE)[:, None] + columns
+                slots = tl.load(work.heap + places, keys < end, 0)
+                if window_slots is not None:
+                    slots = tl.load(window_slots + slots)
+                stored = cache + ((slots.to(tl.int64) * 2 * kv_heads + kv_head) * SIZE)[:, None] + columns
                 is_read = (keys < end)[:, None] & (columns < SIZE)
                 k = from_cache(tl.load(stored, is_read, 0.0), q.dtype)
                 scores = dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32)) * scale
@@ -98,6 +103,8 @@ def attend(
                     scores = soft_capped(scores, cap)
                 distances = positions[:, None] - keys[None, :]
                 is_seen = (distances >= 0 if CAUSAL else keys[None, :] < end) & (tl.abs(distances) < window)
+                if chosen is not None:
+                    is_seen &= tl.load(row_start(chosen, rows)[:, None] + keys[None, :] // chosen_block, is_seen, 0) > 0
                 scores = tl.where(is_seen, scores * LOG2_E, -INFINITY)
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
@@ -119,10 +126,22 @@ def attend(
 
 
 @triton.jit
+def move_windows(
+    count: tl.tensor, heap: tl.tensor, moves_at: tl.tensor, window_slots: tl.tensor, MOVES: tl.constexpr
+) -> None:
+    """Each move is a slot, and its window slot from now on."""
+    for first in range(0, tl.load(count), MOVES):
+        moves = first + tl.arange(0, MOVES)
+        pairs, is_real = heap + tl.load(moves_at) + 2 * moves, moves < tl.load(count)
+        tl.store(window_slots + tl.load(pairs, is_real, 0), tl.load(pairs + 1, is_real, 0), is_real)
+
+
+@triton.jit
 def merge_parts(
     count: tl.tensor,
     work: Work,
     parts: Parts,
+    sinks: tl.tensor | None,
     out: Table,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -139,5 +158,7 @@ def merge_parts(
             its_sums = tl.load(parts.sums + at[:, None] * SIZE + columns[None, :], is_real, 0.0)
             later = tl.load(parts.peaks + at), tl.load(parts.totals + at), its_sums
             peak, total, sums = _merged((peak, total, sums), later)
+        if sinks is not None:
+            total += tl.exp2(tl.load(sinks + heads, heads < parts.heads, 0.0) * LOG2_E - peak)
         into = row_start(out, row) + heads[:, None] * SIZE + columns[None, :]
         tl.store(into, rounded(sums / total[:, None], into.dtype.element_ty), is_real)

@@ -57,6 +57,19 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "gelu":  # its tanh form
+        x *= sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "silu":
+        x *= sigmoid(x)
+    elif ACTIVATION == "clamped":
+        x = tl.minimum(x, 7.0) * sigmoid(1.702 * tl.minimum(x, 7.0))
+    elif ACTIVATION == "sigmoid":
+        x = sigmoid(x)
+    return x
+
+
+@triton.jit
 def to_cache(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A cache of bytes holds FP8 (e4m3). It is made from float16's bits, since sm_80 has no instruction for it."""
     if dtype == tl.uint8:

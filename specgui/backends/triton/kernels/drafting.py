@@ -61,6 +61,7 @@ class Trees(NamedTuple):
 
     row_count: Any
     tree_count: Any
+    follows: Any
     tree_starts: Any  # the row of each one's root
     parents: Any  # counted from there
     tokens: Any
@@ -219,6 +220,7 @@ def place(beams: Beams, log: Log, batch: Trees, placements: Placements, ROWS: tl
                 above = tl.load(batch.heap + tl.load(batch.paths_at + root + parent) + rows, rows < depth, 0)
                 tl.store(batch.heap + tl.load(batch.paths_at + root + row) + rows, above, rows < depth)
                 tl.store(batch.tokens + root + row, token)
+                tl.store(batch.follows + root + row, root + parent)
                 tl.store(batch.positions + root + row, position + depth)
                 tl.store(batch.draw_positions + root + row, draw_position + depth)
                 tl.store(placements.parents + root + row, parent)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from specgui.backends.triton.kernels.common import INTERPRETED, Table, dot, rounded, row_start, sigmoid, soft_capped
+from specgui.backends.triton.kernels.common import INTERPRETED, Table, activated, dot, rounded, row_start, soft_capped
 from specgui.backends.triton.kernels.rope import Rotation, pair_places, rotate_and_store
 from specgui.backends.triton.kernels.rows import Routes
 
@@ -32,6 +32,7 @@ class Matrix(NamedTuple):
     STEP: tl.constexpr
     BITS: tl.constexpr
     GROUP: tl.constexpr
+    MXFP4: tl.constexpr  # if so, a level is a tiny float, and a weight is twice that times its scale
 
 
 class Term(NamedTuple):
@@ -75,6 +76,13 @@ def _planes(
 
 
 @triton.jit
+def _from_mxfp4(codes: tl.tensor) -> tl.tensor:
+    """The bits of twice its value. A code has a sign, two bits of exponent and one of mantissa."""
+    sizes = codes & 7
+    return tl.where(sizes < 2, sizes * (127 << 23), (sizes << 22) + (127 << 23)) | (codes & 8) << 28
+
+
+@triton.jit
 def _per_group(numbers: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
     return tl.load(numbers + rows[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]).to(tl.float32)[:, :, None]
 
@@ -94,9 +102,11 @@ def weights_at(matrix: Matrix, step: tl.tensor, outputs: tl.tensor, dtype: tl.co
         tops = words if matrix.top_bits is None else tl.load(matrix.top_bits + places).to(tl.int32)
         planes = tl.reshape(_planes(words, tops, BITS, 0, 1), (rows.shape[0], WORDS, STEP // WORDS))
         levels = tl.reshape(tl.permute(planes, (0, 2, 1)), (rows.shape[0], STEP // matrix.GROUP, matrix.GROUP))
+        if matrix.MXFP4:
+            levels = _from_mxfp4(levels >> 19 & 15)
         levels = levels.to(tl.float32, bitcast=True)
         scales = _per_group(matrix.scales, rows, STEP // matrix.GROUP)
-        shifts = scales * (-1.5 * 2**BITS)
+        shifts = scales * (0.0 if matrix.MXFP4 else -1.5 * 2**BITS)
         if matrix.shifts is not None:
             shifts += _per_group(matrix.shifts, rows, STEP // matrix.GROUP)
         grouped = tl.fma(levels, tl.broadcast_to(scales, levels.shape), tl.broadcast_to(shifts, levels.shape))
@@ -192,11 +202,9 @@ def product(
     else:
         if GATE is not None:
             gate, up = _halves(total)
-            if GATE == "gelu":  # its tanh form
-                result = gate * sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate)) * up
-            else:
-                result = gate * sigmoid(gate) * up
-            columns = pairs
+            if GATE == "clamped":
+                up = tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+            result, columns = activated(gate, GATE) * up, pairs
         else:
             result, columns = total if cap is None else soft_capped(total, cap), outputs
         into = row_start(out, split * out.height + rows)[None, :] + columns[:, None]

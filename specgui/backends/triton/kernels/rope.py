@@ -11,7 +11,7 @@ from specgui.backends.triton.kernels.common import Table, rounded, row_start, to
 class Rotation(NamedTuple):
     """What becomes of a layer's queries, keys and values."""
 
-    angles: Any  # [positions, ROTATED]: cosines, then sines. None for a layer without RoPE
+    angles: Any  # [positions, ROTATED + FOR_QUERIES]: cosines, then sines. None for a layer without RoPE
     positions: Any
     slots: Any
     queries: Table
@@ -20,6 +20,7 @@ class Rotation(NamedTuple):
     kv_heads: int
     SIZE: tl.constexpr
     ROTATED: tl.constexpr
+    FOR_QUERIES: tl.constexpr  # how much further on their angles start
 
 
 @triton.jit
@@ -41,7 +42,10 @@ def rotate_and_store(
     heads, within = (pairs // (rotation.SIZE // 2))[:, None], (pairs % (rotation.SIZE // 2))[:, None]
     if rotation.angles is not None:
         turns = live[None, :] & (heads < rotation.heads + rotation.kv_heads) & (within < rotation.ROTATED // 2)
-        angles = rotation.angles + tl.load(rotation.positions + rows, live, 0)[None, :] * rotation.ROTATED + within
+        positions = tl.load(rotation.positions + rows, live, 0)[None, :]
+        angles = rotation.angles + positions * (rotation.ROTATED + rotation.FOR_QUERIES) + within
+        if rotation.FOR_QUERIES > 0:
+            angles += tl.where(heads < rotation.heads, rotation.FOR_QUERIES, 0)
         cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + rotation.ROTATED // 2, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
     is_query = live[None, :] & (heads < rotation.heads)
@@ -56,7 +60,13 @@ def rotate_and_store(
 
 @triton.jit
 def norm_heads_and_store(
-    count: tl.tensor, qkv: Table, weights: tl.tensor, epsilon: tl.tensor, rotation: Rotation, PAIRS: tl.constexpr
+    count: tl.tensor,
+    qkv: Table,
+    weights: tl.tensor,
+    epsilon: tl.tensor,
+    rotation: Rotation,
+    PAIRS: tl.constexpr,
+    VALUES_TOO: tl.constexpr,
 ) -> None:
     """For models with a norm on each query and key head, which a product's tile is too small for. A program has one
     head of one row. `weights` are the queries', then the keys'."""
@@ -79,5 +89,8 @@ def norm_heads_and_store(
             own = weights + tl.where(head < rotation.heads, 0, rotation.SIZE)
             low *= scale * tl.load(own + low_places % rotation.SIZE)
             high *= scale * tl.load(own + high_places % rotation.SIZE)
+        elif VALUES_TOO:
+            scale = tl.rsqrt(tl.sum(low * low + high * high) / rotation.SIZE + epsilon)
+            low, high = low * scale, high * scale
         rows = row + tl.arange(0, 1)
         rotate_and_store(low[:, None], high[:, None], pairs, rows, rows == row, rotation)
