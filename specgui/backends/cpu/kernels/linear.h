@@ -11,6 +11,10 @@ INLINE int vectors_for(int rows) { return rows <= 2 ? MIN(TILE_VECTORS, PANEL / 
 /* Weights are fetched as one stream, evenly, every few steps, into the L2 cache or the L1. */
 enum { STEPS_PER_FETCH = 2 };
 
+/* AVX2 is short of time, not of bandwidth, with several rows of small weights. There, asking once for each of a sweep's
+ * lines with no branch beats any of the ways. Further tiles ask for some lines again, which costs little. */
+INLINE int lines_unconditionally(int format, int rows) { return LANES == 8 && BITS(format) < 8 && rows > 2 ? CEIL_DIV(BLOCK_BYTES(format), 128) : 0; }
+
 typedef struct {
     const uint8_t *blocks;
     uintptr_t fetch; /* may run past the matrix, which is harmless for a prefetch */
@@ -31,7 +35,7 @@ INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int col
 #define TOTAL *(lines ? &STORED : &held[r][v])
     EACH_SUM if (!lines) held[r][v] = STORED;
     const uint8_t *block = strip->blocks;
-    const int way = strip->way;
+    const int way = strip->way, own_lines = lines ? 0 : lines_unconditionally(format, rows);
     uintptr_t due = strip->fetch, fetch = ROUND_UP(due, 64);
     for (int group = strip->groups; group; group--, block += BLOCK_BYTES(format), packets++) {
         const uint8_t *words = block + 4 * column;
@@ -45,7 +49,10 @@ INLINE void multiply_tile(int format, int rows, int lines, Strip *strip, int col
                 const int taken = part * steps + turn;
                 UNROLL for (int line = 0; line < lines; line++)
                     if (line * STEPS / lines == taken) prefetch_into_l1(strip->lines[line] + due);
-                if (!lines && taken % STEPS_PER_FETCH == 0)
+                UNROLL for (int line = 0; line < own_lines; line++)
+                    if (line * STEPS / own_lines == taken) prefetch_into_l1(due + 64 * line);
+                if (own_lines && taken == STEPS - 1) due += strip->pace;
+                if (!lines && !own_lines && taken % STEPS_PER_FETCH == 0)
                     for (due += CEIL_DIV(strip->pace * STEPS_PER_FETCH, STEPS); fetch < due; fetch += 64) prefetch_with_retries(fetch, way);
                 /* A tile that takes every other line does better if those are brought from the L2 cache early. */
                 if (!lines && LANES == 8 && vectors == 2 && step < STORED_BITS(format))
