@@ -160,6 +160,13 @@ def test_a_models_own_files(tmp_path, file):
     assert hunt_in_file(tmp_path / file, lambda: run_a_pass(tmp_path), reach=2000 * ("model" in file))
 
 
+@pytest.mark.parametrize("family", ["Qwen 4 MoE", "Gemma 4 E", "gpt-oss", "LFM3"])
+@pytest.mark.slow
+def test_configs_that_describe_each_layer(tmp_path, family):
+    save_llama(tmp_path, **FAMILIES[family])
+    assert hunt_in_file(tmp_path / "config.json", lambda: run_a_pass(tmp_path))
+
+
 @pytest.mark.slow
 def test_gguf_headers(tiny, tmp_path):
     file = save_gguf(tiny, tmp_path / "model.gguf")

@@ -8,7 +8,7 @@ import pytest
 from random_backends import CONFIGS, IDS, ODD, backend_on
 from support import logits_of, measure_afresh
 
-from specgui.backends.base import Segment, trial_segment
+from specgui.backends.base import Segment
 from specgui.backends.cpu.backend import FlatBatch
 from specgui.backends.cpu.structs import FetchWay
 from specgui.backends.cpu.tuning import FORMATIONS, TUNING_ROWS, Fetching, fastest_fetching
@@ -100,7 +100,11 @@ def test_each_size_of_pass_gets_its_own_way(monkeypatch, path):
 def test_the_blocks_that_are_timed_make_up_a_pass(monkeypatch, config):
     measure_afresh(monkeypatch)
     backend = backend_on("portable", config)
-    expected = logits_of(backend, trial_segment(backend, 4).tokens)
-    logits_of(backend, IDS[:4])
+    # A recurrent state would otherwise move on with each pass.
+    monkeypatch.setattr(
+        "specgui.backends.cpu.backend.trial_segment", lambda _, rows: Segment.chain([], IDS[:rows], range(rows), rows)
+    )
+    expected = logits_of(backend, IDS[:4])
+    logits_of(backend, IDS[4:8])
     backend.tune()
     assert np.array_equal(backend._recording.results[0][:4], expected)

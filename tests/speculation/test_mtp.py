@@ -10,6 +10,11 @@ from tiny_models import FAMILIES, copy_with, oracle, save_llama
 
 import specgui
 from specgui.backends.base import Segment
+from specgui.runtime.loading import Loader
+from specgui.serving.host import ModelHost
+from specgui.serving.library import Library
+from specgui.settings import ModelOptions
+from specgui.system.progress import report_nothing
 
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 
@@ -63,3 +68,11 @@ def test_a_fine_tune_that_dropped_the_tensors_runs_without_them(tmp_path):
     folder = save_llama(tmp_path, **FAMILIES["Qwen 3.5"], mtp_num_hidden_layers=1)
     with specgui.load(folder, draft="auto", context=128) as generator:
         assert ask(generator).ids and not generator.draft and "mtp." in generator.notices[0]
+
+
+def test_the_selector_offers_it_first_and_says_why_a_sibling_cannot_draft(made):
+    loader = Loader(ModelOptions(model=str(made[0]), draft="none", context=128), report_nothing)
+    (host := ModelHost(loader.options)).loader = loader
+    first, *others = Library(host, str(made[0].parent)).drafts()
+    assert first == ("mtp", "the model's own head")
+    assert (str(made[0].parent / "target"), "has recurrent layers") in others
