@@ -92,7 +92,7 @@ class Reference:
     def store(self, heads, layer):
         pass
 
-    def attend(self, heads, layer, mixer, sinks):
+    def attend(self, heads, layer, mixer, sinks, chosen):
         config, window, causal = self.config, mixer.window, mixer.causal
         queries, keys, values = np.split(heads, [config.heads, config.heads + config.kv_heads], 1)
         if self.precision.cache == 16:
@@ -143,9 +143,9 @@ def test_the_newer_operations_match_torchs_when_that_rounds_as_the_kernels_do(pa
             keys[:], values[:] = rounded_to_shorts(keys), values.astype(np.float16)
             super().store(qkv, layer)
 
-        def attend(self, qkv, layer, mixer, sinks):
+        def attend(self, qkv, layer, mixer, *others):
             heads = qkv.unflatten(1, (-1, config.heads_of(mixer).size)).numpy()
-            return super().attend(torch.from_numpy(rounded_to_shorts(heads)).flatten(1), layer, mixer, sinks)
+            return super().attend(torch.from_numpy(rounded_to_shorts(heads)).flatten(1), layer, mixer, *others)
 
     config, device = replace(HYBRID, layers=tuple(HYBRID.layers[index] for index in layers)), torch.device("cpu")
     ours = backend_on(path, config)
