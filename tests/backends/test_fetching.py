@@ -23,6 +23,7 @@ FETCHINGS = [
 
 @CONFIGS
 @pytest.mark.parametrize("bits", [8, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (6, 4))])
+@pytest.mark.slow
 def test_the_way_of_fetching_changes_no_bit(path, config, bits):
     # Enough panels for two threads to take the most.
     assert 2 * ODD.layers[0].mlp.intermediate_size // 32 >= 2 * 2 * max(FORMATIONS)[0]

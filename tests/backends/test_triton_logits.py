@@ -54,6 +54,7 @@ def test_each_family_matches_transformers(tmp_path, name):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_format_loses_what_it_should(tiny, options, least, most):
     actual = logits_of(backend_for(tiny, **TRITON | options), IDS[:6])
     assert least < relative_error(actual, expected_logits(tiny, IDS[:6])) < most

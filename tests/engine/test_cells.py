@@ -18,6 +18,7 @@ from specgui.speculation.speculator import Speculator
 
 @pytest.mark.parametrize("seed", range(15))
 @pytest.mark.parametrize("kind", [{"cells": 8}, {"window_slots": 48}], ids=str)
+@pytest.mark.slow
 def test_each_row_is_given_what_its_own_tokens_made_however_replies_come_and_go(seed, kind, monkeypatch):
     """With no model and no threads, so that any order of events can be had again."""
     monkeypatch.setattr(states, "INTERVAL", 8)

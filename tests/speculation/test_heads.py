@@ -92,6 +92,7 @@ def assert_logits_match(generator, reference, bound):
 
 
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.slow
 def test_logits_match_the_makers_at_each_step(target, tmp_path, name):
     reference = HEADS[name](target)
     for options, bound in ((FLOAT32, 1e-4), (CPU, 0.08)):

@@ -50,6 +50,7 @@ def made(request, tmp_path_factory):
 
 @pytest.mark.parametrize("is_gguf", [False, True], ids=["safetensors", "GGUF"])
 @pytest.mark.parametrize(("options", "bound"), [(FLOAT32, 1e-4), ({"backend": "cpu", "draft_quantize": "int8"}, 0.08)])
+@pytest.mark.slow
 def test_auto_takes_it_and_it_gives_the_references_logits(made, tmp_path, is_gguf, options, bound):
     model, expected = save_gguf(made[0], tmp_path / "model.gguf") if is_gguf else made[0], made[1]
     with specgui.load(model, draft="auto", context=128, **options) as generator:
@@ -70,6 +71,7 @@ def test_a_fine_tune_that_dropped_the_tensors_runs_without_them(tmp_path):
         assert ask(generator).ids and not generator.draft and "mtp." in generator.notices[0]
 
 
+@pytest.mark.slow
 def test_the_selector_offers_it_first_and_says_why_a_sibling_cannot_draft(made):
     loader = Loader(ModelOptions(model=str(made[0]), draft="none", context=128), report_nothing)
     (host := ModelHost(loader.options)).loader = loader
