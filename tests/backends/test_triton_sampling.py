@@ -38,7 +38,8 @@ def draw(tiny, monkeypatch):
     return draw
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_the_device_draws_what_the_host_draws(draw, seed):
     chance, samplers = random.Random(seed), []
     logits = np.random.default_rng(seed).normal(0, 2, (48, 320)).astype(np.float32)

@@ -60,6 +60,7 @@ def test_cached_weights_are_read_while_the_page_starts(tiny, tiny_draft):
 
 
 @pytest.mark.parametrize("work", ["Quantizing", "torch", "compiler", "Looking up", "Connecting"])
+@pytest.mark.slow
 def test_other_slow_work_waits_for_the_page(tiny, tmp_path, monkeypatch, work):
     kernels = build.library_file(build.choose_library()[0]).parents[1]
     monkeypatch.setenv("SPECGUI_CACHE_DIR", str(tmp_path))

@@ -24,6 +24,7 @@ def hybrid(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["Qwen 3.5 MoE", "Qwen 4", "LFM2", "Gemma 4 E"])
+@pytest.mark.slow
 def test_any_crowd_gets_the_replies_that_each_would_get_alone(family, tmp_path, monkeypatch):
     """There are too few slots and cells for them all, so they evict each other."""
     monkeypatch.setattr(states, "INTERVAL", 16)

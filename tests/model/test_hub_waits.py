@@ -60,6 +60,7 @@ def cancelling_once(event):
 
 
 @pytest.mark.parametrize(("name", "source"), [("us/plain", "model.safetensors"), ("us/xet", "by Xet")])
+@pytest.mark.slow
 def test_a_cancelled_download_stops_leaves_nothing_and_can_be_done_again(hub, repos, tiny, tmp_path, name, source):
     files = repos[f"{name}@main"] = padded(files_of(tiny), 30)
     hub.flowing.clear()

@@ -204,6 +204,7 @@ def test_sample_i_is_the_same_whatever_n_and_the_prompt_is_stored_once(either):
     assert all(a.stats.cached_tokens == a.stats.prompt_tokens - 1 for a in many[1:])
 
 
+@pytest.mark.slow
 def test_rejection_sampling_keeps_the_distribution(either, tiny):
     def endings(seed, **settings):
         mix = {"n": 32, "max_tokens": 3, "top_k": 3, "temperature": 1.2, "seed": seed}
@@ -332,6 +333,7 @@ def test_a_rolled_window_keeps_the_system_prompt_and_recomputes_the_rest(tiny):
     "backend", [{"backend": "cpu"}, {"backend": "torch", "device": "cpu", "dtype": "float32"}], ids=str
 )
 @pytest.mark.parametrize("kind", ["shorter context", "larger vocabulary", "smaller vocabulary"])
+@pytest.mark.slow
 def test_a_draft_that_differs_at_the_edges(tiny, tmp_path, kind, backend):
     def padded(name, weight):
         return torch.cat([weight, 1.1 * weight[:40]]) if len(weight) == 320 else weight

@@ -51,6 +51,7 @@ def parts(blocks):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.slow
 def test_each_drawing_equals_that_of_the_text_so_far(line_end):
     chance, drawn_by = random.Random(line_end), Counting()
     for _ in range(60):
