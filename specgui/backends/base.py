@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -122,7 +123,7 @@ class Backend(ABC):
         """From the next pass on, these slots have these window slots. At first, each has its own modulo their count."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def cells(self) -> int:
         return self.config.cells(self.capacity.slots)
 

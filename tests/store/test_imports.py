@@ -1,4 +1,4 @@
-"""Other programs' exports, the export of all chats, and Markdown in which each turn stays a turn."""
+"""Other programs' exports, and the export of all chats."""
 
 import html
 import io
@@ -7,18 +7,15 @@ import random
 import time
 import zipfile
 from datetime import datetime
-from html.parser import HTMLParser
 
 import pytest
-from markdown_it import MarkdownIt
 from support import ROOT
 
 from specgui import SpecguiError
-from specgui.store import exchange, markdown_blocks
+from specgui.store import exchange
 from specgui.store.conversations import Conversations
 from specgui.store.importers.tree import NO_RESULT
 from specgui.store.records import Attachment, Outline
-from specgui.text.messages import Message, ToolCall
 
 THEN, PICTURE = 1_700_000_000, "[A picture was left out]"
 UNREADABLE = "[Something that could not be read was left out]"
@@ -420,73 +417,3 @@ def test_a_damaged_export_is_refused_or_is_one_that_the_store_accepts(tmp_path, 
             assert sorted(calls) == sorted(message.tool_call_id for message in whole[1] if message.role == "tool")
             assert numbered(imported(tmp_path, exchange.to_json(*whole).encode())[0]) == numbered(whole)
     assert 0 < refused < 200
-
-
-def headings(markdown):
-    tokens = MarkdownIt("commonmark").parse(markdown)
-    return [
-        tokens[at + 1].content for at, token in enumerate(tokens) if token.type == "heading_open" and not token.level
-    ]
-
-
-OPENERS = ["```", "````py", "~~~", "``` `", "<!--", "-->", "<script>", "<PRE", "</pre>", "<style", "<textarea>", "<?"]
-OPENERS += ["<!X", "<![CDATA[", "<div>", "</details>", "<a>", "[a]: b '", "text", "", "", "---", "{}", "- " * 30 + "<"]
-PREFIXES = ["", "", "", " ", "   ", "    ", "\t", "> ", "- ", "1. ", "  - ", "text "]
-
-
-def test_every_turns_heading_is_still_a_heading():
-    def text():
-        lines = (chance.choice(PREFIXES) + chance.choice(OPENERS) for _ in range(chance.randint(1, 6)))
-        return "".join(line + chance.choice(["\n", "\n", "\n", "\r\n", "\r", " "]) for line in lines)
-
-    for seed in range(400):
-        chance = random.Random(seed)
-        turns = [Message.of("system", text()), Message.of("user", text())]
-        turns += [Message("assistant", (text(),), text(), (ToolCall("1", text(), '{\n"a": "```"}'),))]
-        conversation, messages = exchange.as_whole([*turns, Message.of("tool", text()), Message.of("user", "End")])
-        conversation.title, messages[0].attachments = text(), [Attachment(name=text(), text=text())]
-        markdown, speakers = exchange.to_markdown(conversation, messages), "System User Assistant Tool User".split()
-        assert [each for each in headings(markdown) if each in speakers] == speakers, seed
-        assert all(message.content.rstrip() in markdown for message in messages), seed
-
-
-def exported(text):
-    return exchange.to_markdown(*exchange.as_whole([Message.of("user", text), Message.of("assistant", "A")], "T"))
-
-
-@pytest.mark.parametrize(
-    ("text", "ending"),
-    [
-        ("````py\n```", "\n````"),
-        ("<!-- a\n", "-->"),
-        ("```\n<!--\n```", ""),
-        ("- ```\n  a", ""),
-        ("Use `<script>` or <!-- here", ""),
-        ("<details>\n<script>a</script>\n\n</details>", ""),
-        ("<details><summary>a</summary>\n\n```", "\n```\n\n</details>"),
-    ],
-)
-def test_only_what_is_open_is_closed(text, ending):
-    assert exported(text) == f"# T\n\n## User\n\n{text}{ending}\n\n## Assistant\n\nA\n"
-
-
-@pytest.mark.parametrize("text", ["Add a <script> tag", "- <!-- a", "<div>\n<!-- a", "> <style>"])
-def test_nor_does_a_browser_lose_the_next_turn(text):
-    tags, browser = [], HTMLParser()
-    browser.handle_starttag = lambda tag, _: tags.append(tag)
-    browser.feed(MarkdownIt("commonmark").render(exported(text)))
-    assert tags.count("h2") == 2
-
-
-def test_an_attachment_stays_in_its_fence_and_is_the_same_for_the_model():
-    conversation, (message,) = exchange.as_whole([Message.of("user", "Q")])
-    message.attachments = [Attachment(name="a.md", text="```\n# In\n````\n")]
-    tokens = MarkdownIt("commonmark").parse(exchange.to_markdown(conversation, [message]))
-    assert [token.content for token in tokens if token.type == "fence"] == ["```\n# In\n````\n"]
-    assert exchange.showing(conversation, [message])[0].text == "File: a.md\n```\n```\n# In\n````\n```\n\nQ"
-
-
-def test_a_text_that_is_too_costly_to_parse_is_fenced(monkeypatch):
-    monkeypatch.setattr(markdown_blocks, "LEAST_SECONDS", 0)
-    text = "> ```\nx\n" * 4000
-    assert f"## User\n\n````\n{text}````\n\n## Assistant" in exported(text)

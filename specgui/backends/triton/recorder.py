@@ -102,8 +102,8 @@ class Recorder:
         return whole
 
     def keep(self, x: Value, table: int) -> None:
-        states, size = self._network.cache[table - len(self._config.kept_states)], self._config.hidden_size
-        self._add_up(Sum(self.computed(x)), Table(states, size, size, len(states), 1), targets=self._batch.slots)
+        states = self._network.cache[table - len(self._config.kept_states)]
+        self._add_up(Sum(self.computed(x)), _table_of(states), targets=self._batch.slots)
 
     def rotate(self, qkv: Value, heads: Heads, rope: int) -> Value:
         return replace(qkv if isinstance(qkv, Qkv) else Qkv(qkv, heads), angles=self._network.angles[rope])
@@ -268,12 +268,11 @@ class Recorder:
         return queries
 
     def _index_keys(self, layer: int) -> Table:
-        keys = index_keys_in(self._network.cache, self._config, layer)
-        return Table(keys, keys.shape[1], keys.shape[1], len(keys), 1)
+        return _table_of(index_keys_in(self._network.cache, self._config, layer))
 
     def _remembered(self, layer: int) -> Table:
         _, kept = split_memory(self._network.cache[layer], self._config.recurrences[layer])
-        return Table(kept, kept.shape[1], kept.shape[1], len(kept), 1)
+        return _table_of(kept)
 
     def _width(self, value: Value) -> int:
         if isinstance(value, Product):
@@ -372,6 +371,10 @@ class Recorder:
     def _owner(self, product: Product) -> Weights:
         weights, adapters = self._network.weights, self._network.adapters
         return adapters if adapters and product.weight in adapters.matrices else weights
+
+
+def _table_of(rows: Tensor) -> Table:
+    return Table(rows, rows.shape[1], rows.shape[1], len(rows), 1)
 
 
 def _product(value: Value) -> Product:
