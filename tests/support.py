@@ -114,10 +114,14 @@ def script(patch, generator, *replies):
 
 
 def in_latest_format(export):
-    """What a conversation's export has gained since version 1 is empty in one of that version."""
-    for message in export["messages"] if export["version"] == 1 else ():
-        message |= {"reasoning": "", "tool_calls": [], "tool_call_id": ""}
-        (message["recipe"] or {}).update(begun_reasoning="", thinking_seconds=0)
+    """What a conversation's export has gained since a sample was made is empty in that sample."""
+    for message in export["messages"]:
+        if export["version"] == 1:
+            message |= {"reasoning": "", "tool_calls": [], "tool_call_id": ""}
+            (message["recipe"] or {}).update(begun_reasoning="", thinking_seconds=0)
+        (message["recipe"] or {}).setdefault("selection", None)
+        plain_text = {"is_markdown": False, "page_starts": [], "scanned_pages": []}
+        message["attachments"] = [plain_text | file for file in message["attachments"]]
     return {"pinned": False} | export | {"version": 2}
 
 

@@ -8,11 +8,12 @@ import os
 import random
 import re
 import shutil
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
 from dialects import DIALECTS, with_template
+from documents import WRITERS, unzipped, zipped
 from rewriting import save_gguf, save_meta
 from support import ROOT, logits_of, pdf_with, user
 from tiny_models import FAMILIES, save_adapter, save_llama
@@ -27,10 +28,12 @@ from specgui.bench.prompts import read_chats
 from specgui.cli.flags import read_flags
 from specgui.cli.main import build_parser
 from specgui.model.hub import find_local
+from specgui.retrieval.passages import split
+from specgui.retrieval.ranking import ranked
 from specgui.runtime.loading import Loader
 from specgui.serving.access import Access
 from specgui.settings import ModelOptions, ServerOptions, Settings
-from specgui.store import pdf
+from specgui.store import attachments
 from specgui.store.attachments import read_attachment
 from specgui.store.exchange import read_import
 from specgui.store.model_options import RememberedOptions
@@ -131,15 +134,43 @@ def test_files_that_users_write(tmp_path, sample, read):
     assert hunt_in_file(path, lambda: read(path))
 
 
-def test_other_files_that_users_bring(tmp_path, monkeypatch):
+@pytest.fixture
+def lasting_workers(monkeypatch):
+    """A process for each round would take a minute."""
+    workers = cache(lambda reader: Workers(reader, most=1, patience=0))
+    monkeypatch.setattr(attachments, "Worker", lambda job: SimpleNamespace(run=workers(job).run, close=lambda: None))
+
+
+def read_and_search(path):
+    file = read_attachment(path)
+    assert list(ranked([(file.name, split(file, 40))], file.text, [])[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", WRITERS)
+def test_documents(tmp_path, lasting_workers, kind):
+    path = WRITERS[kind](tmp_path / f"a.{kind}")
+    if kind == "html":
+        assert hunt_in_file(path, lambda: read_and_search(path)) < ROUNDS
+        return
+    parts = {name: data for name, data in unzipped(path).items() if not re.search("style|theme|Layout|thumb", name)}
+
+    def make(chance):
+        """Mostly inside a part, since the archive's checksums would stop any other change at the door."""
+        name = chance.choice(list(parts))
+        inside = parts | {name: mutated_bytes(parts[name], chance)}
+        return zipped(inside) if chance.random() < 0.8 else mutated_bytes(zipped(parts), chance)
+
+    assert 0 < hunt(make, lambda data: (path.write_bytes(data), read_and_search(path))) < ROUNDS
+
+
+def test_other_files_that_users_bring(tmp_path, lasting_workers):
     chats, paper = tmp_path / "chats.jsonl", pdf_with(tmp_path / "a.pdf", "Tides")
     chat = {"system": [{"text": "S"}], "messages": [{"role": "user", "name": "N", "content": [{"text": "Hi"}]}]}
     for read in (read_chats, import_and_show):
         chats.write_text(json.dumps(chat | {"turns": ["a"]}))
         assert hunt_in_file(chats, lambda read=read: read(chats))
-    shared = Workers(pdf._extract, most=1, patience=0)  # a process for each round would take a minute
-    monkeypatch.setattr(pdf, "Worker", lambda job: SimpleNamespace(run=shared.run, close=lambda: None))
-    assert hunt_in_file(paper, lambda: read_attachment(paper))
+    assert hunt_in_file(paper, lambda: read_and_search(paper))
     remembered = shutil.copy(SAMPLES / "model-options-1.json", tmp_path / "model-options.json")
     assert not hunt_in_file(remembered, lambda: RememberedOptions(tmp_path).get("owner/model"))
 

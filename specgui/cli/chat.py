@@ -5,7 +5,7 @@ import logging
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,19 @@ from specgui.cli.printing import CONTROLS, MarkdownPrinter, OriginPrinter, Print
 from specgui.cli.terminal import ProgressLine, describe_end
 from specgui.errors import InputError, SpecguiError
 from specgui.events import Finished, Progress, Text
+from specgui.retrieval.counting import count_text
+from specgui.retrieval.fitting import fit_files
+from specgui.retrieval.larger_context import context_to_offer
+from specgui.retrieval.selection import as_given, describe_excerpt, describe_turns, places_of
 from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
 from specgui.runtime.local import LocalGenerator
 from specgui.serving.remote import NOT_OURS, Remote
 from specgui.settings import INTERACTIVE, ModelOptions, ServerOptions, Settings
 from specgui.store import exchange
+from specgui.store.attachments import MOST_FILES, read_attachment
 from specgui.store.presets import Presets
+from specgui.store.records import Attachment, Selection, StoredMessage
 from specgui.system.files import data_folder
 from specgui.text.messages import Message, clean
 
@@ -41,6 +47,7 @@ COMMANDS = {
     "chat [on|off]": "Use the chat format; off continues raw text.",
     "think [on|off]": "Turn the model's thinking on or off.",
     "markdown [on|off]": "Draw Markdown; off shows the text as it was written.",
+    "attach FILE": "Attach a document to your next message. With no file, take back those that wait.",
     "retry": "Answer the last message again.",
     "save FILE": "Save the conversation, as JSON that the page can import, or as .md.",
     "load FILE": "Go on with a conversation that was saved, or that the page could import.",
@@ -93,7 +100,8 @@ class TerminalChat:
         self._draft: Generator | None = None
         self._defaults = INTERACTIVE.over(self._generator.defaults)
         self._settings, self._system = settings.over(self._defaults), system
-        self._turns: list[Message] = []
+        self._turns: list[StoredMessage] = []
+        self._files: list[Attachment] = []  # for the next message
         self._modes = {"debug": False, "compare": False, "chat": True, "markdown": True}
         for notice in self._generator.notices:
             log.warning("%s", notice)
@@ -109,7 +117,10 @@ class TerminalChat:
             else:
                 log.info("%s", self._command(name.lower(), rest.strip()).translate(CONTROLS))
         elif line.strip():
-            self._answer([*self._turns, Message.of("user", line.removeprefix("/"))])
+            asked = StoredMessage(role="user", content=clean(line.removeprefix("/")), attachments=self._files)
+            asked.parent = self._turns[-1].id if self._turns else None
+            self._answer([*self._turns, asked])
+            self._files = []
         return True
 
     def _command(self, name: str, rest: str) -> str:
@@ -140,6 +151,8 @@ class TerminalChat:
                 effort, habit = self._settings.reasoning_effort, self._generator.thinks_by_default
                 is_on = _switched(rest, habit is not False if effort == "auto" else effort != "none")
                 return self._set("reasoning_effort", ("medium" if habit is False else "auto") if is_on else "none")
+            case "attach":
+                return self._attach(rest)
             case "save":
                 return self._save(_path(rest))
             case "load":
@@ -148,7 +161,7 @@ class TerminalChat:
                 self._modes[name] = _switched(rest, self._modes[name])
                 return f"{name} is {'on' if self._modes[name] else 'off'}."
             case "clear":
-                self._turns = []
+                self._turns, self._files = [], []
                 return "This is a new conversation."
         raise InputError(f"There is no command /{name[:40]}. /help lists them.")
 
@@ -160,20 +173,30 @@ class TerminalChat:
             self._settings = self._settings.changed(**Settings.tidied({name: value}))
         return f"{name} = {getattr(self._settings, name)}"
 
+    def _attach(self, name: str) -> str:
+        if not name:
+            self._files = []
+            return "No file is waiting now. Name one after the command to attach it."
+        if len(self._files) >= MOST_FILES:
+            raise InputError(f"A message takes {MOST_FILES} files at most. Send it, and attach the rest to the next.")
+        self._files.append(file := read_attachment(_path(name)))
+        tokens = f"{'about ' * (not self._generator.shows_tokens)}{count_text(self._generator, file.text):,} tokens"
+        return f"Attached to your next message: {file.label}, {tokens}."
+
     def _save(self, path: Path) -> str:
-        saved = self._saved.get(path)
+        saved, turns = self._saved.get(path), [turn.message for turn in self._turns]
         # A file is written over only by a conversation that continues the one in it.
-        if path.exists() and (saved is None or saved != self._turns[: len(saved)]):
+        if path.exists() and (saved is None or saved != turns[: len(saved)]):
             raise InputError(f"{path} exists already, and was left as it is. Choose another name.")
         if not self._turns:
             raise InputError("There is nothing to save yet. Send a message first.")
-        turns, settings = [Message.of("system", self._system), *self._turns], self._settings.beyond(self._defaults)
+        whole = exchange.around(self._turns, self._system, settings=self._settings.beyond(self._defaults))
         write = exchange.to_markdown if path.suffix.lower() == ".md" else exchange.to_json
         try:
-            path.write_text(clean(write(*exchange.as_whole(turns, settings=settings))), "utf-8")
+            path.write_text(clean(write(*whole)), "utf-8")
         except OSError as error:
             raise SpecguiError(f"Cannot write {path} ({error.strerror}). Choose another place.") from error
-        self._saved[path] = list(self._turns)
+        self._saved[path] = turns
         return f"Saved to {path}."
 
     def _load(self, path: Path) -> str:
@@ -189,11 +212,26 @@ class TerminalChat:
             raise InputError("There is nothing to retry yet. Send a message first.")
         self._answer(self._turns[: asked[-1] + 1])
 
-    def _answer(self, turns: list[Message]) -> None:
-        is_compared = self._modes["compare"]
+    def _answer(self, path: list[StoredMessage]) -> None:
+        longest = self._loader.longest_context if self._loader else 0
+        if selection := fit_files(path, self._for_model, self._generator, self._settings, longest):
+            log.info("%s", self._describe(selection, longest).translate(CONTROLS))
+        turns, is_compared = self._for_model(as_given(path, selection)), self._modes["compare"]
         whole = self._compare(turns) if is_compared else self._write(self._generator, turns, self._settings)[0]
         reply = Message.written(whole)
-        self._turns = [*turns, replace(reply, tool_calls=tuple(c for c in reply.tool_calls if c.parsed() is not None))]
+        reply = replace(reply, tool_calls=tuple(call for call in reply.tool_calls if call.parsed() is not None))
+        self._turns = [*path, StoredMessage.of(reply, path[-1].id)]
+
+    def _for_model(self, path: Sequence[StoredMessage]) -> list[Message]:
+        return [Message.of("system", self._system), *(turn.message for turn in path)]
+
+    def _describe(self, selection: Selection, longest: int) -> str:
+        lines = [
+            f"{describe_excerpt(excerpt)} Given: {places_of(excerpt) or 'none'}." for excerpt in selection.excerpts
+        ]
+        if context := context_to_offer(selection.context_needed, self._generator.context, longest):
+            lines.append(f"To have it all read, start with --context {context}.")
+        return "\n".join(lines + describe_turns(selection))
 
     def _compare(self, turns: list[Message]) -> Text:
         if self._generator.lacks("speculation"):
@@ -221,15 +259,15 @@ class TerminalChat:
         cancel, progress, printer = threading.Event(), ProgressLine(), self._printer(generator, settings)
         texts, ends = [list[Text]() for _ in range(settings.n)], {}
         if self._modes["chat"]:
-            events = generator.chat([Message.of("system", self._system), *turns], settings, cancel=cancel)
+            events = generator.chat(turns, settings, cancel=cancel)
         else:
-            events = generator.complete("".join(turn.text for turn in turns), settings, cancel=cancel)
+            events = generator.complete("".join(turn.text for turn in turns[1:]), settings, cancel=cancel)
         usual = signal.signal(signal.SIGINT, lambda *_: cancel.set())
         try:
             with closing(events), closing(printer):
                 for event in events:
                     if isinstance(event, Progress):
-                        progress("Reading the prompt", event.computed / event.total)
+                        progress.follow_prompt(event)
                     elif isinstance(event, Finished):
                         ends[event.sample] = event
                     else:

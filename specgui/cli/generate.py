@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         for event in events:
             completion.add(event)
             if isinstance(event, Progress):
-                progress("Reading the prompt", event.computed / event.total)
+                progress.follow_prompt(event)
             elif isinstance(event, Finished):
                 ends.append(event)
             elif isinstance(event, Text):

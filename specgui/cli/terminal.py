@@ -2,8 +2,10 @@
 
 import logging
 import sys
+import time
 
-from specgui.events import Finished
+from specgui.events import Finished, Progress
+from specgui.runtime.countdown import Countdown
 
 
 def _line_eraser() -> str:
@@ -27,15 +29,21 @@ class ProgressLine:
 
     def __init__(self) -> None:
         self._shown: tuple[str, int | None] | None = None
+        self._countdown = Countdown()
 
-    def __call__(self, activity: str, fraction: float | None) -> None:
+    def __call__(self, activity: str, fraction: float | None, time_left: str = "") -> None:
         step = 1 if sys.stderr.isatty() else 20
         percent = None if fraction is None else int(100 * fraction) // step * step
         if (activity, percent) == self._shown:
             return
         self._shown = activity, percent
         text = activity if percent is None else f"{activity} {percent}%"
+        text += time_left and f", {time_left}"
         print(f"\r\x1b[K{text}" if sys.stderr.isatty() else f"{text}\n", end="", file=sys.stderr, flush=True)
+
+    def follow_prompt(self, event: Progress) -> None:
+        self._countdown.add(event, time.monotonic())
+        self("Reading the prompt", event.computed / event.total, str(self._countdown))
 
     def clear(self) -> None:
         print(_line_eraser(), end="", file=sys.stderr, flush=True)

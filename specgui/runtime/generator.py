@@ -24,6 +24,7 @@ class Generator(ABC):
     defaults: Settings  # the model's own, for whatever a request leaves out
     context: int = 0  # in tokens; 0 if that is not known, and likewise the vocabulary
     vocabulary: int = 0
+    shows_tokens: bool = True  # whether `encode` and `decode` work
     awaited_draft: str | None = None  # one that is still downloading; it then becomes `draft`
     thinks_by_default: bool | None = None  # None if the model has no choice
     adapters: tuple[str, ...] = ()

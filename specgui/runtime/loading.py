@@ -237,6 +237,7 @@ class Loader:
         self._size(held + more)
         spare_tokens = held + more * spare / (sum(map(self.factory.memory_needed, self.models)) - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)
+        self.longest_context = sizing.longest_context(self.options, self.target.config, spare_tokens)
         self._size(cache_tokens)
         if self.context < (wanted := sizing.wanted_context(self.options, self.target.config)):
             self.notices.append(

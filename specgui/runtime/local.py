@@ -147,8 +147,7 @@ class LocalGenerator(Generator):
 
     def _chat_prompt(self, messages: Messages, settings: Settings) -> Prompt:
         context = self._context_for(settings)
-        room = min(settings.generate_window, settings.max_tokens or context, context // 2)
-        reserve = room if settings.truncation == "auto" else None
+        reserve = prompts.room_for_reply(settings, context) if settings.truncation == "auto" else None
         if reserve is None and isinstance(messages, Sized):
             prompts.refuse_flood(len(messages), context)
         read, notices = with_schema_shown(read_messages(messages), settings, self._tokenizer, self.context)
@@ -167,8 +166,7 @@ class LocalGenerator(Generator):
         return replace(prompt, ids=prompt.ids[1:], pinned=max(0, prompt.pinned - 1))
 
     def _context_for(self, settings: Settings) -> int:
-        """Guidance needs two lanes, and each gets half."""
-        return self.context if settings.cfg_scale == 1 else self.context // 2
+        return prompts.context_for(settings, self.context)
 
     def _in_vocabulary(self, tokens: Iterable[int]) -> frozenset[int]:
         return frozenset(token for token in tokens if token < self.vocabulary)

@@ -33,5 +33,11 @@ def sizes(options: ModelOptions, config: ModelConfig, spare_tokens: float, chats
     return context, max(context, min(chats * context, _rounded(FOR_CHATS * spare_tokens)))
 
 
+def longest_context(options: ModelOptions, config: ModelConfig, spare_tokens: float) -> int:
+    """That the memory allows, and that needs no more stretching of RoPE than was asked for."""
+    trained = options.trained_context or config.trained_context
+    return min(int(trained * options.rope_scale), _rounded(FOR_CONTEXT * spare_tokens), 1 << 20)
+
+
 def _rounded(tokens: float) -> int:
     return int(tokens) // STEP * STEP

@@ -68,6 +68,16 @@ class ModelHost:
             return 0
         return min(loader.memory, psutil.Process().memory_info().rss) if current.device == "cpu" else loader.memory
 
+    @property
+    def longest_context(self) -> int:
+        """With which the model could be loaded again, by the memory that was free at its load. 0 if it cannot be."""
+        return self.loader.longest_context if self.loader and not self.fixed else 0
+
+    def start_with_context(self, context: int) -> threading.Thread:
+        """It is not remembered, since the next start may have less memory."""
+        cache_tokens = self.options.cache_tokens and max(context, self.options.cache_tokens)
+        return self.start_loading(self.options.changed(context=context, cache_tokens=cache_tokens))
+
     def options_for(self, name: str | None) -> ModelOptions:
         """The server's flags, with what was last chosen for this model. Flags about the first model stay with it."""
         is_first = name == self._first.model

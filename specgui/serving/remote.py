@@ -112,7 +112,7 @@ class RemoteGenerator(Generator):
 
     def __init__(self, remote: Remote, listed: Json) -> None:
         self._remote, self._closed, kind = remote, Event(), str(listed.get("owned_by"))
-        self._is_specgui = kind == "specgui"
+        self._is_specgui = self.shows_tokens = kind == "specgui"
         self.model = listed["id"]
         self.draft = listed.get("draft") if self._is_specgui else None
         self.context = int(listed.get("max_model_len") or 0)

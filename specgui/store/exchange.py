@@ -50,7 +50,7 @@ def to_markdown(conversation: Conversation, messages: Sequence[StoredMessage]) -
     parts = [("{}", "# " + " ".join(conversation.title.split()))]
     if conversation.system_prompt:
         parts += [("## System\n\n{}", conversation.system_prompt)]
-    for message in _branch(conversation, messages):
+    for message in showing(conversation, messages):
         parts += [("## {}", message.role.capitalize())]
         if message.reasoning:
             parts += [("<details><summary>Reasoning</summary>\n\n{}\n\n</details>", message.reasoning)]
@@ -63,11 +63,7 @@ def to_markdown(conversation: Conversation, messages: Sequence[StoredMessage]) -
     return "\n\n".join(map(str.format, frames, closed(texts))) + "\n"
 
 
-def showing(conversation: Conversation, messages: Sequence[StoredMessage]) -> list[Message]:
-    return [message.message for message in _branch(conversation, messages)]
-
-
-def _branch(conversation: Conversation, messages: Sequence[StoredMessage]) -> list[StoredMessage]:
+def showing(conversation: Conversation, messages: Sequence[StoredMessage]) -> list[StoredMessage]:
     by_id = {message.id: message for message in messages}
     path = Outline({message.id: message.parent for message in messages}).path_to(conversation.current)
     return [by_id[key] for key in path]
@@ -79,11 +75,18 @@ def as_whole(turns: Sequence[Message], title: str = "", settings: dict[str, Any]
     for turn in turns:
         if turn.role != "system":
             messages.append(StoredMessage.of(turn, messages[-1].id if messages else None))
+    return around(messages, "\n\n".join(turn.text for turn in turns if turn.role == "system"), title, settings)
+
+
+def around(
+    messages: list[StoredMessage], system_prompt: str, title: str = "", settings: dict[str, Any] | None = None
+) -> Whole:
+    """The conversation of one branch, in which each message is the parent of the next."""
     if not messages:
         raise InputError("this conversation has no messages.")
     conversation = Conversation(
         title=title_from(title or messages[0].content),
-        system_prompt="\n\n".join(turn.text for turn in turns if turn.role == "system"),
+        system_prompt=system_prompt,
         settings=settings or {},
         current=messages[-1].id,
     )

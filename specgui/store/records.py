@@ -1,14 +1,17 @@
 """A conversation as it is kept: a tree of messages, and which of them is showing."""
 
+import hashlib
 import time
 import uuid
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
 
 from specgui.events import Origin
+from specgui.store.scans import describe_scans
 from specgui.text.messages import Message, ToolCall
 
 
@@ -23,6 +26,60 @@ class Record(BaseModel):
 class Attachment(Record):
     name: str
     text: str
+    is_markdown: bool = False  # whether its headings and tables are marked
+    page_starts: list[NonNegativeInt] = []  # where each of a PDF's pages starts in the text
+    scanned_pages: list[int] = []  # counted from 1
+
+    @field_validator("page_starts")
+    @classmethod
+    def _in_order(cls, starts: list[int]) -> list[int]:
+        if starts != sorted(starts):
+            raise ValueError("the pages must be in order")
+        return starts
+
+    @property
+    def digest(self) -> str:
+        """It names the file in a reply's recipe, since a message's id changes on import."""
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+
+    @property
+    def pages(self) -> list[str]:
+        return [self.text[start:end] for start, end in pairwise([*self.page_starts, len(self.text)])]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({describe_scans(self.scanned_pages)})" if self.scanned_pages else self.name
+
+    @property
+    def quoted(self) -> str:
+        """All of it, as the model is given it."""
+        text = self.text
+        if len(self.page_starts) > 1:
+            text = "".join(f"[page {number}]\n{page}" for number, page in enumerate(self.pages, 1) if page)
+        return f"File: {self.label}\n```\n{text.rstrip()}\n```\n\n"
+
+
+class Passage(Record):
+    place: str
+    text: str
+
+
+class Excerpt(Record):
+    """What a reply was given of a file that did not fit."""
+
+    name: str
+    digest: str
+    passages: list[Passage] = []
+    share: float = Field(default=0, ge=0, le=1)
+    is_matched: bool = False  # or else the passages are a sample
+
+
+class Selection(Record):
+    """How a chat with files was fitted to the context."""
+
+    excerpts: list[Excerpt] = []
+    dropped_turns: NonNegativeInt = 0  # but not their files
+    context_needed: NonNegativeInt = 0  # for all of it; 0 if the model or the memory does not reach that far
 
 
 class Figures(Record):
@@ -65,6 +122,7 @@ class Recipe(Record):
     sample: int = 0
     begun: str = ""  # the text that the reply went on from
     begun_reasoning: str = ""
+    selection: Selection | None = None
     outcome: Literal["stop", "length", "tool_calls", "cancelled", "unfinished"] = "unfinished"
     thinking_seconds: float = 0  # once the thinking is over
     figures: Figures | None = None
@@ -118,9 +176,13 @@ class StoredMessage(Record):
 
     @property
     def message(self) -> Message:
-        files = [f"File: {file.name}\n```\n{file.text.rstrip()}\n```\n\n" for file in self.attachments]
+        files = [file.quoted for file in self.attachments]
         calls = tuple(call.tool_call for call in self.whole_calls)
         return Message(self.role, ("".join(files) + self.content,), self.reasoning, calls, self.tool_call_id)
+
+
+def turn_starts(path: Sequence[StoredMessage]) -> list[int]:
+    return [index for index, message in enumerate(path) if message.role == "user" or not index]
 
 
 class Conversation(Record):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from specgui.errors import ContextError, InputError
+from specgui.settings import Settings
 from specgui.text.chat_format import NO_EXTRAS, ChatFormat, Extras
 from specgui.text.messages import Message, clean, split_turns
 from specgui.text.tokenizer import Tokenizer
@@ -21,6 +22,15 @@ class Prompt:
     notices: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()
     messages: Sequence[Message] = ()  # those that it was made of
+
+
+def context_for(settings: Settings, context: int) -> int:
+    """Guidance needs two lanes, and each gets half."""
+    return context if settings.cfg_scale == 1 else context // 2
+
+
+def room_for_reply(settings: Settings, context: int) -> int:
+    return min(settings.generate_window, settings.max_tokens or context, context // 2)
 
 
 def chat_prompt(
@@ -79,24 +89,28 @@ def with_bos(ids: list[int], tokenizer: Tokenizer) -> list[int]:
 
 
 def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iterator[int]:
-    """Where the chat might start, earliest first.
-
-    Cuts lie about half a budget apart, counted from the chat's beginning. They stay put as the
-    chat grows, so that most turns find the previous turn's prompt in the cache.
-    """
     # No more than `budget` turns can stay. The counting starts from a multiple of that, which seldom moves.
     first, longest = max(0, len(turns) // budget - 1) * budget, budget * tokenizer.longest_piece
     sizes = [
         sum(len(tokenizer.encode(m.all_text[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns[first:]
     ]
+    return (first + cut for cut in steady_cuts(sizes, budget))
+
+
+def steady_cuts(sizes: Sequence[int], budget: int) -> Iterator[int]:
+    """Where a chat with turns of these sizes might start, earliest first.
+
+    Cuts lie about half a budget apart, counted from the chat's beginning. They stay put as the
+    chat grows, so that most turns find the previous turn's prompt in the cache.
+    """
     remaining, since_cut = sum(sizes), budget
-    for index, size in enumerate(sizes[:-1], first):
+    for index, size in enumerate(sizes[:-1]):
         if since_cut >= budget // 2:
             since_cut = 0
             if remaining <= 2 * budget:  # sizes are estimates, so only the hopeless are passed over
                 yield index
         remaining, since_cut = remaining - size, since_cut + size
-    yield len(turns) - 1
+    yield len(sizes) - 1
 
 
 def _fewest_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> int:

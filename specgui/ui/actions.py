@@ -67,6 +67,8 @@ FOR_THE_OWNER: dict[str, tuple[str, Action]] = {
     "race-draft": ("race the draft alone", lambda visit, act: race.start(visit, act.id, with_draft=True)),
     "save-preset": ("save presets", lambda visit, act: settings_panel.save_preset(visit, act.text, act.confirmed)),
     "delete-preset": ("delete presets", lambda visit, act: settings_panel.delete_preset(visit, act.id, act.confirmed)),
+    "larger-context": ("change the context", lambda visit, act: composer.load_larger_context(visit)),
+    "read-whole": ("change the context", lambda visit, act: Chat(visit, act.lens).answer_with_whole_files(act.id)),
     "draft": ("change the draft", lambda visit, act: model_panel.choose_draft(visit, act.text)),
     "dismiss-error": ("dismiss that", lambda visit, act: visit.host.dismiss_error()),
     "cancel-load": ("cancel a load", lambda visit, act: visit.host.cancel()),

@@ -8,22 +8,23 @@ from dataclasses import replace
 from functools import partial
 
 from specgui.errors import InputError, SpecguiError
+from specgui.retrieval.fitting import fit_files
 from specgui.serving.jobs import Job, Steps
 from specgui.settings import Settings
 from specgui.store.exchange import title_from
 from specgui.store.records import Conversation, Mark, Recipe, StoredMessage
 from specgui.text.messages import Message
-from specgui.ui import calls, composer, lens
+from specgui.ui import calls, composer, excerpts, lens
 from specgui.ui.form import Form, hand_on
 from specgui.ui.recipes import recipe_of, recipes_for, recipes_from
 from specgui.ui.replaying import (
     NOT_BEGUN,
     begun_in,
     for_model,
+    prompt_of,
     rolls_otherwise,
     settings_of,
     turns_dropped_by,
-    without_turns,
 )
 from specgui.ui.visit import Answer, Visit
 from specgui.ui.writing import Writing
@@ -97,14 +98,20 @@ class Chat:
         visit, old = self._visit, self._visit.message(target, with_marks=True)
         made = recipe_of(visit, old)
         recipe = recipes_for(visit.service, made.system_prompt, settings_of(made), begun_in(made))[0]
-        recipe.sample = made.sample
+        recipe.sample, recipe.selection = made.sample, made.selection
         changed = [name for name in SHAPING_OPTIONS if made.options.get(name) != recipe.options.get(name)]
         if "context" not in changed and rolls_otherwise(made, visit.host.generator().context):
             changed.append("context")
         if changed:
             recipe.notices.append(f"The model is now loaded with another {' and '.join(changed)}, so this may differ.")
         marks, dropped = lens.carried_marks(old), turns_dropped_by(made)
-        self._start(partial(self._write, old.parent, [recipe], marks=marks, dropped_turns=dropped))
+        self._start(partial(self._write, old.parent, [recipe], marks=marks, dropped_turns=dropped, is_fitted=True))
+
+    def answer_with_whole_files(self, target: str) -> None:
+        """Loads the model with a context that holds them, and then answers again."""
+        old = self._visit.message(target)
+        context = excerpts.require_offer(self._visit, excerpts.context_needed_by(old))
+        self._start(partial(self._load_and_reply, context, old.parent))
 
     def answer_call(self, key: str, is_allowed: bool) -> None:
         self._start(partial(self._answer_call, key, is_allowed))
@@ -153,6 +160,17 @@ class Chat:
         if not (calls.unanswered([*path, result]) or cancel.is_set()):
             yield from self._reply_to(result.id, cancel)
 
+    def _load_and_reply(self, context: int, parent: str | None, cancel: threading.Event) -> Steps:
+        host = self._visit.host
+        loading = host.start_with_context(context)
+        yield f"Loading the model with a context of {context:,} tokens"
+        while loading.is_alive():
+            if cancel.wait(FEED_SECONDS):
+                return
+        if host.status.error:
+            raise SpecguiError(host.status.error)
+        yield from self._reply_to(parent, cancel)
+
     def _reply_to(
         self, parent: str | None, cancel: threading.Event, begun: Message = NOT_BEGUN, marks: Sequence[Mark] = ()
     ) -> Steps:
@@ -168,6 +186,7 @@ class Chat:
         keep: Callable[[], None] = lambda: None,
         marks: Sequence[Mark] = (),
         dropped_turns: int = 0,
+        is_fitted: bool = False,
     ) -> Steps:
         """Generate replies under `parent`, which may be the new message `asked`.
 
@@ -175,7 +194,9 @@ class Chat:
         """
         visit, recipe = self._visit, recipes[0]
         path = [*visit.path(asked.parent), asked] if asked else visit.path(parent)
-        messages = for_model(without_turns(path, dropped_turns), recipe.system_prompt, begun_in(recipe))
+        if not is_fitted:
+            self._fit_files(path, recipes)
+        messages = prompt_of(path, recipe, dropped_turns)
         begun = {"content": recipe.begun, "reasoning": recipe.begun_reasoning, "marks": marks}
         replies = [
             StoredMessage.model_validate({"role": "assistant", "parent": parent, "recipe": r} | begun) for r in recipes
@@ -199,6 +220,13 @@ class Chat:
             finally:
                 writing.close()
                 self._store.update_replies(replies, WRITTEN | {"recipe", "marks"})
+
+    def _fit_files(self, path: Sequence[StoredMessage], recipes: Sequence[Recipe]) -> None:
+        host, first = self._visit.host, recipes[0]
+        framed = partial(for_model, system_prompt=first.system_prompt, begun=begun_in(first))
+        selection = fit_files(path, framed, host.generator(), settings_of(first), host.longest_context)
+        for recipe in recipes:
+            recipe.selection = selection
 
     def _for_page(self, recipes: Sequence[Recipe]) -> Settings:
         """None of these changes alters a reply."""

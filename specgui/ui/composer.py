@@ -1,16 +1,21 @@
 """The message box: its text, its files, and the messages that wait their turn."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from html import escape
 
 from pydantic import Field, ValidationError
 
 from specgui.errors import InputError, SpecguiError
+from specgui.retrieval.counting import count_text
+from specgui.settings import INTERACTIVE
 from specgui.store.attachments import MOST_FILES
 from specgui.store.records import Attachment, Record, StoredMessage, new_id
+from specgui.store.scans import describe_scans
 from specgui.text.messages import clean
+from specgui.text.prompts import room_for_reply
+from specgui.ui import excerpts
 from specgui.ui.elements import alert, button, icon
 from specgui.ui.visit import Visit
 
@@ -23,6 +28,7 @@ class Chip(Record):
     name: str
     characters: int
     tokens: int | None
+    scanned_pages: list[int] = []
 
 
 class Queued(Record):
@@ -77,9 +83,10 @@ def take_back(visit: Visit, key: str) -> None:
 
 
 def attach(visit: Visit, key: str, file: Attachment) -> None:
-    chip = Chip(name=file.name, characters=len(file.text), tokens=None)
-    with suppress(SpecguiError):  # no model, or one that does not show its tokens
-        chip.tokens = len(visit.host.generator().encode(file.text))
+    chip = Chip(name=file.name, characters=len(file.text), tokens=None, scanned_pages=file.scanned_pages)
+    with suppress(SpecguiError):  # no model
+        if (generator := visit.host.generator()).shows_tokens:
+            chip.tokens = count_text(generator, file.text)
     with visit.transaction():
         if len(_loose_chips(visit)) >= MOST_FILES:
             raise InputError(f"{file.name} was left out: a message takes {MOST_FILES} files at most.")
@@ -90,17 +97,24 @@ def detach(visit: Visit, key: str) -> None:
     visit.prepared.write({f"chip:{key}": None, f"file:{key}": None})
 
 
+def load_larger_context(visit: Visit) -> None:
+    visit.require_idle()
+    visit.host.start_with_context(excerpts.require_offer(visit, _context_needed(visit, _loose_chips(visit).values())))
+
+
 def render_files(visit: Visit) -> list[str]:
-    context, drawn = visit.host.current.context if visit.host.current else 0, []
-    for key, chip in _loose_chips(visit).items():
+    context, chips, drawn = visit.host.current.context if visit.host.current else 0, _loose_chips(visit), []
+    for key, chip in chips.items():
         size = f"{chip.characters:,} characters" if chip.tokens is None else f"{chip.tokens:,} tokens"
-        over = f", more than the context of {context:,}" if chip.tokens and 0 < context <= chip.tokens else ""
+        is_over = 0 < context < _context_needed(visit, [chip])
+        warnings = f", too long for the context of {context:,}: the model will get passages" * is_over
+        warnings += f" · {describe_scans(chip.scanned_pages)}" if chip.scanned_pages else ""
         remove = button(f"Remove {chip.name}", "detach", key, as_icon="close")
         drawn.append(
-            f'<span class="chip{" over" if over else ""}" data-file="{key}">{icon("file")}'
-            f"<span>{escape(chip.name)} · {size}{over}</span>{remove}</span>"
+            f'<span class="chip{" over" if warnings else ""}" data-file="{key}">{icon("file")}'
+            f"<span>{escape(chip.name)} · {size}{warnings}</span>{remove}</span>"
         )
-    return drawn
+    return drawn + excerpts.render_offer(visit, _context_needed(visit, chips.values()), "larger-context")
 
 
 def render_queue(visit: Visit) -> list[str]:
@@ -118,6 +132,12 @@ def render_queue(visit: Visit) -> list[str]:
             f'<div class="actions">{standing}{button("Back to the box", "take-back", key)}</div></section>'
         )
     return drawn
+
+
+def _context_needed(visit: Visit, chips: Iterable[Chip]) -> int:
+    """Roughly, since the message has yet to be written."""
+    context = visit.host.current.context if visit.host.current else 0
+    return sum(chip.tokens or 0 for chip in chips) + room_for_reply(INTERACTIVE, context)
 
 
 def _chips(visit: Visit) -> dict[str, Chip]:

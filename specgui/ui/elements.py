@@ -32,9 +32,9 @@ def note(text: str) -> str:
     return f'<p class="note">{escape(text)}</p>'
 
 
-def waiting(text: str, fraction: float | None = None) -> str:
+def waiting(text: str, fraction: float | None = None, time_left: str = "") -> str:
     bar = "" if fraction is None else f' <progress value="{fraction:.2f}"></progress> {fraction:.0%}'
-    return f'<p class="waiting" role="status">{escape(text)}{bar}</p>'
+    return f'<p class="waiting" role="status">{escape(text)}{bar}{time_left and f" · {time_left}"}</p>'
 
 
 def holder(part: str, classes: str = "") -> str:

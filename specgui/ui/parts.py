@@ -57,7 +57,7 @@ class Body:
 
 def render_question(markup: Markup, question: StoredMessage) -> str:
     files = "".join(
-        f'<details class="file"><summary>{escape(file.name)}</summary>{_excerpt(file.text)}</details>'
+        f'<details class="file"><summary>{escape(file.label)}</summary>{_excerpt(file.text)}</details>'
         for file in question.attachments
     )
     return f'<div class="bubble">{files}<div class="text">{markup.typed(question.content)}</div></div>'

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from specgui.retrieval.selection import as_given
 from specgui.settings import INTERACTIVE, Settings
-from specgui.store.records import Recipe, StoredMessage
+from specgui.store.records import Recipe, StoredMessage, turn_starts
 from specgui.text.messages import Message
 from specgui.ui.calls import DENIED
 
@@ -23,9 +24,10 @@ def for_model(path: Sequence[StoredMessage], system_prompt: str, begun: Message 
     return messages
 
 
-def prompt_of(path: Sequence[StoredMessage], made: Recipe) -> list[Message]:
-    """What a reply was given, if `path` leads to it."""
-    return for_model(without_turns(path, turns_dropped_by(made)), made.system_prompt, begun_in(made))
+def prompt_of(path: Sequence[StoredMessage], made: Recipe, dropped_turns: int = 0) -> list[Message]:
+    """What a reply is given, if `path` leads to it. One that has been written has its own count of dropped turns."""
+    kept = without_turns(as_given(path, made.selection), dropped_turns or turns_dropped_by(made))
+    return for_model(kept, made.system_prompt, begun_in(made))
 
 
 def begun_in(recipe: Recipe) -> Message:
@@ -42,7 +44,7 @@ def turns_dropped_by(recipe: Recipe) -> int:
 
 
 def without_turns(path: Sequence[StoredMessage], count: int) -> Sequence[StoredMessage]:
-    starts = [index for index, message in enumerate(path) if message.role == "user" or not index]
+    starts = turn_starts(path)
     return path[starts[count] :] if 0 < count < len(starts) else path
 
 

@@ -7,7 +7,7 @@ from specgui.errors import SpecguiError
 from specgui.runtime.output import BACKED_OFF
 from specgui.serving.jobs import Job
 from specgui.store.records import Conversation, Outline, StoredMessage
-from specgui.ui import calls, composer, lens, race, speed
+from specgui.ui import calls, composer, excerpts, lens, race, speed
 from specgui.ui.elements import Parts, alert, button, holder, note, waiting
 from specgui.ui.parts import Body, render_question, render_result
 from specgui.ui.recipes import recipe_of
@@ -125,6 +125,8 @@ class Transcript:
     def _article(self, message: StoredMessage, actions: str, is_latest_timed: bool) -> str:
         is_live, key = message.id in self._growing, message.id
         notes, figures = ("", "") if is_live else _footnotes(message, is_latest_timed)
+        offer = excerpts.render_offer(self._visit, excerpts.context_needed_by(message), "read-whole", key)
+        given = excerpts.render(message, "".join(offer) if is_latest_timed else "")
         marks = (
             f'class="{message.role} live"'
             if is_live
@@ -132,7 +134,7 @@ class Transcript:
         )
         return (
             f'<article {marks} data-key="{key}">{holder(key, "body")}'
-            f'<footer>{notes}{figures}<div class="actions">{actions}</div></footer></article>'
+            f'<footer>{given}{notes}{figures}<div class="actions">{actions}</div></footer></article>'
         )
 
     def _actions(self, message: StoredMessage, is_last_of_its_role: bool) -> str:
@@ -193,7 +195,7 @@ def _is_finished(message: StoredMessage) -> bool:
 def _render_reading(writing: Writing) -> str:
     if (reading := writing.reading) and reading.place:
         return waiting(f"Waiting: you are number {reading.place} in the queue")
-    return waiting("Reading the prompt", reading.computed / reading.total if reading else None)
+    return waiting("Reading the prompt", reading.computed / reading.total if reading else None, str(writing.countdown))
 
 
 def _more(offer: str) -> str:

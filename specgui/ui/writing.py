@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from specgui.events import Event, Finished, Progress, Text, Token
+from specgui.runtime.countdown import Countdown
 from specgui.runtime.output import describe_dropped
 from specgui.store.records import Call, Figures, Mark, StoredMessage
 from specgui.text.stream import token_name
@@ -17,7 +18,7 @@ class Writing:
         """`dropped_turns` were left out before the generator saw the chat."""
         self.replies, self._dropped_turns = replies, dropped_turns
         self.reading: Progress | None = None
-        self.has_begun = False
+        self.countdown, self.has_begun = Countdown(), False
         self._thinking_since: dict[int, float] = {}
         self._by_sample = {reply.recipe.sample: reply for reply in replies if reply.recipe}
         self._decoders = {sample: codecs.getincrementaldecoder("utf-8")("replace") for sample in self._by_sample}
@@ -26,6 +27,7 @@ class Writing:
         reply = self._by_sample.get(event.sample)
         if isinstance(event, Progress):
             self.reading = event
+            self.countdown.add(event, time.monotonic())
         elif reply and isinstance(event, Text):
             self.reading, self.has_begun = None, True
             reply.content += event.text

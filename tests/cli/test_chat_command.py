@@ -64,6 +64,18 @@ def test_raw_text_colours_and_comparing(chat, generator):
     assert re.search("--- speculative.*--- target.*--- draft.*the texts match", chat("/compare", "Hi").err, re.DOTALL)
 
 
+@pytest.mark.slow
+def test_attaching_a_long_file_and_going_on_with_it_after_a_save(chat, tmp_path):
+    filler, saved = "Boats leave early.\n" * 100, tmp_path / "chat.json"
+    (file := tmp_path / "my notes.txt").write_text(f"{filler}Keeper: Ingrid\n{filler}Toll: nine\n")
+    said = chat("/attach nowhere", f"/attach '{file}'", "Keeper?", f"/save {saved}").err
+    assert re.search("Cannot read nowhere.*my notes.txt, [\\d,]+ tokens.*did not read the rest", said, re.DOTALL)
+    assert re.search(r"Given: from line (99|100|101)\b", said)
+    assert json.loads(saved.read_text())["messages"][0]["attachments"][0]["text"] == file.read_text()
+    assert re.search(r"Given: from line 20[012]\b", chat(f"/load {saved}", "Toll?").err)
+    assert "Given" not in chat(f"/attach {file}", "/attach", "Keeper?").err
+
+
 def test_a_remote_chat_thinks_retries_saves_and_loads(run, thinker, monkeypatch, tmp_path):
     hermes, file = DIALECTS["Hermes"], tmp_path / "my chat.json"
     script(monkeypatch, thinker, hermes.thinking + "First.", hermes.thinking + "Second.", hermes.reply)

@@ -72,7 +72,7 @@ def test_an_attachment_stays_in_its_fence_and_is_the_same_for_the_model():
     message.attachments = [Attachment(name="a.md", text="```\n# In\n````\n")]
     tokens = MarkdownIt("commonmark").parse(exchange.to_markdown(conversation, [message]))
     assert [token.content for token in tokens if token.type == "fence"] == ["```\n# In\n````\n"]
-    assert exchange.showing(conversation, [message])[0].text == "File: a.md\n```\n```\n# In\n````\n```\n\nQ"
+    assert exchange.showing(conversation, [message])[0].message.text == "File: a.md\n```\n```\n# In\n````\n```\n\nQ"
 
 
 def test_a_text_that_is_too_costly_to_parse_is_fenced(monkeypatch):

@@ -13,7 +13,7 @@ from support import ROOT, in_latest_format, pdf_with, user
 from specgui import SpecguiError
 from specgui.bench.prompts import read_chats
 from specgui.settings import Settings
-from specgui.store import exchange, pdf
+from specgui.store import attachments, exchange
 from specgui.store.attachments import read_attachment
 from specgui.store.conversations import Conversations
 from specgui.store.database import SCHEMA_VERSION
@@ -322,15 +322,15 @@ def test_a_small_pdf_that_unpacks_to_endless_work_is_refused(tmp_path, monkeypat
         page = writer.add_blank_page()
         page[NameObject("/Contents")], page[NameObject("/Resources")] = shared, first.raw_get("/Resources")
     writer.write(tmp_path / "endless.pdf")
-    monkeypatch.setattr(pdf, "LEAST_SECONDS", 0.5)
+    monkeypatch.setattr(attachments, "LEAST_SECONDS", 0.5)
     with pytest.raises(SpecguiError, match="endless.pdf cannot be read as a PDF .it takes more than"):
         read_attachment(tmp_path / "endless.pdf")
 
 
 def test_pdfs(tmp_path):
     assert read_attachment(pdf_with(tmp_path / "a.pdf", "Tide tables")).text == "Tide tables"
-    with pytest.raises(SpecguiError, match="scan.pdf has no text.*OCR"):
-        read_attachment(pdf_with(tmp_path / "scan.pdf", ""))
+    with pytest.raises(SpecguiError, match="blank.pdf has no text"):
+        read_attachment(pdf_with(tmp_path / "blank.pdf", ""))
     locked = PdfWriter(tmp_path / "a.pdf")
     locked.encrypt("secret")
     locked.write(tmp_path / "locked.pdf")

@@ -1,0 +1,124 @@
+"""Decides what a reply is given of a chat with files: which go whole, which as passages, and which turns stay."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from specgui.retrieval.counting import count_message, count_prompt, count_text
+from specgui.retrieval.passages import Chunk, passages_of, split
+from specgui.retrieval.ranking import ranked
+from specgui.retrieval.selection import as_given, labelled
+from specgui.runtime.generator import Generator
+from specgui.settings import Settings
+from specgui.store.records import Attachment, Excerpt, Selection, StoredMessage, turn_starts
+from specgui.text import prompts
+from specgui.text.messages import Message
+
+CHUNK_BYTES = 400  # a few sentences
+MOST_PASSAGE_TOKENS = 8192  # they are read anew for each question
+LEAST_PASSAGE_SHARE = 1 / 8  # of the context, which whole files must leave if another file needs passages
+
+ForModel = Callable[[Sequence[StoredMessage]], Sequence[Message]]  # adds the system prompt, and any reply begun
+
+
+def fit_files(
+    path: Sequence[StoredMessage], for_model: ForModel, generator: Generator, settings: Settings, longest: int = 0
+) -> Selection | None:
+    """None if the chat goes to the generator as it is. `longest` is the longest context that could be loaded."""
+    if not (generator.context and any(message.attachments for message in path)):
+        return None
+    return Fitting(path, for_model, generator, settings, longest).select()
+
+
+class Fitting:
+    """Room goes first to the latest turn and its reply, then to whole files, to passages, and to earlier turns."""
+
+    def __init__(
+        self,
+        path: Sequence[StoredMessage],
+        for_model: ForModel,
+        generator: Generator,
+        settings: Settings,
+        longest: int,
+    ) -> None:
+        self._path, self._for_model, self._generator, self._settings = path, for_model, generator, settings
+        self._context = prompts.context_for(settings, generator.context)
+        self._limit = self._context - prompts.room_for_reply(settings, self._context)
+        self._longest, self._starts = max(longest, generator.context), turn_starts(path)
+        self._droppable = len(self._starts) - 1 if settings.truncation == "auto" else 0
+        self._files = {file.digest: file for message in path for file in message.attachments}
+        self._sizes = Counter[str]()  # the latest files come first, and of one message's the smallest
+        for message in reversed(path):
+            counts = ((count_text(generator, f.quoted, self._longest), f.digest) for f in message.attachments)
+            for count, digest in sorted(counts):
+                self._sizes[digest] += count
+        bare = [message.model_copy(update={"attachments": []}).message for message in path]
+        self._turn_sizes = [
+            sum(count_message(generator, message, self._longest) for message in bare[start:end])
+            for start, end in pairwise([*self._starts, len(path)])
+        ]
+
+    def select(self) -> Selection | None:
+        if sum(self._turn_sizes[self._droppable :]) >= self._context:
+            return None  # the generator refuses it, and says why
+        selection, room = Selection(dropped_turns=self._droppable), self._limit - self._sizes.total()
+        if room < 0 or self._size(selection) > self._limit:
+            selection, room = self._with_excerpts()
+        selection.dropped_turns = self._turns_to_drop(selection, room)
+        return selection if selection.excerpts or selection.dropped_turns else None
+
+    def _with_excerpts(self) -> tuple[Selection, int]:
+        """And the tokens that are left for turns."""
+        none_whole = [Excerpt(name=file.label, digest=digest) for digest, file in self._files.items()]
+        frame = self._size(Selection(excerpts=none_whole, dropped_turns=self._droppable))
+        free, whole = self._limit - frame, set()
+        for digest, size in self._sizes.items():
+            if size <= free - LEAST_PASSAGE_SHARE * self._context:
+                free -= size
+                whole.add(digest)
+        budget = min(2 * free // 3, self._context // 2, MOST_PASSAGE_TOKENS)  # a follow-up needs its earlier turns
+        excerpts = self._excerpts([file for digest, file in self._files.items() if digest not in whole], budget)
+        selection = Selection(excerpts=excerpts, context_needed=self._context_needed(frame))
+        return selection, self._limit - sum(self._sizes[digest] for digest in whole) - budget
+
+    def _context_needed(self, frame: int) -> int:
+        earlier_turns, reply = sum(self._turn_sizes[: self._droppable]), self._settings.generate_window
+        needed = (frame + self._sizes.total() + earlier_turns + reply) * (self._generator.context // self._context)
+        return needed if needed <= self._longest else 0
+
+    def _excerpts(self, files: Sequence[Attachment], budget: int) -> list[Excerpt]:
+        # In a small context, chunks shrink so that each file can have one.
+        size = max(16, min(CHUNK_BYTES, budget // (len(files) + 1)))
+        chunks = [split(file, size) for file in files]
+        # What was said before the latest file came is not about it.
+        since = max(index for index, message in enumerate(self._path) if message.attachments)
+        earlier = [m for m in self._path[since : self._starts[-1]] if m.role != "tool" and not m.tool_calls]
+        named = [(file.name, own) for file, own in zip(files, chunks, strict=True)]
+        order, matched = ranked(named, self._path[self._starts[-1]].content, earlier)
+        chosen: list[dict[int, Chunk]] = [{} for _ in files]
+        for file, number in order:
+            if number not in chosen[file]:
+                (alone,) = passages_of({number: chunks[file][number]})
+                if (budget := budget - count_text(self._generator, labelled(alone))) < 0:
+                    break
+                chosen[file][number] = chunks[file][number]
+        return [
+            Excerpt(
+                name=file.label,
+                digest=file.digest,
+                passages=passages_of(own),
+                share=sum(len(chunk.text) for chunk in own.values()) / max(1, len(file.text)),
+                is_matched=any((index, number) in matched for number in own),
+            )
+            for index, (file, own) in enumerate(zip(files, chosen, strict=True))
+        ]
+
+    def _turns_to_drop(self, selection: Selection, room: int) -> int:
+        """`room` does not depend on which passages matched, so the cut stays put from one question to the next."""
+        for dropped in prompts.steady_cuts(self._turn_sizes, max(1, room)) if self._droppable else ():
+            if self._size(selection.model_copy(update={"dropped_turns": dropped})) <= self._limit:
+                return dropped
+        return self._droppable
+
+    def _size(self, selection: Selection) -> int:
+        return count_prompt(self._generator, self._for_model(as_given(self._path, selection)), self._settings)
