@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from specgui.retrieval.counting import count_message, count_prompt, count_text
 from specgui.retrieval.passages import Chunk, passages_of, split
 from specgui.retrieval.ranking import ranked
-from specgui.retrieval.selection import as_given, labelled
+from specgui.retrieval.selection import as_given, labelled, quoted
 from specgui.runtime.generator import Generator
 from specgui.settings import Settings
 from specgui.store.records import Attachment, Excerpt, Selection, StoredMessage, turn_starts
 from specgui.text import prompts
 from specgui.text.messages import Message
 
-CHUNK_BYTES = 400  # a few sentences
+CHUNK_BYTES, SMALLEST_CHUNK_BYTES = 400, 24  # a few sentences, and a few words
+MOST_SEARCHED = 12_000_000  # characters, which are indexed anew for each question
 MOST_PASSAGE_TOKENS = 8192  # they are read anew for each question
 LEAST_PASSAGE_SHARE = 1 / 8  # of the context, which whole files must leave if another file needs passages
 
@@ -62,7 +63,9 @@ class Fitting:
         if sum(self._turn_sizes[self._droppable :]) >= self._context:
             return None  # the generator refuses it, and says why
         selection, room = Selection(dropped_turns=self._droppable), self._limit - self._sizes.total()
-        if room < 0 or self._size(selection) > self._limit:
+        # If it is the latest turn that takes the reply's room, cutting small files would not win it back.
+        most = self._context - 1 if self._sizes.total() <= self._context * LEAST_PASSAGE_SHARE else self._limit
+        if self._sizes.total() > most or self._size(selection) > most:
             selection, room = self._with_excerpts()
         selection.dropped_turns = self._turns_to_drop(selection, room)
         return selection if selection.excerpts or selection.dropped_turns else None
@@ -87,31 +90,27 @@ class Fitting:
         return needed if needed <= self._longest else 0
 
     def _excerpts(self, files: Sequence[Attachment], budget: int) -> list[Excerpt]:
-        # In a small context, chunks shrink so that each file can have one.
-        size = max(16, min(CHUNK_BYTES, budget // (len(files) + 1)))
-        chunks = [split(file, size) for file in files]
+        excerpts = [Excerpt(name=file.label, digest=file.digest) for file in files]
+        chunks = _chunks_of(files, budget)
         # What was said before the latest file came is not about it.
         since = max(index for index, message in enumerate(self._path) if message.attachments)
         earlier = [m for m in self._path[since : self._starts[-1]] if m.role != "tool" and not m.tool_calls]
         named = [(file.name, own) for file, own in zip(files, chunks, strict=True)]
         order, matched = ranked(named, self._path[self._starts[-1]].content, earlier)
         chosen: list[dict[int, Chunk]] = [{} for _ in files]
-        for file, number in order:
-            if number not in chosen[file]:
-                (alone,) = passages_of({number: chunks[file][number]})
-                if (budget := budget - count_text(self._generator, labelled(alone))) < 0:
-                    break
-                chosen[file][number] = chunks[file][number]
-        return [
-            Excerpt(
-                name=file.label,
-                digest=file.digest,
-                passages=passages_of(own),
-                share=sum(len(chunk.text) for chunk in own.values()) / max(1, len(file.text)),
-                is_matched=any((index, number) in matched for number in own),
-            )
-            for index, (file, own) in enumerate(zip(files, chosen, strict=True))
-        ]
+        for index, number in order:
+            if number in chosen[index]:
+                continue
+            (alone,) = passages_of({number: chunks[index][number]})
+            frame = "" if chosen[index] else quoted(excerpts[index])
+            if (budget := budget - count_text(self._generator, frame + labelled(alone))) < 0:
+                break
+            chosen[index][number] = chunks[index][number]
+            excerpts[index].is_matched |= (index, number) in matched
+        for excerpt, file, own in zip(excerpts, files, chosen, strict=True):
+            excerpt.passages = passages_of(own)
+            excerpt.share = sum(len(chunk.text) for chunk in own.values()) / max(1, len(file.text))
+        return excerpts
 
     def _turns_to_drop(self, selection: Selection, room: int) -> int:
         """`room` does not depend on which passages matched, so the cut stays put from one question to the next."""
@@ -122,3 +121,10 @@ class Fitting:
 
     def _size(self, selection: Selection) -> int:
         return count_prompt(self._generator, self._for_model(as_given(self._path, selection)), self._settings)
+
+
+def _chunks_of(files: Sequence[Attachment], budget: int) -> list[list[Chunk]]:
+    """In a small context they shrink, so that several files can each have one. The latest files are searched first."""
+    size = max(SMALLEST_CHUNK_BYTES, min(CHUNK_BYTES, budget // (2 * min(len(files), 4) + 1)))
+    totals = reversed(list(accumulate(len(file.text) for file in reversed(files))))
+    return [split(file, size) if total <= MOST_SEARCHED else [] for file, total in zip(files, totals, strict=True)]

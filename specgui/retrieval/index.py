@@ -25,7 +25,7 @@ OVERVIEW_WORDS = frozenset(
     """attached book brief briefly describe document documents file files gist ideas key main overview paper pdf points
     report short summarise summarize summary text topics whole write""".split()
 )
-MOST_WORDS = 256  # of a question. A longer one is searched by its start and its end
+LONGEST_QUESTION = 1000  # characters. A longer one is searched by its start and its end
 STEM = 5  # letters. SQLite stems only English, so a longer word also matches those that start like it
 WHOLE_WEIGHT = 0.3  # against that of the best sentence
 LEAST_SCORE = 0.01  # SQLite gives next to nothing for a word that most texts have
@@ -66,11 +66,11 @@ class Index:
 
 def _query(question: str) -> str:
     """Each word is quoted, so that none is taken for an operator."""
+    if len(question) > LONGEST_QUESTION:
+        question = f"{question[: LONGEST_QUESTION // 2]} {question[-LONGEST_QUESTION // 2 :]}"
     words = [word for word in dict.fromkeys(WORD.findall(_with_spaces(question))) if word not in ASKING_WORDS]
     if OVERVIEW_WORDS.issuperset(words):
         return ""
-    if len(words) > MOST_WORDS:
-        words = words[: MOST_WORDS // 2] + words[-MOST_WORDS // 2 :]
     stems = dict.fromkeys(word[:STEM] for word in words if len(word) >= STEM and word.isalpha())
     return " OR ".join([*(f'"{word}"' for word in words), *(f'"{stem}"*' for stem in stems)])
 

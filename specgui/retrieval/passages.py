@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from specgui.store.records import Attachment, Passage
 
-SHORTEST_SECTION = 80  # characters. A shorter one, such as a title, goes with the next
 LONGEST_HEADING, LONGEST_HEADER = 80, 400  # characters of each that are repeated with a passage
 HEADING_OR_FENCE = re.compile(r"^(?:(#{1,6}) +(.+)|```.*)", re.MULTILINE)
 TABLE = re.compile(r"^(?:\|.*\n?)+", re.MULTILINE)
@@ -29,7 +28,8 @@ def split(file: Attachment, size: int) -> list[Chunk]:
     """Each has `size` bytes at most. Bytes follow tokens more closely than characters do, across scripts."""
     text, chunks, line, counted = file.text, [], 1, 0
     # A PDF's lines end wherever the margin falls.
-    boundaries = (PARAGRAPH, SENTENCE, LINE, CLAUSE) if file.page_starts else (PARAGRAPH, LINE, SENTENCE, CLAUSE)
+    is_pdf = file.page_starts and not file.is_deck
+    boundaries = (PARAGRAPH, SENTENCE, LINE, CLAUSE) if is_pdf else (PARAGRAPH, LINE, SENTENCE, CLAUSE)
     tables = _tables(file)
     table = next(tables, None)
     for first, last, page, headings in _sections(file):
@@ -39,7 +39,7 @@ def split(file: Attachment, size: int) -> list[Chunk]:
             while table and table[1] <= start:
                 table = next(tables, None)
             line, counted = line + text.count("\n", counted, start), start
-            place = f"page {page}" if page else " › ".join(headings[-2:]) or f"from line {line:,}"
+            place = file.page_name(page) if page else " › ".join(headings[-2:]) or f"from line {line:,}"
             header = table[2][:size] if table and table[0] < start else ""
             chunks.append(Chunk(content, place, page, " ".join(headings), header))
     return chunks
@@ -63,14 +63,15 @@ def _sections(file: Attachment) -> Iterator[tuple[int, int, int, list[str]]]:
         for page, (start, end) in enumerate(pairwise([*file.page_starts, len(file.text)]), 1):
             yield start, min(end, len(file.text)), page, []
         return
-    start, headings, is_code = 0, dict[int, str](), False
+    start, after_heading, headings, is_code = 0, 0, dict[int, str](), False
     for found in HEADING_OR_FENCE.finditer(file.text if file.is_markdown else ""):
         if not found[1]:
             is_code = not is_code
         elif not is_code:
-            if found.start() - start >= SHORTEST_SECTION:
+            if file.text[after_heading : found.start()].strip():  # a heading with nothing under it joins the next
                 yield start, found.start(), 0, list(headings.values())
                 start = found.start()
+            after_heading = found.end()
             headings = {level: title for level, title in headings.items() if level < len(found[1])}
             headings[len(found[1])] = found[2][:LONGEST_HEADING].strip("*# ")
     yield start, len(file.text), 0, list(headings.values())

@@ -16,9 +16,10 @@ EARLIER_WEIGHTS = (0.6, 0.8, 0.2, 0.4)  # the last reply, its question, and the 
 OWN_PLACES = 4  # for each that goes by the earlier messages too
 # Such a question is best served by a sample of the whole, like one that matches nothing.
 SUMMARY = re.compile("summar|overview|r[eé]sum[ei]|zusammenfass|总结|總結|摘要|概括|要約|まとめ|요약", re.IGNORECASE)
+MOST_HEARD = 10  # of the latest files, which have their say however much better another matches
 NEIGHBOURS_LAG = 8  # matches for each one that brings its neighbours
 PAGES = re.compile(
-    r"(?:\bpages?\s|\bpp?\.)\s?(\d{1,5})(?:\s?(?:-|–|to|and)\s?(\d{1,5}))?|(?<!\d)(\d{1,5})\s?(?:页|頁|ページ)"
+    r"(?:\b(?:page|slide)s?\s|\bpp?\.)\s?(\d{1,5})(?:\s?(?:-|–|to|and)\s?(\d{1,5}))?|(?<!\d)(\d{1,5})\s?(?:页|頁|ページ)"
 )
 
 Key = tuple[int, int]  # the number of a file, and of a chunk in it
@@ -40,9 +41,9 @@ def ranked(
     named = [(file, number) for file, number in keys if any(files[file][1][number].page in run for run in pages)]
     best, following = _best_first(own, lengths), _best_first(in_context, lengths)
     if named or (own and not SUMMARY.search(question)):
-        firsts = [(file, 0) for file, length in enumerate(lengths) if length]  # they say what each file is
-        # Each file has its say, however much better another matches.
-        of_each = {key[0]: key for key in [*firsts, *reversed(best)]}.values()
+        firsts = [(file, 0) for file, length in enumerate(lengths) if length][-MOST_HEARD:]  # they have the titles
+        bests = {key[0]: key for key in reversed(best)}
+        of_each = [bests.get(first[0], first) for first in reversed(firsts)]
         rest = _in_turn([*[iter(best)] * OWN_PLACES, following])
         return chain(named, best[:1], of_each, following[:2], firsts, rest), {*in_context, *named}
     samples = (_spread(file, length) for file, length in enumerate(lengths))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from specgui.runtime.output import describe_dropped
 from specgui.store.records import Excerpt, Passage, Selection, StoredMessage, turn_starts
 
+MOST_HEADINGS = 8  # in the line that lists them
+
 
 def as_given(path: Sequence[StoredMessage], selection: Selection | None) -> Sequence[StoredMessage]:
     """Passages go with the latest question, so that what comes before it stays in the cache.
@@ -19,7 +21,7 @@ def as_given(path: Sequence[StoredMessage], selection: Selection | None) -> Sequ
     for index, message in enumerate(path[first:], first):
         files = [file for m in (path[: first + 1] if index == first else [message]) for file in m.attachments]
         if index == starts[-1]:
-            opening = "".join(_quoted(excerpt) for excerpt in selection.excerpts if excerpt.digest in present)
+            opening = "".join(quoted(one) for one in selection.excerpts if one.passages and one.digest in present)
         else:
             opening = "".join(f"File: {file.name}\n\n" for file in message.attachments if file.digest in excerpts)
         whole = [file for file in files if file.digest not in excerpts]
@@ -34,7 +36,7 @@ def labelled(passage: Passage) -> str:
 def describe_excerpt(excerpt: Excerpt) -> str:
     count, share = len(excerpt.passages), f"{excerpt.share:.0%}" if excerpt.share >= 0.01 else "under 1%"
     if not count:
-        return f"The model read nothing of {excerpt.name}: the context had no room for it."
+        return f"The model read nothing of {excerpt.name}: there was no room for it."
     how = "chosen to match the question" if excerpt.is_matched else "taken from across it"
     return (
         f"{excerpt.name} does not fit the context. The model was given {count} passage{'s' * (count > 1)} "
@@ -48,12 +50,13 @@ def describe_turns(selection: Selection) -> list[str]:
 
 def places_of(excerpt: Excerpt) -> str:
     places = list(dict.fromkeys(passage.place for passage in excerpt.passages))
-    for one, several in (("page ", "pages "), ("from line ", "from lines ")):
-        if len(places) > 1 and all(place.startswith(one) for place in places):
-            return several + ", ".join(place.removeprefix(one) for place in places)
-    return "; ".join(places)
+    for unit in ("page", "slide", "from line"):
+        if len(places) > 1 and all(place.startswith(f"{unit} ") for place in places):
+            return f"{unit}s " + ", ".join(place.removeprefix(f"{unit} ") for place in places)
+    headings = [place.rpartition(" › ")[2] for place in places[:MOST_HEADINGS]]
+    return "; ".join(headings) + f"; and {len(places) - MOST_HEADINGS} more" * (len(places) > MOST_HEADINGS)
 
 
-def _quoted(excerpt: Excerpt) -> str:
+def quoted(excerpt: Excerpt) -> str:
     passages = "".join(map(labelled, excerpt.passages)).rstrip()
     return f"File: {excerpt.name} (only these passages; the rest is not shown)\n```\n{passages}\n```\n\n"

@@ -1,6 +1,6 @@
 """How long the rest of a prompt will take to read."""
 
-import math
+from itertools import pairwise
 from statistics import linear_regression, median
 
 from specgui.events import Progress
@@ -29,7 +29,7 @@ class Countdown:
         marks = self._marks
         if len(marks) <= LEAST_CHUNKS or marks[-1][1] - marks[0][1] < LEAST_SECONDS:
             return None
-        chunks = list(zip(marks, marks[1:], strict=False))
+        chunks = list(pairwise(marks))
         places = [(start + end) / 2 for (start, _), (end, _) in chunks]
         costs = [(ended - began) / (end - start) for (start, began), (end, ended) in chunks]
         slope, done = max(0, linear_regression(places, costs).slope), marks[-1][0]
@@ -43,4 +43,4 @@ class Countdown:
             return ""
         if left >= 90:
             return f"about {round(left / 60)} min left"
-        return f"about {5 * math.ceil(left / 5) if left > 10 else max(1, math.ceil(left))} s left"
+        return f"about {5 * round(left / 5) if left > 10 else max(1, round(left))} s left"

@@ -27,7 +27,8 @@ class Attachment(Record):
     name: str
     text: str
     is_markdown: bool = False  # whether its headings and tables are marked
-    page_starts: list[NonNegativeInt] = []  # where each of a PDF's pages starts in the text
+    page_starts: list[NonNegativeInt] = []  # where each page or slide starts in the text
+    is_deck: bool = False
     scanned_pages: list[int] = []  # counted from 1
 
     @field_validator("page_starts")
@@ -46,6 +47,9 @@ class Attachment(Record):
     def pages(self) -> list[str]:
         return [self.text[start:end] for start, end in pairwise([*self.page_starts, len(self.text)])]
 
+    def page_name(self, number: int) -> str:
+        return f"{'slide' if self.is_deck else 'page'} {number}"
+
     @property
     def label(self) -> str:
         return f"{self.name} ({describe_scans(self.scanned_pages)})" if self.scanned_pages else self.name
@@ -55,7 +59,7 @@ class Attachment(Record):
         """All of it, as the model is given it."""
         text = self.text
         if len(self.page_starts) > 1:
-            text = "".join(f"[page {number}]\n{page}" for number, page in enumerate(self.pages, 1) if page)
+            text = "".join(f"[{self.page_name(n)}]\n{page}" for n, page in enumerate(self.pages, 1) if page)
         return f"File: {self.label}\n```\n{text.rstrip()}\n```\n\n"
 
 

@@ -9,7 +9,6 @@ from pydantic import Field, ValidationError
 
 from specgui.errors import InputError, SpecguiError
 from specgui.retrieval.counting import count_text
-from specgui.settings import INTERACTIVE
 from specgui.store.attachments import MOST_FILES
 from specgui.store.records import Attachment, Record, StoredMessage, new_id
 from specgui.store.scans import describe_scans
@@ -17,6 +16,7 @@ from specgui.text.messages import clean
 from specgui.text.prompts import room_for_reply
 from specgui.ui import excerpts
 from specgui.ui.elements import alert, button, icon
+from specgui.ui.form import Form
 from specgui.ui.visit import Visit
 
 ID = re.compile("[0-9a-f]{32}")  # the browser names what it makes, so that nothing is made twice if it must try again
@@ -137,7 +137,8 @@ def render_queue(visit: Visit) -> list[str]:
 def _context_needed(visit: Visit, chips: Iterable[Chip]) -> int:
     """Roughly, since the message has yet to be written."""
     context = visit.host.current.context if visit.host.current else 0
-    return sum(chip.tokens or 0 for chip in chips) + room_for_reply(INTERACTIVE, context)
+    tokens = sum(chip.tokens or 0 for chip in chips)
+    return tokens and tokens + room_for_reply(Form.of(visit).usable, context)
 
 
 def _chips(visit: Visit) -> dict[str, Chip]:

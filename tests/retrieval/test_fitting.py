@@ -97,12 +97,22 @@ def test_a_file_that_fits_stays_whole_and_cached_as_the_chat_outgrows_the_contex
 
 def test_of_several_files_the_latest_that_fit_go_whole_and_each_other_has_a_passage(tmp_path, model):
     talk = Talk(tmp_path, model)
-    older, newer = (Attachment(name=name, text=name + FILLER[:400]) for name in ("older", "newer"))
+    older, newer = Attachment(name="older", text=FILLER[:600]), Attachment(name="newer", text=FILLER[:300])
     talk.ask("Read this.", older)
     reply = talk.ask("Who is the keeper?", LONG, newer)
     assert newer.quoted in talk.prompt(reply) and "Ingrid" in talk.prompt(reply)
     excerpts = reply.recipe.selection.excerpts
     assert [excerpt.name for excerpt in excerpts if excerpt.passages] == ["older", "long.txt"]
+
+
+def test_neither_a_long_question_nor_a_great_many_files_shut_the_files_out(model):
+    note = Attachment(name="a", text="The toll is nine.")
+    path = [StoredMessage(role="user", content=FILLER[:700], attachments=[note])]
+    assert fit_files(path, messages_of, model, INTERACTIVE) is None
+    files = [Attachment(name=f"{number}.txt", text=f"{number} {FILLER[:600]}") for number in range(40)]
+    path = [StoredMessage(role="user", content="Who is the keeper?", attachments=[LONG, *files])]
+    (given,) = messages_of(as_given(path, fit_files(path, messages_of, model, INTERACTIVE)))
+    assert "keeper is Ingrid" in given.text and len(model.encode([given])) <= 512
 
 
 @pytest.mark.slow

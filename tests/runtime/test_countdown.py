@@ -17,4 +17,4 @@ def test_it_foresees_that_later_tokens_cost_more_and_ignores_the_queue_and_the_c
         assert (str(countdown) == "") == (computed <= 1750)
         countdown.add(Progress(sample=0, computed=computed, total=8000), seconds_for(computed))
     assert countdown.seconds_left == pytest.approx(seconds_for(8000) - seconds_for(3000))
-    assert str(countdown) in ("about 80 s left", "about 85 s left")
+    assert str(countdown) == "about 80 s left"

@@ -2,14 +2,16 @@
 
 import io
 
+import pptx
 import pytest
-from documents import BODY, TABLE, WRITERS, book, unzipped, with_scans, word, workbook, zipped
+from documents import BODY, TABLE, WRITERS, book, slides, unzipped, with_scans, word, workbook, zipped
 from PIL import Image
 from pypdf import PdfReader, PdfWriter, Transformation
 from servers import mock_server
 
 from benchmarks.handbook import write_pdf
 from specgui import SpecguiError
+from specgui.retrieval.passages import split
 from specgui.store.attachments import MOST_CHARACTERS, read_attachment
 from specgui.store.readers import office, pdf, web_page
 
@@ -31,6 +33,16 @@ def test_headings_and_tables_are_kept(tmp_path, kind):
 def test_cells_read_as_they_are_shown_and_chapters_in_their_order(tmp_path):
     assert "| 25% | 2024-01-02 |" in text_of(office, workbook(tmp_path / "a.xlsx").read_bytes())
     assert text_of(office, book(tmp_path / "a.epub").read_bytes()).endswith("See below.\n\nThe end.")
+
+
+def test_slides_keep_their_numbers_with_or_without_a_title(tmp_path):
+    deck = pptx.Presentation(slides(tmp_path / "a.pptx"))
+    _, third = (deck.slides.add_slide(deck.slide_layouts[6]) for _ in range(2))
+    third.shapes.add_textbox(0, 0, 99, 99).text = "No title"
+    deck.save(data := io.BytesIO())
+    file = office.read(data.getvalue(), "a.pptx", MOST_CHARACTERS)
+    assert "[slide 1]\n## Tides\n" in file.quoted and file.quoted.endswith("[slide 3]\nNo title\n```\n\n")
+    assert [chunk.place for chunk in split(file, 400)] == ["slide 1", "slide 3"]
 
 
 def test_the_content_counts_before_the_name(tmp_path):
