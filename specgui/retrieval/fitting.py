@@ -120,7 +120,16 @@ class Fitting:
         return self._droppable
 
     def _size(self, selection: Selection) -> int:
-        return count_prompt(self._generator, self._for_model(as_given(self._path, selection)), self._settings)
+        # A question may be only a file, and without that it would be refused as empty.
+        given = [
+            message.model_copy(update={"content": "?"}) if _is_blank_question(message) else message
+            for message in as_given(self._path, selection)
+        ]
+        return count_prompt(self._generator, self._for_model(given), self._settings)
+
+
+def _is_blank_question(message: StoredMessage) -> bool:
+    return message.role == "user" and not (message.attachments or message.content.strip())
 
 
 def _chunks_of(files: Sequence[Attachment], budget: int) -> list[list[Chunk]]:

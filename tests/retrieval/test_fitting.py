@@ -105,6 +105,11 @@ def test_of_several_files_the_latest_that_fit_go_whole_and_each_other_has_a_pass
     assert [excerpt.name for excerpt in excerpts if excerpt.passages] == ["older", "long.txt"]
 
 
+def test_a_long_file_sent_with_no_question_is_sampled(tmp_path, model):
+    (excerpt,) = Talk(tmp_path, model).ask("", LONG).recipe.selection.excerpts
+    assert excerpt.passages and not excerpt.is_matched
+
+
 def test_neither_a_long_question_nor_a_great_many_files_shut_the_files_out(model):
     note = Attachment(name="a", text="The toll is nine.")
     path = [StoredMessage(role="user", content=FILLER[:700], attachments=[note])]

@@ -18,8 +18,9 @@ def test_a_long_pdf_is_given_as_passages_and_then_whole(visit, tmp_path):
     pages = ["Boats leave early. " * 10] * 9
     pages[5] = "The keeper is <b>Ingrid</b>."
     file = with_scans(tmp_path / "<i>.pdf", write_pdf(tmp_path / "typed.pdf", pages), 2)
-    model = save_llama(tmp_path / "model", max_position_embeddings=4096)
-    with Server(tmp_path, "--model", model, "--draft", "none", "--context", 768, "--max-tokens", 4) as server:
+    model = save_llama(tmp_path / "model", max_position_embeddings=4096, num_hidden_layers=1)
+    flags = "--model", model, "--draft", "none", "--context", 768, "--max-tokens", 4, "--threads", 1
+    with Server(tmp_path, *flags) as server:
         page = visit(server)
         upload(page, "#attach", file)
         expect(page.locator(".chip")).to_contain_text(re.compile("<i>.pdf.*will get passages.*page 2 is a scan"))
