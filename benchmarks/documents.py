@@ -2,13 +2,12 @@
 """How often the right passage of a long PDF reaches the model, and how time and memory grow with the pages."""
 
 import argparse
-import json
-import resource
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import psutil
 from handbook import facts_of, pages_with, write_pdf
@@ -16,8 +15,10 @@ from handbook import facts_of, pages_with, write_pdf
 import specgui
 from specgui.retrieval.fitting import fit_files
 from specgui.settings import INTERACTIVE
-from specgui.store.attachments import read_attachment
+from specgui.store.attachments import MOST_CHARACTERS, read_attachment
+from specgui.store.readers import pdf
 from specgui.store.records import Attachment, StoredMessage
+from specgui.system.memory import return_memory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is used
 LAYOUTS = 5  # handbooks, each with the facts in other places
@@ -41,38 +42,31 @@ def recall(folder: Path) -> None:
                 print(f"Context {context}, {group}: {found} of {len(facts)}", flush=True)
 
 
-def cost(path: Path) -> None:
-    """In a process of its own, since a peak of memory never falls. Linux gives that in kilobytes."""
-    started = time.perf_counter()
-    file = read_attachment(path)
-    reading, worker = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    with specgui.load(MODEL, draft="none") as generator:
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the load's peak
-        before, times = psutil.Process().memory_info().rss, []
-        for fact in facts_of("tuning")[:5]:
-            started = time.perf_counter()
-            given(generator, file, fact.question)
-            times.append(time.perf_counter() - started)
-        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    figures = {"reading s": reading, "worker MB": worker / 1024, "question s": sorted(times)[2]}
-    figures["question MB"] = peak / 1024 - before / 2**20
-    print(json.dumps({"pages": len(file.page_starts)} | {name: round(value, 2) for name, value in figures.items()}))
+def measured(step: Callable[[], object]) -> str:
+    """The medians of its time, and of how far it raises this process's memory. Only Linux can reset that peak."""
+    times, peaks = [], []
+    for _ in range(5):
+        return_memory()
+        Path("/proc/self/clear_refs").write_text("5")
+        before, started = psutil.Process().memory_info().rss, time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+        peaks.append(1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) - before)
+    return f"{median(times):.2f} s, {median(peaks) / 1e6:.1f} MB"
 
 
 def growth(folder: Path) -> None:
-    for pages in (100, 1000):
-        path = write_pdf(folder / "handbook.pdf", pages_with(facts_of("tuning"), pages))
-        subprocess.run([sys.executable, __file__, "cost", str(path)], check=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["recall", "growth", "cost"])
-    parser.add_argument("file", nargs="?", type=Path, help="the PDF whose cost is measured")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        {"recall": recall, "growth": growth, "cost": cost}[arguments.measure](arguments.file or Path(folder))
+    facts = facts_of("tuning")
+    with specgui.load(MODEL, draft="none") as generator:
+        for pages in (100, 1000):
+            path = write_pdf(folder / "handbook.pdf", pages_with(facts, pages))
+            reading = measured(partial(pdf.read, path.read_bytes(), path.name, MOST_CHARACTERS))  # as a worker does
+            asking = measured(partial(given, generator, read_attachment(path), facts[0].question))
+            print(f"{pages} pages. Reading: {reading}. Choosing passages: {asking}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=["recall", "growth"])
+    with tempfile.TemporaryDirectory() as scratch:
+        (recall if parser.parse_args().measure == "recall" else growth)(Path(scratch))
