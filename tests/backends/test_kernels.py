@@ -24,14 +24,21 @@ def quantized(kernels, weight, bits):
     outputs, inputs = weight.shape
     packed = allocate(packed_size(outputs, inputs, OWN_PACKINGS[bits]))
     kernels.pack(weight, OWN_PACKINGS[bits], packed)
-    blocks = packed.reshape(-(-outputs // 32), -(-inputs // 32), -1)
-    scales = blocks[..., :64].copy().view(np.float16).astype(float)
-    words = blocks[..., 64:].reshape(*blocks.shape[:2], bits, 32, 4).astype(int)
+    panels, groups = packed.reshape(-(-outputs // 32), -1), 2 if bits == 4 else 1
+    blocks = panels[:, 128:].reshape(len(panels), -(-inputs // (32 * groups)), -1)
+    counts = blocks[..., : 64 * groups].copy().view(np.int16).reshape(*blocks.shape[:2], 32, groups).swapaxes(2, 3)
+    scales = counts.reshape(len(panels), -1, 32) * panels[:, None, :128].copy().view(np.float32).astype(float)
+    words = blocks[..., 64 * groups :].reshape(*blocks.shape[:2], groups, bits, 32, 2, 2).astype(int)
+    if groups == 2 and kernels.path in ("avx2", "avx512bw"):
+        words = words.swapaxes(2, 5)
+    words = words.reshape(*scales.shape[:2], bits, 32, 2, 2)
     low, high = words % 2**bits, words >> bits
     if bits == 6:
-        high = high[:, :, 0::3] + 4 * high[:, :, 1::3] + 16 * high[:, :, 2::3]
+        shorts = words[..., 0] + 256 * words[..., 1]
+        fourth = shorts[:, :, 0::3] >> 6 ^ shorts[:, :, 1::3] >> 4 ^ shorts[:, :, 2::3] >> 2
+        high = np.stack([fourth, fourth >> 8], -1) % 64
     order = [0, 1, 2, 6, 3, 4, 5, 7] if bits == 6 else list(range(8))
-    return np.concatenate([low, high], 2)[:, :, order] - 2 ** (bits - 1), scales
+    return np.concatenate([low, high], 2)[:, :, order].reshape(*scales.shape[:2], 8, 32, 4) - 2 ** (bits - 1), scales
 
 
 def dequantized(kernels, weight, bits):
@@ -76,7 +83,8 @@ class Reference:
         return x / np.sqrt((x**2).mean(1, keepdims=True) + self.config.norm_epsilon) * self.weights[weight]
 
     def linear(self, x, weight):
-        return rounded_to_bytes(x, 32, self.precision.weights) @ self.weights[weight].T
+        bits = self.precision.weights
+        return rounded_to_bytes(x, 64 if bits == 4 else 32, bits) @ self.weights[weight].T
 
     def add(self, x, y):
         return x + y
@@ -221,7 +229,7 @@ def test_the_largest_weights_and_activations_overflow_nothing(path, packing, see
     config = replace(WIDE_HEADS, tied_head=False)
     signs = [np.ones(96), random.choice([-1, 1], 96), np.resize([1, 1, 0, 0], 96)][seed]
     levels = np.where(random.choice([-1, 1], (64, 1)) * signs > 0, zero - 1, -zero).astype(np.int8)
-    scales = np.full((64, 3, 1 + (packing != bits_of(packing))), 2.0**-8, np.float32)
+    scales = np.full((64, 3, 1 + (packing != bits_of(packing))), 2.0**-8 - 2.0**-19, np.float32)  # the most units
 
     class Extreme(WeightSource):
         def read(self, weight):

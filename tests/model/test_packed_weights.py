@@ -26,9 +26,9 @@ def test_repacking_keeps_every_level_and_scale_that_the_gguf_package_reads(path,
     random, kernels, packing = np.random.default_rng(0), Kernels(2, path), PACKINGS[kind]
     groups, size = BLOCK_TYPES[kind]
     assert gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]] == (32 * groups, size)
-    raw = random.integers(0, 256, (64, 16 // groups, size), np.uint8)
+    raw = random.integers(0, 256, (64, 17 // groups, size), np.uint8)  # an odd number of groups, if it can be
     if kind == "MXFP4":
-        raw[..., 0] = 112 + raw[..., 0] % 16
+        raw[..., 0] = 112 + raw[..., 0] % 15  # the range of a count of units
     else:
         halves = raw[..., -2:] if kind == "Q6_K" else raw[..., :4]
         halves[..., 1::2] = 0x1C + halves[..., 1::2] % 4
@@ -36,16 +36,21 @@ def test_repacking_keeps_every_level_and_scale_that_the_gguf_package_reads(path,
         raw[..., slice(192, 208) if kind == "Q6_K" else slice(4, 16)] |= 1
     blocks = Blocks(kind, raw.reshape(64, -1), 0.5)
     levels, scales = packed_from(blocks)
-    ours, expected = (allocate(packed_size(64, 512, packing)) for _ in range(2))
-    kernels.repack(blocks, 512, ours)
+    inputs = levels.shape[1]
+    ours, expected = (allocate(packed_size(64, inputs, packing)) for _ in range(2))
+    kernels.repack(blocks, inputs, ours)
     if kind == "MXFP4":  # stored as places in the table, where 0 has two
-        codes = np.concatenate([raw[..., 1:] & 15, raw[..., 1:] >> 4], 2).reshape(64, -1)
-        assert np.array_equal(np.take(MXFP4_LEVELS, codes), levels)
-        levels, packing = codes.astype(np.int8) - 8, 4
-    kernels.place(Packed(levels, scales), packing, expected)
-    assert np.array_equal(ours, expected)
+        units, stored = np.split(ours.reshape(2, -1), [128], 1)
+        counts, words = np.split(stored.reshape(2, 17, -1), [64], 2)
+        codes = np.concatenate([words & 15, words >> 4], 2).reshape(2, 17, 8, 32, 4).transpose(0, 3, 1, 2, 4)
+        assert np.array_equal(np.take(MXFP4_LEVELS, codes).reshape(64, -1), levels)
+        read = counts.copy().view(np.int16) * units.copy().view(np.float32)[:, None]
+        assert np.array_equal(read.swapaxes(1, 2).reshape(scales.shape), scales)
+    else:
+        kernels.place(Packed(levels, scales), packing, expected)
+        assert np.array_equal(ours, expected)
     with pytest.raises(ValueError, match="do not fit"):
-        kernels.repack(blocks, 544, allocate(1 << 20))
+        kernels.repack(blocks, inputs + 32, allocate(1 << 20))
 
 
 def test_only_what_is_slow_to_make_is_copied_to_the_disk(tmp_path):
@@ -93,7 +98,7 @@ def test_the_cpu_kernels_keep_mxfp4_at_four_bits(mxfp4):
     assert relative_error(logits_of(backend_for(folder, backend="cpu"), IDS), expected) < 0.06
     source = (stored := recognise(folder)).open(config := stored.read_config())
     layout = weights.lay_out(weights_of(config), weights.Precision(), source)
-    assert weights.total_size({"": layout["gate_up_1_7"]}) == 128 * 64 * 4.5 / 8
+    assert weights.total_size({"": layout["gate_up_1_7"]}) == 128 * (64 * 4.5 / 8 + 4)  # and a unit
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from specgui.system.progress import READING_WEIGHTS, Report
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 8  # part of the cache key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 9  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
 PIECE_BYTES = 1 << 24  # of the cached file, each with a checksum
 UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones
@@ -94,7 +94,7 @@ def load_weights(layout: Layout, source: WeightSource, kernels: Kernels, report:
     """A source with no identity is not cached."""
     memory, slow = allocate(total_size(layout)), [placed for placed in places(layout) if not placed.is_repacked]
     cached = memory[: sum(placed.size for placed in slow)]
-    key = hashlib.sha256(repr((LAYOUT_VERSION, source.identity, slow)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((LAYOUT_VERSION, kernels.path, source.identity, slow)).encode()).hexdigest()[:32]
     file = cache_folder() / "weights" / f"{_mark(source.origin)}-{key}.bin"
     report(READING_WEIGHTS, None)
     for placed in (placed for placed in places(layout) if placed.is_repacked):

@@ -15,7 +15,7 @@ INLINE int most_rows_abreast(int format) {
 }
 
 typedef struct {
-    int count, groups, lead;
+    int count, blocks, lead;
     const uint8_t *panels[MOST_PANELS_ABREAST];
     _Alignas(64) Totals totals[MOST_PANELS_ABREAST][MOST_TILE_ROWS];
 } Abreast;
@@ -24,27 +24,27 @@ INLINE void multiply_abreast(int format, int rows, Abreast *work, void *packets)
     const int bytes = BLOCK_BYTES(format), columns = vectors_for(rows) * LANES, sweeps = PANEL / columns, count = work->count;
     const int share = bytes / 64 / sweeps, spare = bytes / 64 % sweeps; /* lines to fetch: for a sweep, and left over */
     const int lower = rows > TALLEST_TILE ? rows / 2 : 0, lower_share = lower ? share / 2 : 0; /* the second tile's rows and lines */
-    /* The lines to fetch during the first group: one of each panel in turn, `lead` blocks ahead of that panel's use. */
-    uintptr_t order[MOST_PANELS_ABREAST * BLOCK_BYTES(8) / 64];
+    /* The lines to fetch during the first block: one of each panel in turn, `lead` blocks ahead of that panel's use. */
+    uintptr_t order[MOST_PANELS_ABREAST * BLOCK_BYTES(4 | SHIFTED) / 64];
     for (int i = 0; i < count; i++) {
-        uintptr_t first = (uintptr_t)work->panels[i] + work->lead * bytes - i * ROUND_UP(bytes / count, 64);
+        uintptr_t first = (uintptr_t)work->panels[i] + UNIT_BYTES + work->lead * bytes - i * ROUND_UP(bytes / count, 64);
         for (int line = 0; line < bytes / 64; line++) order[line * count + i] = first + 64 * line;
     }
-    for (int group = 0; group < work->groups; group++) {
-        const Packet *inputs = packet_at(packets, rows, 0, group);
-        const uintptr_t *lines = order, done = (size_t)group * bytes;
+    for (int taken = 0; taken < work->blocks; taken++) {
+        const Packet *inputs = packet_at(packets, rows, 0, taken * BLOCK_GROUPS(format));
+        const uintptr_t *lines = order, done = (size_t)taken * bytes;
         LOOP for (int i = 0; i < count; i++) {
             /* The inputs of a tall tile outgrow the L1 cache, and a miss would queue behind the weights. */
-            for (int row = i; rows > TILE_ROWS && row < rows; row += count) prefetch_into_l1((uintptr_t)packet_at(packets, rows, row, MIN(group + 1, work->groups - 1)) + sizeof(Packet) - 1);
+            for (int row = i; rows > TILE_ROWS && row < rows; row += count) prefetch_into_l1((uintptr_t)packet_at(packets, rows, row, MIN(taken + 1, work->blocks - 1) * BLOCK_GROUPS(format)) + sizeof(Packet) - 1);
             UNROLL for (int line = 0; line < spare; line++) prefetch_into_l1(*lines++ + done);
             LOOP for (int column = 0; column < PANEL; column += columns, lines += share) {
                 __asm__ volatile("" : "+r"(inputs)); /* or GCC spreads the inputs once, and keeps them on the stack */
-                Strip block = {work->panels[i] + done, done, .groups = 1, .lines = lines};
-                multiply_tile(format, rows - lower, share - lower_share, &block, column, inputs, work->totals[i]);
+                Strip block = {work->panels[i] + UNIT_BYTES + done, done, .count = 1, .lines = lines};
+                multiply_tile(format, rows - lower, ABREAST, share - lower_share, &block, column, inputs, work->totals[i]);
                 if (!lower) continue;
                 __asm__ volatile("" ::: "memory"); /* or GCC keeps the weights for the second tile, on the stack */
                 block.lines += share - lower_share;
-                multiply_tile(format, lower, lower_share, &block, column, inputs + (rows - lower) * STRIP, work->totals[i] + rows - lower);
+                multiply_tile(format, lower, ABREAST, lower_share, &block, column, inputs + (rows - lower) * STRIP, work->totals[i] + rows - lower);
             }
         }
     }
@@ -89,14 +89,13 @@ static void abreast_task(const void *job, int task, int thread) {
         return;
     }
     Abreast work;
-    work.count = count, work.groups = CEIL_DIV(op->inputs, GROUP), work.lead = pass->program->lead_abreast;
+    work.count = count, work.blocks = BLOCK_COUNT(op->format, op->inputs), work.lead = pass->program->lead_abreast;
     for (int i = 0; i < count; i++) {
-        work.panels[i] = weights_of(op, share) + (size_t)panel_at(pass, task + i * gap) * work.groups * BLOCK_BYTES(op->format);
+        work.panels[i] = panel_of(pass, share, task + i * gap);
+        prefetch_into_l1((uintptr_t)work.panels[i]), prefetch_into_l1((uintptr_t)work.panels[i] + 64);
         memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
         for (int row = 0; row < rows; row++) prefetch_to_write(output_of(op, share.first + row, task + i * gap), sizeof(Totals));
     }
     multipliers_abreast[rows - 1](op->format, &work, packets_of(op->source, op->inputs, share));
-    for (int i = 0; i < count; i++)
-        for (int row = 0; row < rows; row++)
-            memcpy(output_of(op, share.first + row, task + i * gap), work.totals[i][row], sizeof(Totals));
+    for (int i = 0; i < count; i++) write_totals(op, share, task + i * gap, work.panels[i], work.totals[i]);
 }

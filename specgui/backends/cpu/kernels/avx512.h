@@ -13,6 +13,7 @@ INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
 INLINE float largest_lane(vf a) { return _mm512_reduce_max_ps(a); }
 INLINE vf load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, vf a) { _mm256_storeu_si256(to, _mm512_cvtps_ph(a, 0)); }
+INLINE vi load_shorts(const void *from) { return (vi)_mm512_cvtepi16_epi32(_mm256_loadu_si256(from)); }
 INLINE vf load_bytes(const int8_t *from) { return to_float((vi)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from))); }
 INLINE vi tabled(vi codes) { return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)(__v16qi){TABLED_LEVELS}), (__m512i)codes); }
 INLINE void store_bytes(int8_t *to, vi a) { _mm_storeu_si128((void *)to, _mm512_cvtsepi32_epi8((__m512i)a)); }

@@ -10,28 +10,30 @@ INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
 /* Each expert's rows are laid out on their own. */
 INLINE Packet *packets_of(void *packets, int width, Share share) { return (Packet *)packets + (size_t)share.first * ROUND_UP(CEIL_DIV(width, GROUP), STRIP); }
 
-/* A group is summed in parts if its halves have their own scales, or if 16 bits would not hold the whole. */
+/* A block is summed in parts if 16 bits would not hold the whole. */
 enum { STEPS = GROUP / 4, SHORT_PART = 3 };
-INLINE int steps_in_part(int format) {
-    if (format & HALVED) return STEPS / 2;
-    return SHORT_SUMS && format == 8 ? SHORT_PART : STEPS;
-}
+INLINE int steps_in_block(int format) { return BLOCK_GROUPS(format) * STEPS; }
+INLINE int steps_in_part(int format) { return SHORT_SUMS && BITS(format) == 8 && !(format & BOUNDED) ? SHORT_PART : steps_in_block(format); }
+
+/* A path with long sums also keeps a block's two halves in one lane: it sums the second, turns the lane by 16 bits, and
+ * sums the first. Each is raised by half of its range, so that neither borrows from the other. */
+static const uint32_t HALF_BIASES = 0x80008000;
 
 /* The value to put at 127, so that no weights can overflow a 16-bit sum. That saves a third of the work on
  * AVX2, and every path does it, so that all give the same result.
  *
  * One multiplication adds two neighbouring inputs, times unsigned weights. A sum then gathers that pair
- * from every step of a part. The limits allow for rounding. They seldom bind in a group with an outlier,
+ * from every step of a part, or else one of a block's halves. The limits allow for rounding. They seldom bind in a group with an outlier,
  * which is where precision is short. */
-INLINE vf headroom(int format, const vf values[GROUP]) {
+INLINE vf headroom(int format, const vf *values) {
     const int bits = BITS(format);
     vf peak = {0}, size = {0}, sizes[MAX_PARTS][4] = {{{0}}};
-    UNROLL for (int step = 0; step < STEPS; step++)
+    UNROLL for (int step = 0; step < steps_in_block(format); step++)
         UNROLL for (int i = 0; i < 4; i++) {
             const vf *value = values + 4 * step + i;
             peak = larger(peak, magnitude(*value));
             if (bits == 8 && i % 2) peak = larger(peak, magnitude(value[-1] + *value));
-            sizes[bits == 8 ? step / SHORT_PART : 0][i] += magnitude(*value);
+            sizes[bits == 8 ? step / SHORT_PART : 0][format & HALVED ? step / 4 * 2 + i % 2 : i] += magnitude(*value);
         }
     UNROLL for (int part = 0; part < MAX_PARTS; part++)
         size = larger(size, larger(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
@@ -57,55 +59,67 @@ static vf best_peak(const vf values[GROUP], vf least) {
     return best;
 }
 
-/* Quantizes LANES groups, one in each lane. `words` gets the fields of their packets, in order. */
-INLINE void fill_packets(int format, const vf values[GROUP], vf *words) {
+enum { PACKET_WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
+
+/* Quantizes LANES blocks, one in each lane. `words` gets the fields of their packets, in order. */
+INLINE void fill_packets(int format, const vf *values, vu words[][PACKET_WORDS]) {
+#define WORD(step) words[(step) / STEPS][(step) % STEPS]
     vf peak = headroom(format, values);
     if (format & BOUNDED) peak = best_peak(values, peak);
-    vf inverse = choose(peak > LEAST_PEAK, 127 / peak, splat(0));
-    vu total = {0};
+    vf inverse = choose(peak > LEAST_PEAK, 127 / peak, splat(0)), scale = peak / 127;
+    vu total = {0}, sums[2], *numbers = words[0] + STEPS;
     const uint32_t zero = ZERO_POINT(format);
-    const int length = steps_in_part(format);
-    UNROLL for (int first = 0; first < STEPS; first += length) {
-        vu pairs[2] = {{0}};
-        UNROLL for (int step = first; step < MIN(first + length, STEPS); step++) {
+    const int steps = steps_in_block(format), length = steps_in_part(format);
+    UNROLL for (int first = 0; first < steps; first += length) {
+        sums[0] = sums[1] = (vu){0};
+        UNROLL for (int step = first; step < MIN(first + length, steps); step++) {
             vu four = {0};
             UNROLL for (int i = 0; i < 4; i++) {
                 vu level = (vu)nearest(values[4 * step + i] * inverse);
-                pairs[i / 2] += level;
+                sums[HAS_HALVES(format) ? step >= steps / 2 : i / 2] += level;
                 four |= (level & 255) << 8 * i;
             }
-            words[step] = (vf)four;
+            WORD(step) = four;
         }
-        words[STEPS + 2 + first / length] = (vf)dot_start(BITS(format), (vi)(-zero * pairs[0]), (vi)(-zero * pairs[1]));
-        total += pairs[0] + pairs[1];
+        vu front = -zero * sums[0], back = -zero * sums[1];
+        numbers[2 + first / length] = HAS_HALVES(format) && !SHORT_SUMS ? (front << 16) + back + HALF_BIASES : (vu)dot_start(BITS(format), (vi)front, (vi)back);
+        total += sums[0] + sums[1];
     }
-    words[STEPS] = peak / 127;
-    words[STEPS + 1] = words[STEPS] * to_float((vi)total);
+    if (HAS_HALVES(format)) UNROLL for (int step = 0; step < steps / 2; step++) zip_halves(&WORD(step), &WORD(step + steps / 2));
+    numbers[0] = (vu)scale;
+    numbers[1] = HAS_HALVES(format) ? pair_of(sums[0], sums[1]) : (vu)(scale * to_float((vi)total));
+#undef WORD
 }
 
 static void quantize_task(const Pass *pass, const Op *op, int row) {
-    enum { WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
+    const int groups = BLOCK_GROUPS(op->format), width = groups * GROUP;
     Share share = share_of(pass, row);
-    for (int start = 0; start < op->inputs; start += LANES * GROUP) {
-        const float *in = (const float *)op->source + row * STRIDE(op->inputs) + start;
-        int left = op->inputs - start;
-        Packet *packets = packet_at(packets_of(op->out, op->inputs, share), share.count, row - share.first, start / GROUP);
-        prefetch_to_write(packets, LANES * sizeof(Packet));
-        vf values[GROUP], words[WORDS];
-        UNROLL for (int i = 0; i < GROUP; i += LANES) {
-            UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] = load(in + (lane * GROUP < left ? lane * GROUP : 0) + i);
+    Packet *packets = packets_of(op->out, op->inputs, share);
+    for (int start = 0; start < op->inputs; start += LANES * width) {
+        const float *in = input_row(op, row) + start;
+        int left = op->inputs - start, blocks = MIN(LANES, CEIL_DIV(left, width));
+#define PACKET(lane) packet_at(packets, share.count, row - share.first, start / GROUP + (lane) * groups)
+        for (int lane = 0; lane < blocks; lane++) prefetch_to_write(PACKET(lane), groups * sizeof(Packet));
+        vf values[2 * GROUP];
+        vu words[2][PACKET_WORDS];
+        for (int i = 0; i < width; i += LANES) {
+            UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] = load(in + (lane * width + i < left ? lane * width + i : 0));
             transpose(values + i);
         }
-        for (int i = left % GROUP; left < LANES * GROUP && i % GROUP; i++) values[i][left / GROUP] = 0;
-        UNROLL for (int i = 0; i < WORDS; i++) words[i] = splat(0);
+        for (int i = left % width; left < LANES * width && i % width; i++) values[i][left / width] = 0;
+        UNROLL for (int i = STEPS; i < PACKET_WORDS; i++) words[0][i] = words[1][i] = (vu){0};
 #define FORMAT(f) \
     case f: fill_packets(f, values, words); break;
         switch (op->format) { EACH_FORMAT(FORMAT) }
 #undef FORMAT
-        UNROLL for (int i = 0; i < WORDS; i += LANES) {
-            transpose(words + i);
-            UNROLL for (int lane = 0; lane < LANES; lane++)
-                memcpy((float *)(packets + lane) + i, words + i + lane, MIN(sizeof(vf), sizeof(Packet) - 4 * i));
-        }
+        for (int group = 0; group < groups; group++)
+            UNROLL for (int i = 0; i < PACKET_WORDS; i += LANES) {
+                vf square[LANES];
+                memcpy(square, words[group] + i, sizeof square);
+                transpose(square);
+                UNROLL for (int lane = 0; lane < LANES; lane++)
+                    if (lane < blocks) memcpy((float *)(PACKET(lane) + group) + i, square + lane, MIN(sizeof(vf), sizeof(Packet) - 4 * i));
+            }
+#undef PACKET
     }
 }

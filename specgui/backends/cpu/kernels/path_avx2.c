@@ -13,6 +13,7 @@ INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf smaller(vf a, vf b) { return _mm256_min_ps(a, b); }
 INLINE vf load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, vf a) { _mm_storeu_si128(to, _mm256_cvtps_ph(a, 0)); }
+INLINE vi load_shorts(const void *from) { return (vi)_mm256_cvtepi16_epi32(_mm_loadu_si128(from)); }
 INLINE vf load_bytes(const int8_t *from) { return to_float((vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from))); }
 
 INLINE vi tabled(vi codes) { return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)(__v16qi){TABLED_LEVELS}), (__m256i)codes); }
@@ -45,9 +46,14 @@ INLINE void transpose(vf square[LANES]) {
     }
 }
 
-/* Sums are kept in 16 bits, where they may wrap on the way. See `headroom` in linear.h. */
-INLINE vi dot_start(int bits, vi front, vi back) { return (vi)(((vu)front & 0xffff) | (vu)back << 16); }
+/* Sums are kept in 16 bits, where they may wrap on the way. See `headroom` in packets.h. */
+INLINE vi dot_start(int bits, vi front, vi back) { return (vi)pair_of((vu)front, (vu)back); }
 INLINE vi dot_finish(vi sum) { return (vi)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+
+INLINE vf dot_scaled(vi sum, const void *scales) {
+    const __m256i twice = _mm256_setr_epi8(0, 1, 0, 1, 2, 3, 2, 3, 4, 5, 4, 5, 6, 7, 6, 7, 8, 9, 8, 9, 10, 11, 10, 11, 12, 13, 12, 13, 14, 15, 14, 15);
+    return to_float((vi)_mm256_madd_epi16((__m256i)sum, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(scales)), twice)));
+}
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     sum = (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));

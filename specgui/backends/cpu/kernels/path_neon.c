@@ -15,6 +15,7 @@ INLINE float largest_lane(vf a) { return vmaxvq_f32(a); }
 INLINE vf load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE void store_halves(void *to, vf a) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(a))); }
 INLINE vi tabled(vi codes) { return (vi)vqtbl1q_u8((uint8x16_t){TABLED_LEVELS}, (uint8x16_t)codes); }
+INLINE vi load_shorts(const void *from) { return vmovl_s16(vreinterpret_s16_u8(vld1_u8(from))); }
 INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
 
 INLINE void store_bytes(int8_t *to, vi a) {
@@ -36,6 +37,7 @@ INLINE void transpose(vf square[LANES]) {
 /* sdot wants both sides signed: narrow weights already are, and whole bytes are centred first. */
 INLINE vi dot_start(int bits, vi front, vi back) { return bits < 8 ? front + back : splat_int(0); }
 INLINE vi dot_finish(vi sum) { return sum; }
+INLINE vf dot_scaled(vi sum, const void *scales) { return to_float(sum) * to_float(load_shorts(scales)); }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     int8x16_t centred = bits < 8 ? (int8x16_t)weights : veorq_s8((int8x16_t)weights, vdupq_n_s8(-128));

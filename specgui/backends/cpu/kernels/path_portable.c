@@ -23,6 +23,12 @@ INLINE float largest_lane(vf a) { return MAX(MAX(a[0], a[1]), MAX(a[2], a[3])); 
 INLINE vf load_bytes(const int8_t *from) { return (vf){from[0], from[1], from[2], from[3]}; }
 INLINE void store_bytes(int8_t *to, vi a) { EACH_LANE to[i] = (int8_t)a[i]; }
 
+INLINE vi load_shorts(const void *from) {
+    narrow shorts;
+    memcpy(&shorts, from, sizeof shorts);
+    return __builtin_convertvector(shorts, vi);
+}
+
 static __attribute__((noinline)) vi look_up(vi codes) { /* inlined into every tile, it would take long to compile */
     static const uint8_t levels[] = {TABLED_LEVELS};
     uint8_t bytes[sizeof codes];
@@ -56,10 +62,10 @@ INLINE void transpose(vf square[LANES]) {
 
 INLINE vi dot_start(int bits, vi front, vi back) { return front + back; }
 INLINE vi dot_finish(vi sum) { return sum; }
+INLINE vf dot_scaled(vi sum, const void *scales) { return to_float(sum) * to_float(load_shorts(scales)); }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
-    typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
-    unsigned_shorts w = (unsigned_shorts)weights, a = (unsigned_shorts)activations;
+    vw w = (vw)weights, a = (vw)activations;
     vu even = (vu)((vs)(w & 255) * ((vs)(a << 8) >> 8)), odd = (vu)((vs)(w >> 8) * ((vs)a >> 8));
     return sum + ((vi)(even << 16) >> 16) + ((vi)even >> 16) + ((vi)(odd << 16) >> 16) + ((vi)odd >> 16);
 }

@@ -62,24 +62,26 @@ INLINE void numbers_of(int type, const uint8_t *block, int group, float numbers[
 INLINE void repack_panel(const Repacking *job, int panel, int type, int format, int block_groups, int block_bytes) {
     int groups = job->inputs / GROUP, outputs = MIN(PANEL, job->outputs - panel * PANEL);
     size_t row_bytes = (size_t)groups / block_groups * block_bytes;
-    for (int group = 0; group < groups; group++) {
+    uint8_t *start = job->panels + panel * PANEL_BYTES(format, job->inputs);
+    for (int group = 0; group < ROUND_UP(groups, BLOCK_GROUPS(format)); group++) {
         uint32_t steps[GROUP / 4][PANEL] = {{0}};
         float numbers[2][PANEL] = {{0}}, own[2];
         const uint8_t *from = job->rows + (size_t)panel * PANEL * row_bytes + group / block_groups * block_bytes;
-        for (int output = 0; output < outputs; output++, from += row_bytes) {
+        for (int output = 0; group < groups && output < outputs; output++, from += row_bytes) {
             UNROLL for (int step = 0; step < GROUP / 4; step++) steps[step][output] = step_of(type, from, group % block_groups, step);
             numbers_of(type, from, group % block_groups, own);
             numbers[0][output] = own[0], numbers[1][output] = own[1];
         }
-        uint8_t *block = job->panels + ((size_t)panel * groups + group) * BLOCK_BYTES(format);
+        Place place = place_of(start, group, format);
         for (int lane = 0; lane < PANEL; lane += LANES) {
             vu lanes[GROUP / 4];
             UNROLL for (int step = 0; step < GROUP / 4; step++) lanes[step] = (vu)load(steps[step] + lane);
-            store_steps(lanes, block, lane, format);
-            for (int i = 0; i < HEADER_BYTES(format) / (2 * PANEL); i++)
-                store_halves(block + 2 * (i * PANEL + lane), clamp(load(numbers[i] + lane) * job->scale, -65504, 65504));
+            store_steps(lanes, place, lane, format);
+            for (int i = 0; i < GROUP_NUMBERS(format); i++)
+                store_halves(place.numbers[i] + 2 * lane, clamp(load(numbers[i] + lane) * job->scale, -65504, 65504));
         }
     }
+    finish_panel(start, job->inputs, format);
 }
 
 static void repack_task(const void *job, int panel, int thread) {

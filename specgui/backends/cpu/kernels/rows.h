@@ -20,16 +20,19 @@ INLINE const uint8_t *weights_of(const Op *op, Share share) { return (const uint
 /* Embeddings are stored as panels too, so that a tied output head costs no memory. `constant` scales them. */
 static void embed_task(const Pass *pass, const Op *op, int row) {
     int token = pass->batch->rows[row].token, lane = token % LANES, column = token % PANEL - lane, format = op->format;
-    int groups = CEIL_DIV(op->outputs, GROUP);
-    const uint8_t *block = (const uint8_t *)op->table + (size_t)(token / PANEL) * groups * BLOCK_BYTES(format);
-    float *out = output_row(op, row);
-    for (int group = 0; group < groups; group++, block += BLOCK_BYTES(format))
-        for (int step = 0; step < GROUP / 4; step++) {
-            float scale = load_halves(block + 2 * (format & HALVED && step >= 4 ? PANEL + column : column))[lane];
-            float shift = format & SHIFTED ? load_halves(block + 2 * (PANEL + column))[lane] : 0;
-            uint32_t four = unpack(format, block, column, step)[lane];
-            for (int i = 0; i < 4; i++) *out++ = (scale * ((int)(four >> 8 * i & 255) - ZERO_POINT(format)) + shift) * op->constant;
-        }
+    const uint8_t *panel = (const uint8_t *)op->table + token / PANEL * PANEL_BYTES(format, op->outputs);
+    const int steps = BLOCK_GROUPS(format) * GROUP / 4;
+    float *out = output_row(op, row), unit = load(panel + 4 * column)[lane];
+    for (size_t taken = 0; taken < STRIDE(op->outputs) / 4; taken++) {
+        const uint8_t *block = panel + UNIT_BYTES + taken / steps * BLOCK_BYTES(format);
+        int step = taken % steps, half = step >= steps / 2;
+        const int16_t *own = (const int16_t *)block + (HAS_HALVES(format) ? 2 * (token % PANEL) + half : token % PANEL);
+        float scale = unit * own[0], shift = format & SHIFTED ? unit * own[BLOCK_GROUPS(format) * PANEL] : 0;
+        vu words[2];
+        for (int i = 0; i < 2; i++) words[i] = (vu)unpack(format, block, column, step % (steps / 2) + i * steps / 2);
+        if (HAS_HALVES(format)) zip_halves(words, words + 1); /* which undoes itself */
+        for (int i = 0; i < 4; i++) *out++ = (scale * ((int)(words[half][lane] >> 8 * i & 255) - ZERO_POINT(format)) + shift) * op->constant;
+    }
 }
 
 /* `in` has zeros after its `width` values, to the end of a group. */

@@ -12,7 +12,7 @@ typedef struct {
     Link links[CHECK_ROWS];
     int8_t levels[CHECK_QKV * STRIDE(CHECK_WIDTH)];
     float scores[2 * MAX_QUERIES * SCORE_STRIDE(CHECK_ROWS)];
-    uint8_t panels[CHECK_QKV / PANEL * CEIL_DIV(CHECK_WIDTH, GROUP) * BLOCK_BYTES(8)], cache[4 * CHECK_ROWS * (2 * STRIDE(CHECK_HEAD) + 4)];
+    uint8_t panels[CHECK_QKV / PANEL * PANEL_BYTES(8, CHECK_WIDTH)], cache[4 * CHECK_ROWS * (2 * STRIDE(CHECK_HEAD) + 4)];
     Packet packets[CHECK_ROWS * 2 * STRIP];
     uint16_t index_keys[CHECK_ROWS * CHECK_QKV];
     int32_t seen[CHECK_ROWS * CHECK_ROWS], chosen[CHECK_ROWS * CHECK_ROWS], outputs[CHECK_ROWS];

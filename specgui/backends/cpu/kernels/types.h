@@ -20,10 +20,11 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
-/* A weight matrix is a run of panels, and a panel is one block for each group of inputs.
- * A block holds PANEL half-precision scales, then the weights four inputs at a time for each
- * output in turn. So a vector lane is one output, and nothing is ever summed across lanes.
- * Weights are stored unsigned, in `bits` words for each output. A word's bytes hold four weights
+/* A weight matrix is a run of panels. A panel has a float for each output, its unit, and then a block for each group
+ * of inputs. A block holds each output's scale, as a 16-bit count of units, so that the instruction that widens a sum
+ * can scale it too. Then come the weights, four inputs at a time for each output in turn.
+ * So a vector lane is one output, and nothing is ever summed across lanes.
+ * Weights are stored unsigned, in `bits` words for each output and group. A word's bytes hold four weights
  * in their low bits, and the bits above those hold the rest of the group. */
 enum {
     GROUP = 32,         /* inputs that share a scale */
@@ -41,7 +42,7 @@ enum {
     REMEMBERED_ROWS = 64,
     MAX_THREADS = 256,
 };
-/* A format is its bits, plus one of these if its blocks have a second half float for each output:
+/* A format is its bits, plus one of these if its groups have a second count of units for each output:
  * a number to add to the group's weights, or a scale of its own for the group's last 16. */
 enum { SHIFTED = 16, HALVED = 32 };
 /* Or plus this, for 8-bit weights that were quantized here. A group falls into two halves, by taking pairs in turn.
@@ -52,20 +53,34 @@ enum { ROUNDING_LENGTH = 2 }; /* the most that rounding can add to the length of
 /* Or plus this, for MXFP4. Its levels count as 6 bits, but each is stored in 4, as its place in TABLED_LEVELS. */
 enum { TABLED = 128 };
 #define TABLED_LEVELS 32, 33, 34, 35, 36, 38, 40, 44, 32, 31, 30, 29, 28, 26, 24, 20
+/* While many rows are multiplied, a strip is kept with a byte for each weight. */
+enum { UNPACKED = 256 };
 #define BITS(format) ((format) & 15)
-#define STORED_BITS(format) ((format) & TABLED ? 4 : BITS(format))
-#define HEADER_BYTES(format) ((format) & (SHIFTED | HALVED) ? 4 * PANEL : 2 * PANEL)
-#define BLOCK_BYTES(format) (HEADER_BYTES(format) + PANEL * GROUP * STORED_BITS(format) / 8)
+#define STORED_BITS(format) ((format) & UNPACKED ? 8 : (format) & TABLED ? 4 : BITS(format))
+/* At 4 bits a block is two groups, since the sum over a whole group fits 16 bits. Such a block, like a HALVED one, has
+ * two halves with a scale each. Their sums end up in the two ends of a lane, and their scales are stored as such a pair. */
+#define BLOCK_GROUPS(format) (BITS(format) == 4 ? 2 : 1)
+#define HAS_HALVES(format) (BITS(format) == 4 || (format) & HALVED)
+#define GROUP_NUMBERS(format) ((format) & (SHIFTED | HALVED) ? 2 : 1)
+#define UNIT_BYTES (4 * PANEL)
+#define HEADER_BYTES(format) (BLOCK_GROUPS(format) * GROUP_NUMBERS(format) * 2 * PANEL)
+#define BLOCK_BYTES(format) (HEADER_BYTES(format) + BLOCK_GROUPS(format) * STORED_BITS(format) * 4 * PANEL)
+#define BLOCK_COUNT(format, inputs) CEIL_DIV(inputs, BLOCK_GROUPS(format) * GROUP)
+#define PANEL_BYTES(format, inputs) (UNIT_BYTES + (size_t)BLOCK_COUNT(format, inputs) * BLOCK_BYTES(format))
 #define ZERO_POINT(format) (1 << (BITS(format) - 1))
 #define EACH_FORMAT(X) X(8 | BOUNDED) X(8) X(6) X(4) X(4 | SHIFTED) X(6 | SHIFTED) X(6 | HALVED) X(6 | TABLED)
 /* Rows of floats are padded to whole groups. */
 #define STRIDE(width) ((size_t)ROUND_UP(width, GROUP))
 
-/* One group of one row's activations. */
+/* One group of one row's activations. The first packet of a block has the numbers for all of it. */
 typedef struct {
     int8_t values[GROUP];
-    float scale, total;
-    int32_t starts[MAX_PARTS]; /* of the sum over each part of the group: they undo the weights' zero point */
+    float scale;
+    union {
+        float total;
+        int32_t half_totals; /* of the levels, as a pair, if the block has halves */
+    };
+    int32_t starts[MAX_PARTS]; /* of the sum over each part of the block: they undo the weights' zero point */
 } Packet;
 
 enum {

@@ -9,6 +9,8 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int16_t vs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vw __attribute__((vector_size(4 * LANES)));
+typedef int16_t narrow __attribute__((vector_size(2 * LANES)));
 
 /* What each path supplies. */
 INLINE vf fused(vf a, vf b, vf c); /* a * b + c, rounded once */
@@ -17,6 +19,7 @@ INLINE vf smaller(vf a, vf b);
 INLINE float largest_lane(vf a);
 INLINE vf load_halves(const void *from);
 INLINE void store_halves(void *to, vf a);
+INLINE vi load_shorts(const void *from);
 INLINE vf load_bytes(const int8_t *from);
 INLINE void store_bytes(int8_t *to, vi a);
 INLINE void transpose(vf square[LANES]);
@@ -26,6 +29,7 @@ INLINE vi tabled(vi codes); /* each byte's entry in TABLED_LEVELS */
 INLINE vi dot_start(int bits, vi front, vi back);
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations);
 INLINE vi dot_finish(vi sum);
+INLINE vf dot_scaled(vi sum, const void *scales); /* finishes, and multiplies by 16-bit numbers: rounded once */
 INLINE vi dot_pairs(vi sum, vi a, vi b); /* adds the products of two 16-bit numbers in each lane */
 
 INLINE vf splat(float x) { return x - (vf){0}; }
@@ -42,6 +46,20 @@ INLINE vf load(const void *from) {
 }
 
 INLINE void store(void *to, vf a) { memcpy(to, &a, sizeof a); }
+
+INLINE void store_shorts(void *to, vi a) {
+    narrow shorts = __builtin_convertvector(a, narrow);
+    memcpy(to, &shorts, sizeof shorts);
+}
+
+INLINE vu pair_of(vu low, vu high) { return (low & 0xffff) | high << 16; }
+
+/* A path with SHORT_SUMS adds up the first two bytes of every step apart from the last two. So there, a word from a
+ * block's first half swaps its last two bytes for the first two of the matching word in the second half. */
+INLINE void zip_halves(vu *first, vu *second) {
+    vu a = *first, b = *second;
+    if (SHORT_SUMS) *first = pair_of(a, b), *second = pair_of(a >> 16, b >> 16);
+}
 
 /* Into the L2 cache, which can have more lines on their way than the L1 can. Any address is harmless. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
@@ -62,15 +80,19 @@ INLINE void prefetch_with_retries(uintptr_t address, int way) {
     else UNROLL for (int i = 0; i < FETCH_TRIES; i++) prefetch(address - i * RETRY_GAP);
 }
 
+/* Three words of 6-bit levels have a fourth in their spare bits. Masking each word first would cost more, so low bits get
+ * mixed in here, and `store_steps` mixes them in beforehand to cancel that. */
+INLINE vu fourth_of(vu a, vu b, vu c) { return (vu)((((vw)a >> 2 ^ (vw)b) >> 2 ^ (vw)c) >> 2) & 0x3f3f3f3f; }
+
 /* The weights for inputs 4 * step to 4 * step + 3, a byte each, for LANES outputs from `column`. */
 INLINE vi unpack(int format, const uint8_t *block, int column, int step) {
 #define WORD(index) (vu) load(block + HEADER_BYTES(format) + ((index) * PANEL + column) * 4)
-    if (BITS(format) == 8) return (vi)WORD(step);
+    if (STORED_BITS(format) == 8) return (vi)WORD(step);
     if (format & TABLED) return tabled((vi)(WORD(step % 4) >> step / 4 * 4 & 0x0f0f0f0f));
-    if (BITS(format) == 4) return (vi)(WORD(step % 4) >> step / 4 * 4 & 0x0f0f0f0f);
+    if (BITS(format) == 4) return (vi)(WORD(step / 8 * 4 + step % 4) >> step % 8 / 4 * 4 & 0x0f0f0f0f);
     int first = step / 4 * 3;
     if (step % 4 < 3) return (vi)(WORD(first + step % 4) & 0x3f3f3f3f);
-    return (vi)((WORD(first) >> 6 & 0x03030303) | (WORD(first + 1) >> 4 & 0x0c0c0c0c) | (WORD(first + 2) >> 2 & 0x30303030));
+    return (vi)fourth_of(WORD(first), WORD(first + 1), WORD(first + 2));
 #undef WORD
 }
 
