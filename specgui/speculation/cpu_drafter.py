@@ -12,7 +12,6 @@ from specgui.backends.cpu import structs
 from specgui.backends.cpu.backend import CpuBackend, FlatBatch
 from specgui.backends.cpu.native import allocate
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
-from specgui.backends.cpu.tuning import SMALL_TREE
 from specgui.sampling.filters import Floats
 from specgui.speculation.budget import Budget
 from specgui.speculation.costs import PassCosts
@@ -68,12 +67,13 @@ class CpuDrafter(DraftModel):
             *(len(drafts), len(spare), self.vocabulary, len(hurdles), most_leaves),
             self.step_cost([draft.lane for draft in drafts], budget),
         )
-        arguments = kernels.pool, byref(self.backend.program(SMALL_TREE)), byref(opening.struct), byref(growth)
         paths: list[Path] = [()] * len(drafts)  # of each node
         leaves, steps = list(range(len(drafts))), 0
         self._nodes["root"][leaves], self._nodes["value"][leaves] = leaves, 1
         while leaves:
             hunches = np.array([*self._hunches(drafts, leaves, paths)], np.int32)
+            program = self.backend.program(len(hunches) + (len(leaves) if steps else opening.struct.row_count))
+            arguments = kernels.pool, byref(program), byref(opening.struct), byref(growth)
             if not kernels.library.sg_draft_step(*arguments, hunches.ctypes.data, len(hunches)):
                 raise ValueError("the draft names a token, slot or position out of range")
             self._read_new_nodes(drafts, paths, growth.node_count)

@@ -82,7 +82,7 @@ def test_a_busy_machine_seldom_hides_the_fastest_way(monkeypatch):
 def test_each_size_of_pass_gets_its_own_way(monkeypatch, path):
     measure_afresh(monkeypatch)
     backend, ran, spent = backend_on(path, ODD), [], []
-    suits = dict(zip(TUNING_ROWS, reversed(FetchWay), strict=False))
+    suits = dict(zip(TUNING_ROWS, [*reversed(FetchWay), FetchWay.INTO_L1], strict=True))
 
     def run(batch, kernels, program):
         ran.append((batch.struct.row_count, program.fetch_way, program.panels_abreast))
@@ -92,7 +92,7 @@ def test_each_size_of_pass_gets_its_own_way(monkeypatch, path):
     monkeypatch.setattr("specgui.backends.cpu.tuning.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
     backend.tune()
     assert {rows for rows, way, _ in ran if way == FetchWay.INSISTENTLY} == {1}
-    for rows, like in ((1, 1), (2, 1), (3, 5), (6, 5), (7, 8), (40, 8)):
+    for rows, like in ((1, 1), (2, 1), (3, 3), (4, 3), (5, 5), (6, 5), (7, 8), (40, 8)):
         backend.forward([Segment.chain([], IDS[:rows], range(rows), 1)])
         assert ran[-1] == (rows, suits[like], 0)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from specgui.backends.cpu.structs import FetchWay
 
-TUNING_ROWS = PLAIN, SMALL_TREE, LARGE_TREE = (1, 5, 8)
+TUNING_ROWS = PLAIN, SHORT_CHAIN, SMALL_TREE, LARGE_TREE = (1, 3, 5, 8)
 FORMATIONS = ((3, 1), (3, 2), (8, 2))  # panels abreast, and their lead
 ROUNDS = 3
 
@@ -31,7 +31,7 @@ class Fetching(NamedTuple):
 
 def timed_size(rows: int) -> int:
     """The one of TUNING_ROWS that a pass of this size behaves like."""
-    return PLAIN if rows <= 2 else SMALL_TREE if rows <= 6 else LARGE_TREE
+    return PLAIN if rows <= 2 else SHORT_CHAIN if rows <= 4 else SMALL_TREE if rows <= 6 else LARGE_TREE
 
 
 def fastest_fetching(blocks: Sequence[Structure], run: Callable[[Structure], None], rows: int) -> Fetching:

@@ -11,7 +11,7 @@ enum { TALLEST_TILE = LANES == 8 ? 6 : MOST_TILE_ROWS };
 
 /* Tall tiles compile slowly, so only the usual formats have them. */
 INLINE int most_rows_abreast(int format) {
-    return format & BOUNDED ? ROWS_ABREAST : MIN(ROWS_ABREAST, format == 8 || format == 6 ? TALLEST_TILE : TILE_ROWS);
+    return format & BOUNDED ? ROWS_ABREAST : MIN(ROWS_ABREAST, format == 8 || format == 6 || format & HALVED ? TALLEST_TILE : TILE_ROWS);
 }
 
 typedef struct {
@@ -92,7 +92,6 @@ static void abreast_task(const void *job, int task, int thread) {
     work.count = count, work.blocks = BLOCK_COUNT(op->format, op->inputs), work.lead = pass->program->lead_abreast;
     for (int i = 0; i < count; i++) {
         work.panels[i] = panel_of(pass, share, task + i * gap);
-        prefetch_into_l1((uintptr_t)work.panels[i]), prefetch_into_l1((uintptr_t)work.panels[i] + 64);
         memset(work.totals[i], 0, rows * sizeof work.totals[i][0]);
         for (int row = 0; row < rows; row++) prefetch_to_write(output_of(op, share.first + row, task + i * gap), sizeof(Totals));
     }

@@ -53,14 +53,13 @@ INLINE vf add_block(int format, const uint8_t *block, int column, const Packet *
     return format & SHIFTED ? fused(to_float(load_shorts(block + 2 * (PANEL + column))), splat(packet->total), total) : total;
 }
 
-/* Abreast, `lines` is how many of the strip's to fetch. Such a strip is a single block, so its totals stay in memory,
+/* Abreast, `lines` is how many of the strip's to fetch. Such a strip is a single block, so its totals are read last,
  * which leaves registers for more rows. */
 INLINE void multiply_tile(int format, int rows, int manner, int lines, Strip *strip, int column, const Packet *packets, Totals *totals) {
     const int steps = steps_in_block(format), length = steps_in_part(format), vectors = vectors_for(rows);
     vf held[MOST_TILE_ROWS][TILE_VECTORS];
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
 #define STORED totals[r][column / LANES + v]
-#define TOTAL *(manner == ABREAST ? &STORED : &held[r][v])
     EACH_SUM if (manner != ABREAST) held[r][v] = STORED;
     const uint8_t *block = strip->blocks;
     const int way = strip->way, pace = strip->pace, own_lines = manner == STREAMING ? lines_unconditionally(format, rows) : 0;
@@ -102,11 +101,10 @@ INLINE void multiply_tile(int format, int rows, int manner, int lines, Strip *st
                 sum[r][v] = dot_step(BITS(format), sum[r][v], weights[v], splat_int(four));
             }
         }
-        EACH_SUM TOTAL = add_block(format, block, column + v * LANES, packets + r * STRIP, earlier[r][v], sum[r][v], TOTAL);
+        EACH_SUM held[r][v] = add_block(format, block, column + v * LANES, packets + r * STRIP, earlier[r][v], sum[r][v], manner == ABREAST ? STORED : held[r][v]);
     }
     strip->fetch = due;
-    EACH_SUM if (manner != ABREAST) STORED = held[r][v];
-#undef TOTAL
+    EACH_SUM STORED = held[r][v];
 #undef STORED
 #undef EACH_SUM
 #undef EACH_LINE
