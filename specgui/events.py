@@ -34,12 +34,13 @@ class Token:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """A long prompt is being read, or the reply is waiting its turn."""
+    """A long prompt is being read, or the reply is waiting its turn. Before either, new pictures are encoded."""
 
     sample: int
     computed: int
     total: int
     place: int = 0  # in the queue, from 1; 0 once it is being read
+    stage: Literal["prompt", "pictures"] = "prompt"  # for pictures, the counts are of steps, not of tokens
 
 
 @dataclass(frozen=True, kw_only=True)

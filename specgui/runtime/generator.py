@@ -12,6 +12,7 @@ from specgui.runtime.pacing import Events
 from specgui.settings import ModelOptions, Settings
 from specgui.system.progress import Report, report_nothing
 from specgui.text.messages import Messages
+from specgui.text.pictures import Picture
 
 
 class Generator(ABC):
@@ -25,6 +26,7 @@ class Generator(ABC):
     context: int = 0  # in tokens; 0 if that is not known, and likewise the vocabulary
     vocabulary: int = 0
     shows_tokens: bool = True  # whether `encode` and `decode` work
+    why_blind: str = ""  # a sentence on why it takes no pictures; empty if it does, or may
     awaited_draft: str | None = None  # one that is still downloading; it then becomes `draft`
     thinks_by_default: bool | None = None  # None if the model has no choice
     adapters: tuple[str, ...] = ()
@@ -98,6 +100,10 @@ class Generator(ABC):
 
     def check(self, settings: Settings) -> None:  # noqa: B027
         """Raises if it can tell beforehand that the answer's format would be refused."""
+
+    def picture_tokens(self, picture: Picture) -> int | None:
+        """What it takes of the context, if that can be told."""
+        return None
 
     def lacks(self, setting: str) -> bool:
         return False

@@ -11,11 +11,12 @@ from typing import Any
 from specgui.errors import InputError
 from specgui.events import Text
 from specgui.shapes import map_strings, read_json
+from specgui.text.pictures import Picture
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\n*|\Z)", re.DOTALL)
 
-Part = str  # text is the only kind so far
+Part = str | Picture
 
 
 def new_call_id() -> str:
@@ -61,7 +62,11 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "\n".join(self.parts)
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts if isinstance(part, Picture)]
 
     @property
     def is_begun(self) -> bool:
@@ -87,7 +92,8 @@ class Message:
     def map_text(self, change: Callable[[str], str]) -> "Message":
         """Changes every field that a user or a model wrote."""
         calls = tuple(call.map_text(change) for call in self.tool_calls)
-        return Message(self.role, (*map(change, self.parts),), change(self.reasoning), calls, change(self.tool_call_id))
+        parts = tuple(change(part) if isinstance(part, str) else part for part in self.parts)
+        return Message(self.role, parts, change(self.reasoning), calls, change(self.tool_call_id))
 
     def to_openai(self) -> dict[str, Any]:
         """As templates and remote servers take it."""
@@ -118,10 +124,10 @@ def read_messages(messages: Messages) -> list[Message]:
             is_blank_question = False
         if message.role == "user":
             has_content = isinstance(given, Message) or given.get("content") is not None
-            is_blank_question = has_content and not message.text.strip()
+            is_blank_question = has_content and not (message.text.strip() or message.pictures)
         if message.text.strip() or message.role != "system":
             read.append(message)
-    if is_blank_question or not any(message.all_text.strip() for message in read):
+    if is_blank_question or not any(message.all_text.strip() or message.pictures for message in read):
         raise InputError("The message is empty. Type something to send.")
     return read
 
