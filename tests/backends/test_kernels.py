@@ -62,6 +62,17 @@ def rounded_to_bytes(x, group, bits=4):
     return np.take_along_axis(trials, best, 0).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
 
+def paired_product(x, levels, scales):
+    """Two groups' activations share a scale, of which each has its own ratio. A group's sum is rounded after that."""
+    groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 64)]).reshape(len(x), -1, 32)
+    peaks = np.abs(groups).max(2)
+    whole = np.maximum(peaks.reshape(len(x), -1, 2).max(2).repeat(2, 1) * 32768 / 32766, 1e-15)
+    ratios = (np.rint(peaks / whole * 32768) + 1) / 32768
+    rounded = np.rint(groups * (127 / whole / ratios)[..., None]).reshape(*peaks.shape, 8, 4)
+    sums = np.floor(np.einsum("rgsi,pgsoi->rpgo", rounded, levels) * ratios[:, None, :, None] + 0.5)
+    return np.einsum("rpgo,pgo,rg->rpo", sums, scales, whole / 127).reshape(len(x), -1)
+
+
 def rounded_to_shorts(x):
     scale = np.linalg.norm(x, axis=-1, keepdims=True) / 32760
     return np.rint(x / scale) * scale
@@ -71,10 +82,11 @@ class Reference:
     """The operations in float64, rounding where the kernels round."""
 
     def __init__(self, config, kernels, precision, ids):
-        self.config, self.precision, self.ids, self.weights = config, precision, ids, {}
+        self.config, self.precision, self.ids, self.weights, self.stored = config, precision, ids, {}, {}
         for weight in weights_of(config):
             values = RandomWeights().read(weight).numpy()
             self.weights[weight.name] = dequantized(kernels, values, precision.weights) if weight.is_matrix else values
+            self.stored[weight.name] = weight.is_matrix and quantized(kernels, values, precision.weights)
 
     def embed(self, weight, scale):
         return self.weights[weight][self.ids] * scale
@@ -83,8 +95,9 @@ class Reference:
         return x / np.sqrt((x**2).mean(1, keepdims=True) + self.config.norm_epsilon) * self.weights[weight]
 
     def linear(self, x, weight):
-        bits = self.precision.weights
-        return rounded_to_bytes(x, 64 if bits == 4 else 32, bits) @ self.weights[weight].T
+        if self.precision.weights == 4:
+            return paired_product(x, *self.stored[weight])[:, : len(self.weights[weight])]
+        return rounded_to_bytes(x, 32, self.precision.weights) @ self.weights[weight].T
 
     def add(self, x, y):
         return x + y

@@ -16,6 +16,7 @@ INLINE void store_halves(void *to, vf a) { _mm256_storeu_si256(to, _mm512_cvtps_
 INLINE vi load_shorts(const void *from) { return (vi)_mm512_cvtepi16_epi32(_mm256_loadu_si256(from)); }
 INLINE vf load_bytes(const int8_t *from) { return to_float((vi)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from))); }
 INLINE vi tabled(vi codes) { return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)(__v16qi){TABLED_LEVELS}), (__m512i)codes); }
+INLINE vi times_ratios(vi pairs, vi ratios) { return (vi)_mm512_mulhrs_epi16((__m512i)pairs, (__m512i)ratios); }
 INLINE void store_bytes(int8_t *to, vi a) { _mm_storeu_si128((void *)to, _mm512_cvtsepi32_epi8((__m512i)a)); }
 
 INLINE void transpose(vf square[LANES]) {

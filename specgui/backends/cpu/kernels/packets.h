@@ -25,10 +25,10 @@ static const uint32_t HALF_BIASES = 0x80008000;
  * One multiplication adds two neighbouring inputs, times unsigned weights. A sum then gathers that pair
  * from every step of a part, or else one of a block's halves. The limits allow for rounding. They seldom bind in a group with an outlier,
  * which is where precision is short. */
-INLINE vf headroom(int format, const vf *values) {
+INLINE vf headroom(int format, const vf values[GROUP]) {
     const int bits = BITS(format);
     vf peak = {0}, size = {0}, sizes[MAX_PARTS][4] = {{{0}}};
-    UNROLL for (int step = 0; step < steps_in_block(format); step++)
+    UNROLL for (int step = 0; step < STEPS; step++)
         UNROLL for (int i = 0; i < 4; i++) {
             const vf *value = values + 4 * step + i;
             peak = larger(peak, magnitude(*value));
@@ -59,6 +59,18 @@ static vf best_peak(const vf values[GROUP], vf least) {
     return best;
 }
 
+/* With one scale for two groups, an outlier would flatten twice as many values. So each has a share of `whole`, which
+ * is just enough for its peak. */
+INLINE vu ratios_for(vf peaks[2], vf *whole) {
+    vi ratios[2];
+    *whole = larger(peaks[0], peaks[1]) * (32768.0f / 32766);
+    UNROLL for (int i = 0; i < 2; i++) {
+        ratios[i] = nearest(peaks[i] * (32768 / larger(*whole, splat(LEAST_PEAK)))) + 1;
+        peaks[i] = *whole * to_float(ratios[i]) / 32768;
+    }
+    return pair_of((vu)ratios[0], (vu)ratios[1]);
+}
+
 enum { PACKET_WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
 
 /* Quantizes LANES blocks, one in each lane. `words` gets the fields of their packets, in order. */
@@ -66,8 +78,11 @@ INLINE void fill_packets(int format, const vf *values, vu words[][PACKET_WORDS])
 #define WORD(step) words[(step) / STEPS][(step) % STEPS]
     vf peak = headroom(format, values);
     if (format & BOUNDED) peak = best_peak(values, peak);
-    vf inverse = choose(peak > LEAST_PEAK, 127 / peak, splat(0)), scale = peak / 127;
+    vf peaks[2] = {peak, BLOCK_GROUPS(format) == 2 ? headroom(format, values + GROUP) : peak};
     vu total = {0}, sums[2], *numbers = words[0] + STEPS;
+    if (BLOCK_GROUPS(format) == 2) numbers[3] = ratios_for(peaks, &peak);
+    vf inverses[2], scale = peak / 127;
+    UNROLL for (int i = 0; i < 2; i++) inverses[i] = choose(peak > LEAST_PEAK, 127 / peaks[i], splat(0));
     const uint32_t zero = ZERO_POINT(format);
     const int steps = steps_in_block(format), length = steps_in_part(format);
     UNROLL for (int first = 0; first < steps; first += length) {
@@ -75,7 +90,7 @@ INLINE void fill_packets(int format, const vf *values, vu words[][PACKET_WORDS])
         UNROLL for (int step = first; step < MIN(first + length, steps); step++) {
             vu four = {0};
             UNROLL for (int i = 0; i < 4; i++) {
-                vu level = (vu)nearest(values[4 * step + i] * inverse);
+                vu level = (vu)nearest(values[4 * step + i] * inverses[step / STEPS]);
                 sums[HAS_HALVES(format) ? step >= steps / 2 : i / 2] += level;
                 four |= (level & 255) << 8 * i;
             }
@@ -87,7 +102,7 @@ INLINE void fill_packets(int format, const vf *values, vu words[][PACKET_WORDS])
     }
     if (HAS_HALVES(format)) UNROLL for (int step = 0; step < steps / 2; step++) zip_halves(&WORD(step), &WORD(step + steps / 2));
     numbers[0] = (vu)scale;
-    numbers[1] = HAS_HALVES(format) ? pair_of(sums[0], sums[1]) : (vu)(scale * to_float((vi)total));
+    numbers[1] = BLOCK_GROUPS(format) == 2 ? (vu)times_ratios((vi)pair_of(sums[0], sums[1]), (vi)numbers[3]) : (vu)(scale * to_float((vi)total));
 #undef WORD
 }
 

@@ -61,6 +61,7 @@ INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     return sum;
 }
 
+INLINE vi times_ratios(vi pairs, vi ratios) { return (vi)_mm256_mulhrs_epi16((__m256i)pairs, (__m256i)ratios); }
 INLINE vi dot_pairs(vi sum, vi a, vi b) { return (vi)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b)); }
 
 #include "library.h"

@@ -44,6 +44,8 @@ INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     return vdotq_s32(sum, centred, (int8x16_t)activations);
 }
 
+INLINE vi times_ratios(vi pairs, vi ratios) { return (vi)vqrdmulhq_s16((int16x8_t)pairs, (int16x8_t)ratios); }
+
 INLINE vi dot_pairs(vi sum, vi a, vi b) {
     int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
     return (vi)((vu)sum + (vu)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));

@@ -70,6 +70,11 @@ INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     return sum + ((vi)(even << 16) >> 16) + ((vi)even >> 16) + ((vi)(odd << 16) >> 16) + ((vi)odd >> 16);
 }
 
+INLINE vi times_ratios(vi pairs, vi ratios) {
+    vi low = ((vi)((vu)pairs << 16) >> 16) * (ratios & 0xffff), high = (pairs >> 16) * (ratios >> 16);
+    return (vi)pair_of((vu)((low + 0x4000) >> 15), (vu)((high + 0x4000) >> 15));
+}
+
 INLINE vi dot_pairs(vi sum, vi a, vi b) {
     return (vi)((vu)sum + (vu)(((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16)) + (vu)((a >> 16) * (b >> 16)));
 }

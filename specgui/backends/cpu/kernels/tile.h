@@ -43,7 +43,9 @@ INLINE int step_at(int format, int turn) {
 INLINE vf add_block(int format, const uint8_t *block, int column, const Packet *packet, vi earlier, vi sum, vf total) {
     vf scaled;
     if (HAS_HALVES(format)) {
-        vi dot = dot_pairs((vi){0}, SHORT_SUMS ? sum : (vi)((vu)sum ^ HALF_BIASES), (vi)load(block + 4 * column));
+        vi sums = SHORT_SUMS ? sum : (vi)((vu)sum ^ HALF_BIASES);
+        if (BLOCK_GROUPS(format) == 2) sums = times_ratios(sums, splat_int(packet->ratios));
+        vi dot = dot_pairs((vi){0}, sums, (vi)load(block + 4 * column));
         if (format & SHIFTED) dot = dot_pairs(dot, splat_int(packet->half_totals), (vi)load(block + 4 * (PANEL + column)));
         return fused(to_float(dot), splat(packet->scale), total);
     }

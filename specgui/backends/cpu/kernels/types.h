@@ -78,9 +78,14 @@ typedef struct {
     float scale;
     union {
         float total;
-        int32_t half_totals; /* of the levels, as a pair, if the block has halves */
+        int32_t half_totals; /* with two groups: each one's, as a pair, in units of `scale` */
     };
-    int32_t starts[MAX_PARTS]; /* of the sum over each part of the block: they undo the weights' zero point */
+    union {
+        int32_t starts[MAX_PARTS]; /* of the sum over each part of the block: they undo the weights' zero point */
+        struct {
+            int32_t start, ratios; /* with two groups: each one's own scale, as a pair, in 32,768ths of `scale` */
+        };
+    };
 } Packet;
 
 enum {

@@ -31,6 +31,7 @@ INLINE vi dot_step(int bits, vi sum, vi weights, vi activations);
 INLINE vi dot_finish(vi sum);
 INLINE vf dot_scaled(vi sum, const void *scales); /* finishes, and multiplies by 16-bit numbers: rounded once */
 INLINE vi dot_pairs(vi sum, vi a, vi b); /* adds the products of two 16-bit numbers in each lane */
+INLINE vi times_ratios(vi pairs, vi ratios); /* each 16-bit number by so many 32,768ths, rounded half up */
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
