@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times GGUF files of the default model against its own int8, taking turns on each prompt. All have the default draft."""
+"""Times GGUF files of the default model against its own int8, in turns. All have the default draft."""
 
 import argparse
 from collections import defaultdict

@@ -266,6 +266,7 @@ class ModelOptions(Schema):
     chat_format: str = option("auto", "auto, llama2, llama3, chatml, or a .jinja file.")
     lora: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=16), OneOrMore] = option((), "A PEFT adapter's folder or Hugging Face id, as NAME or NAME:SCALE.", label="LoRA adapters")
     tokenizer: str | None = option(None, "A tokenizer kept elsewhere: its file, its folder or a Hugging Face id.")
+    mmproj: str = option("auto", "A GGUF model's projector for pictures: a file, a folder or a Hugging Face id. auto takes the one beside the model. none leaves any model's pictures off.", label="Projector for pictures")
     experts_per_token: int | None = option(None, "How many experts each token uses, in place of the model's own number.", 1, 256, label="Experts for a token")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
     backend: Literal["auto", "cpu", "triton", "torch", "transformers"] = option("auto", "auto takes our own kernels: cpu on a CPU, and triton on an NVIDIA GPU. torch runs anywhere; transformers runs other architectures.", label="Back end")

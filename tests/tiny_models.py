@@ -46,6 +46,16 @@ SHORT_BUDGET = {"indexer_budget": 2, "indexer_compress_ratio": 2, "hc_count": 2,
 _GEMMA_4 = {"family": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
 _GEMMA_4 |= {"final_logit_softcapping": 8.0, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA_4 |= {"num_hidden_layers": 4, "vocab_size_per_layer_input": 320, "damping": 0.2}
+SHAPE = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "eos_token_id": END,
+}
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32, "rope_theta": 1e6}
 FAMILIES = {
     "Llama 2": {"num_key_value_heads": 4},
@@ -96,7 +106,7 @@ FAMILIES = {
 }
 
 
-def save_tokenizer(folder, corpus=CORPUS, template=CHATML):
+def save_tokenizer(folder, corpus=CORPUS, template=CHATML, more_specials=()):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -105,6 +115,7 @@ def save_tokenizer(folder, corpus=CORPUS, template=CHATML):
         vocab_size=320, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator([corpus], trainer)
+    tokenizer.add_special_tokens(list(more_specials))
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -114,18 +125,15 @@ def save_llama(folder, seed=0, shard_size="1GB", family="llama", damping=1, **ch
     """`damping` shrinks what each block adds, as in a trained model. A deep random one would magnify any rounding."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    shape = {
-        "vocab_size": 320,
-        "hidden_size": 64,
-        "intermediate_size": 160,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 2048,
-        "eos_token_id": END,
-    }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | changes))
+    randomize(model, family, damping)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    save_tokenizer(folder)
+    return folder
+
+
+def randomize(model, family, damping):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             # Norm weights and biases start at 1 or 0, which would hide one that is left out.
@@ -145,9 +153,6 @@ def save_llama(folder, seed=0, shard_size="1GB", family="llama", damping=1, **ch
         for name, scalar in model.named_buffers():
             if name.endswith("layer_scalar"):
                 scalar.uniform_(0.5, 1)
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    save_tokenizer(folder)
-    return folder
 
 
 def copy_with(source, folder, **config):

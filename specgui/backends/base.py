@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from specgui.cache.patches import EMBEDDING, Patches
 from specgui.cache.slots import NO_CELL
 from specgui.model.config import ModelConfig
 from specgui.model.heads.base import DraftHead
@@ -33,10 +34,15 @@ class Capacity:
     chunk: int  # prompt tokens in one pass
     shared_chunk: int  # prompt tokens in a pass that other replies are waiting on
     decode_rows: int  # the most rows in a pass that reads no prompt
+    whole_rows: int = 0  # the most rows of a picture that see each other, and so share a pass
+
+    @property
+    def prompt_rows(self) -> int:
+        return max(self.chunk, self.whole_rows)
 
     @property
     def rows(self) -> int:
-        return self.chunk + self.decode_rows
+        return self.prompt_rows + self.decode_rows
 
     @property
     def cache_tokens(self) -> int:
@@ -64,6 +70,7 @@ class Segment:
     params: SamplingParams | None = None  # if set, the back end may draw for those rows; it is the first one's
     start: int = NO_CELL
     saves: Mapping[int, int] = field(default_factory=dict)  # for some rows, the cell that gets the state after it
+    patches: Patches | None = None  # if it has rows of a picture, or follows one that has moved RoPE
 
     @classmethod
     def chain(cls, context: Sequence[int], tokens: Sequence[int], slots: Sequence[int], outputs: int) -> "Segment":
@@ -84,6 +91,19 @@ def links_of(segments: Sequence[Segment]) -> NDArray[np.int32]:
         for row, parent in enumerate(segment.parents):
             links.append((first + parent if parent >= 0 else -1, segment.start, segment.saves.get(row, NO_CELL)))
     return np.array(links, np.int32)
+
+
+def patches_of(segments: Sequence[Segment]) -> Patches | None:
+    """For all the rows of a batch."""
+    if not any(segment.patches for segment in segments):
+        return None
+    tables, embeddings = [], list[Floats]()
+    for segment in segments:
+        own = segment.patches or Patches.none(len(segment.tokens))
+        tables.append(table := own.table.copy())
+        table[table[:, EMBEDDING] >= 0, EMBEDDING] += sum(map(len, embeddings))
+        embeddings += own.embeddings
+    return Patches(np.concatenate(tables), embeddings)
 
 
 @dataclass(frozen=True)

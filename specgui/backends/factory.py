@@ -80,6 +80,7 @@ class BackendFactory(ABC):
     """One for each kind of back end. It answers what loading must know before any weights are read."""
 
     on_cpu = True
+    takes_pictures = True
     has_window_slots = False  # whether its back ends can keep windowed layers in fewer slots
 
     def __init__(self, options: ModelOptions) -> None:
@@ -94,6 +95,10 @@ class BackendFactory(ABC):
 
     def available_memory(self) -> int:
         return machine.available_memory()
+
+    def tower_place(self) -> tuple[str, str]:
+        """The device and the dtype of a vision tower, as torch names them."""
+        return "cpu", "float32"
 
     def require_memory(self, models: Sequence[Model], reclaimable: int) -> None:
         needed = sum(map(self.memory_needed, models)) + WORKING_MEMORY

@@ -4,8 +4,12 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from specgui.cache.patches import Stretch
 
 NO_CELL = -1  # for a recurrent state: the one before any token
+Edge = tuple[Hashable, Hashable]  # of the trie
 
 
 class SlotPool:
@@ -13,15 +17,16 @@ class SlotPool:
 
     A slot is *free*, *held* by one or more lanes, or *idle*: held by none, but still published, so
     that a later prompt with the same beginning can take it up. Published slots form a trie, keyed
-    by the slot before and the token. Only committed tokens are published, never guesses.
+    by the slot before and the token, or the content of a picture that starts there. Only committed tokens are
+    published, never guesses.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._free = list(reversed(range(size)))
         self._holders = [0] * size
-        self._published: dict[tuple[Hashable, int], int] = {}
-        self._keys: dict[int, tuple[Hashable, int]] = {}
+        self._published: dict[Edge, int] = {}
+        self._keys: dict[int, Edge] = {}
         # Oldest first. Lanes let go from the end, so a slot is evicted before the one it follows.
         self._idle: OrderedDict[int, None] = OrderedDict()
 
@@ -50,19 +55,19 @@ class SlotPool:
             self._holders[slot] = 1
         return slots
 
-    def published(self, before: Hashable, token: int) -> int | None:
+    def published(self, before: Hashable, token: Hashable) -> int | None:
         return self._published.get((before, token))
 
     def hold_slot(self, slot: int) -> None:
         self._holders[slot] += 1
         self._idle.pop(slot, None)
 
-    def take_published(self, before: Hashable, token: int) -> int | None:
+    def take_published(self, before: Hashable, token: Hashable) -> int | None:
         if (slot := self.published(before, token)) is not None:
             self.hold_slot(slot)
         return slot
 
-    def publish(self, before: Hashable, token: int, slot: int) -> int:
+    def publish(self, before: Hashable, token: Hashable, slot: int) -> int:
         """Return the slot to hold from now on: an earlier twin, if there is one."""
         twin = self.take_published(before, token)
         if twin is not None:
@@ -102,6 +107,7 @@ class Lane:
         self.tokens = array("i", tokens)
         self.slots = array("i")
         self.cell = NO_CELL
+        self.stretches: dict[int, Stretch] = {}  # of pictures, in order, by their starts
         self._root = ("root", namespace)
 
     @property
@@ -109,7 +115,7 @@ class Lane:
         return len(self.tokens) - len(self.slots)
 
     @property
-    def frontier(self) -> tuple[Hashable, int]:
+    def frontier(self) -> Edge:
         """The next token to compute, and what it follows. Equal frontiers are the same work."""
         return self._next
 
@@ -137,12 +143,26 @@ class Lane:
         self.pool.release(self.slots[start:])
         self.slots = self.slots[:start]
 
+    def drop(self, start: int, stop: int) -> None:
+        """Take these tokens out, with the rest of any picture that they cut into. No picture lies before them."""
+        self.release()
+        stop = max([stop, *(each.stop for each in self.stretches.values() if each.start < stop)])
+        del self.tokens[start:stop]
+        later = (
+            replace(each, start=each.start + start - stop) for each in self.stretches.values() if each.start >= stop
+        )
+        self.stretches = {each.start: each for each in later}
+
+    def whole_stretch_at(self, row: int) -> Stretch | None:
+        return next((each for each in self.stretches.values() if each.is_whole and each.start <= row < each.stop), None)
+
     @property
-    def _next(self) -> tuple[Hashable, int]:
+    def _next(self) -> Edge:
         return self._after(self.slots[-1] if self.slots else None, len(self.slots))
 
-    def _after(self, slot: int | None, length: int) -> tuple[Hashable, int]:
-        return self._root if slot is None else slot, self.tokens[length]
+    def _after(self, slot: int | None, length: int) -> Edge:
+        stretch = self.stretches.get(length)
+        return self._root if slot is None else slot, stretch.key if stretch else self.tokens[length]
 
 
 class ChoosyLane(Lane, ABC):
@@ -153,7 +173,7 @@ class ChoosyLane(Lane, ABC):
         self._matched: list[int] = []  # cached slots of its next tokens, which it could not take up
 
     @property
-    def frontier(self) -> tuple[Hashable, int]:
+    def frontier(self) -> Edge:
         """Past those, so that a twin that lags still knows it."""
         return self._after(self._matched[-1], len(self.slots) + len(self._matched)) if self._matched else self._next
 

@@ -43,7 +43,7 @@ class WindowPool(SlotPool):
         self.watch(slots)
         return slots
 
-    def publish(self, before: Hashable, token: int, slot: int) -> int:
+    def publish(self, before: Hashable, token: Hashable, slot: int) -> int:
         kept = super().publish(before, token, slot)
         if kept != slot:
             if kept not in self.window_slots:  # it gets the one that has just been written, and set free

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from specgui.backends.base import Backend, Result, Segment
+from specgui.cache.patches import patches_for
 from specgui.cache.slots import NO_CELL, SlotPool
 from specgui.cache.states import StatePool
 from specgui.cache.windows import WindowPool
@@ -79,7 +80,7 @@ class Engine:
     def _empty_pool(self) -> SlotPool:
         capacity, config = self.target.capacity, self.target.config
         if config.window_slots:
-            return WindowPool(capacity.slots, config.window_slots, config.window, capacity.chunk)
+            return WindowPool(capacity.slots, config.window_slots, config.window, capacity.prompt_rows)
         return StatePool(capacity.slots, self.target.cells) if self.target.cells else SlotPool(capacity.slots)
 
     def _tell_places(self, queue: Sequence[Reply], works: Sequence[Work]) -> None:
@@ -106,7 +107,11 @@ class Engine:
                 parents = [*range(-1, count - 1), *(count + node.parent for node in nodes)]
                 saves = lane.plan_saves(count, self.pool.available_cells - promised_cells)
                 promised_cells -= lane.cells_needed
-                segments.append(Segment(lane.slots, tokens, slots, parents, work.outputs, params, lane.cell, saves))
+                rows = range(len(lane.slots), len(lane.slots) + count)
+                patches = patches_for([*lane.stretches.values()], rows, len(nodes))
+                segments.append(
+                    Segment(lane.slots, tokens, slots, parents, work.outputs, params, lane.cell, saves, patches)
+                )
         return segments
 
     def _settle(self, work: Work, result: Result, first_output: int, round_: Round) -> list[Segment]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from specgui.cache.patches import Stretch
 from specgui.cache.slots import Lane, SlotPool
 from specgui.events import FinishReason, Origin
 from specgui.sampling.filters import Floats
@@ -73,6 +74,7 @@ class Reply:
     namespace: Hashable = None  # of the cache
     tenant: str = ""
     draft_prompt: Sequence[int] | None = None
+    stretches: Sequence[Stretch] = ()  # of the prompt's pictures
 
     waited: int = 0  # steps in which there was no room for it
     cancel_signals: list[threading.Event] = field(default_factory=list)
@@ -83,6 +85,7 @@ class Reply:
     def open(self, pool: SlotPool, context: int) -> None:
         prompts = [self.prompt, *([self.negative_prompt] if self.negative_prompt else [])]
         self.lanes = [pool.lane(prompt, self.namespace, self.end_tokens) for prompt in prompts]
+        self.lanes[0].stretches = {stretch.start: stretch for stretch in self.stretches}
         self._window = context // len(self.lanes)
         settings = self.sampler.settings
         if settings.truncation == "auto":  # the window rolls, and a model that loops must still come to an end
@@ -119,8 +122,7 @@ class Reply:
             if len(lane.tokens) > self._window:
                 pinned = min(self.pinned if lane is self.lanes[0] else 1, self._window // 2)
                 dropped = min(settings.generate_window, self.max_tokens, (self._window - pinned + 1) // 2)
-                lane.release()
-                del lane.tokens[pinned : pinned + dropped]
+                lane.drop(pinned, pinned + dropped)
                 self.tally.rolls += lane is self.lanes[0]
 
     def release(self) -> None:

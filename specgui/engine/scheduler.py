@@ -52,8 +52,10 @@ def plan(queue: Sequence[Reply], pool: SlotPool, capacity: Capacity) -> list[Wor
     chunk = capacity.shared_chunk if are_others_waiting else capacity.chunk
     admitted = _admit(queue, pool, capacity.decode_rows)
     budgets, planned = _split_chunk(admitted, chunk), []
+    # Rows that see each other may be more than a chunk, so in their pass no other prompt is read.
+    looking = next((reply for reply in admitted if _whole_rows_due(reply)), None)
     for reply in admitted:
-        work = _share_of_chunk(reply, budgets[reply.tenant])
+        work = _share_of_chunk(reply, _whole_rows_due(reply) * (reply is looking) if looking else budgets[reply.tenant])
         if any(work.counts):
             planned.append(work)
             budgets[reply.tenant] -= sum(work.counts) - work.decides * len(reply.lanes)
@@ -102,6 +104,11 @@ def _split_chunk(replies: Sequence[Reply], chunk: int) -> dict[str, int]:
     return budgets
 
 
+def _whole_rows_due(reply: Reply) -> int:
+    lane = reply.lanes[0]
+    return stretch.stop - len(lane.slots) if (stretch := lane.whole_stretch_at(len(lane.slots))) else 0
+
+
 def _share_of_chunk(reply: Reply, chunk: int) -> Work:
     backlogs = [lane.pending - 1 for lane in reply.lanes]
     if sum(backlogs) < max(1, chunk):
@@ -109,4 +116,7 @@ def _share_of_chunk(reply: Reply, chunk: int) -> Work:
     counts: list[int] = []
     for backlog in backlogs:
         counts.append(min(backlog, chunk - sum(counts)))
+    done = len(reply.lanes[0].slots)
+    if counts[0] and (cut := reply.lanes[0].whole_stretch_at(done + counts[0])):
+        counts[0] = cut.start - done
     return Work(reply, counts, decides=False)

@@ -10,6 +10,7 @@ from specgui.model.weights import weights_of
 
 CPU_DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLLM2_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 LLAMA_8B = "unsloth/Llama-3.1-8B-Instruct"
 

@@ -58,6 +58,8 @@ class ModelConfig:
     names: TensorNames = field(default_factory=LLAMA_NAMES.copy)
     kept_states: tuple[int, ...] = ()  # layers whose input is kept in each slot, for a draft head to read
     window_slots: int = 0  # if set, layers with a window have only so many slots, of their own
+    rope_sections: tuple[int, ...] = ()  # if RoPE has axes: how many pairs follow time, height and width
+    takes_pictures: bool = False  # whether rows may carry embeddings
     shards: int = 1  # above 1, the heads and the MLPs here are one rank's share
 
     @property
@@ -131,6 +133,16 @@ class ModelConfig:
         tables = [rope.table(positions, sizes.get(index, self.rotated)) for index, rope in enumerate(self.ropes)]
         blocks = {indexer.block for indexer in self.indexers.values()}
         return tables + [tables[0][np.arange(positions) // block * block] for block in blocks]
+
+    def rope_axes(self) -> NDArray[np.int32]:
+        """For each pair that turns. The three axes take turns, and time has whatever pairs are left."""
+        turns, axes = np.divmod(np.arange(self.rotated // 2), 3)
+        return np.where(turns < np.take(self.rope_sections or (0, 0, 0), axes), axes, 0).astype(np.int32)
+
+    def with_attentions(self, change: Callable[[Attention], Attention]) -> "ModelConfig":
+        mixers = {index: change(mixer) for index, mixer in self.attentions.items()}
+        layers = (replace(layer, mixer=mixers.get(index, layer.mixer)) for index, layer in enumerate(self.layers))
+        return replace(self, layers=tuple(layers))
 
     def stretched(self, context: int, scale: float, alpha: float | None) -> "ModelConfig":
         """Adjust RoPE for a context. Unless `alpha` is given, theta rises only for what no factor provides for."""

@@ -18,7 +18,8 @@ TOKENIZER_FILES = (
     *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
-DESCRIPTION_FILES = ("config.json", "generation_config.json", "params.json", *TOKENIZER_FILES)
+DESCRIPTION_FILES: tuple[str, ...] = ("config.json", "generation_config.json", "params.json", *TOKENIZER_FILES)
+DESCRIPTION_FILES += ("preprocessor_config.json", "processor_config.json")
 
 
 class HubName(NamedTuple):
@@ -109,6 +110,21 @@ def find_extra(name: str, wanted: str, files: Sequence[str], needed: Sequence[st
         raise SpecguiError(f"{name} has no {' or '.join(needed)}. Name {wanted}, or a repository that has one.")
     hub_process.download(hub_name.repo, folder.name, {file: name}, report)
     return folder
+
+
+def find_projector(name: str, model: str, report: Report) -> Path:
+    """A file, or the likeliest one in a folder or a repository. `model` is the name of the file that it is for."""
+    if (folder := local_path(name)) and folder.is_file():
+        return folder
+    hub_name = None if folder else HubName.parse(name, "an mmproj file, its folder")
+    folder = folder or hub_name and hub_name.cached()
+    names = names_in(folder) if folder else []
+    if hub_name and not stored.projectors(names):
+        folder, names = hub_process.look_up(hub_name.repo, hub_name.revision, [], report)
+    if not (folder and (ranked := stored.likeliest_first(stored.projectors(names), model))):
+        raise SpecguiError(f"{name} has no mmproj file. Name one, or a folder or a repository that has one.")
+    fetch_weights(name, Stored(folder, "GGUF", (ranked[0],)), report)
+    return folder / ranked[0]
 
 
 def names_in(folder: Path) -> list[str]:

@@ -37,6 +37,7 @@ class Attention:
     scale: float | None = None  # of scores, if not 1 over the root of the head size
     score_cap: float = 0
     causal: bool = True  # if not, a row also sees the rest of its chain in the batch
+    sees_whole_pictures: bool = False  # if so, a picture's rows also see its later ones
     head_size: int = 0  # these two, where they are not the model's
     kv_heads: int = 0
     value_norm: bool = False  # with `qk_norm`, and with no weights

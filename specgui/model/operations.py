@@ -18,6 +18,9 @@ class Operations(Protocol[Rows]):
 
     def embed(self, weight: str, scale: float) -> Rows: ...
 
+    def patch(self, x: Rows) -> Rows:
+        """With pictures' embeddings in the rows that carry them."""
+
     def norm(self, x: Rows, weight: str, stretch: int = 0) -> Rows:
         """RMSNorm, of each stretch of a row: by default, of the weight's length. A short weight is repeated."""
 
@@ -46,7 +49,7 @@ class Operations(Protocol[Rows]):
         """Put each row in its slot, in the table for one of the config's `kept_states`."""
 
     def rotate(self, qkv: Rows, heads: Heads, rope: int) -> Rows:
-        """Apply one of the config's `ropes` to the query and key heads."""
+        """Apply one of the config's `ropes` to the query and key heads, at each row's position and any offsets."""
 
     def store(self, qkv: Rows, layer: int) -> None:
         """Put each row's keys and values in its slot."""

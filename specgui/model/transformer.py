@@ -197,6 +197,7 @@ def forward(
     model, part = Transformer(ops, config, adapted), part or Part.whole(config)
     if x is None:
         x = ops.embed("embedding", config.embedding_scale)
+        x = ops.patch(x) if config.takes_pictures else x
         x = ops.columns(x, [range(config.hidden_size)] * config.streams) if config.streams > 1 else x
     layer_inputs = model.layer_inputs(x) if config.layer_input_size else None
     for index in part.layers:

@@ -3,7 +3,7 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,14 +11,18 @@ from llguidance import LLTokenizer
 
 from specgui.backends.base import Backend, HeadBackend
 from specgui.engine.reply import Reply
-from specgui.errors import SpecguiError
+from specgui.errors import CancelledError, SpecguiError
+from specgui.events import Progress
 from specgui.runtime.loading import Backends, Loader
+from specgui.runtime.looking import stretches_of
 from specgui.runtime.output import Job, OutputProcessor
 from specgui.runtime.pacing import EventQueue, Events, paced
 from specgui.runtime.runner import Runner
 from specgui.sampling.sampler import Sampler
+from specgui.system.memory import OUT_OF_MEMORY, is_out_of_memory
 from specgui.system.progress import Report
 from specgui.text.constraint import GrammarConstraint, start_matcher, token_trie
+from specgui.text.picture_format import ROW
 from specgui.text.stream import Stops
 
 
@@ -32,6 +36,7 @@ class Executor:
         # Also at exit: a thread that is killed inside torch aborts the process.
         weakref.finalize(self, self._runner.close)
         self.target, self._tokenizer = self._runner.engine.target, loader.target.tokenizer
+        self._encoder, self._closing = loader.sight and loader.sight.encoder, threading.Event()
 
     def run(self, job: Job, cancel: threading.Event | None) -> Events:
         prompt, settings, structure, target = job.prompt, job.settings, job.structure, self.target
@@ -42,9 +47,11 @@ class Executor:
         namespace = job.tenant.cache_key if settings.cache_prompt else object()
         stops = Stops(settings.stop + prompt.stops, self._tokenizer.specials, structure.syntax.markers())
         matcher = start_matcher(self._trie, structure.grammar, structure.begun) if structure.grammar else None
+        # Samplers and drafters go by the text alone. A picture's rows take the first token, which Gemma 4 pads with.
+        text, ids = [token for token in prompt.ids if token != ROW], [max(0, token) for token in prompt.ids]
         for sample in range(settings.n):
             output = OutputProcessor(job, sample, self._tokenizer, stops, target, events)
-            sampler = Sampler(settings, settings.seed, sample, prompt.ids, target.config.vocabulary, job.sets)
+            sampler = Sampler(settings, settings.seed, sample, text, target.config.vocabulary, job.sets)
             if matcher:
                 sampler.constraint = output.constraint = GrammarConstraint(
                     matcher.deep_copy(),
@@ -55,11 +62,37 @@ class Executor:
                     structure.budget,
                     structure.closing,
                 )
-            reply = Reply(prompt.ids, sampler, output, output.tally, job.ends, job.negative, prompt.pinned, namespace)
+            reply = Reply(ids, sampler, output, output.tally, job.ends, job.negative, prompt.pinned, namespace)
             reply.tenant, reply.cancel_signals = job.tenant.name, [closed, cancel] if cancel else [closed]
             reply.draft_prompt = job.draft_prompt
             replies.append(reply)
-        return paced(lambda: self._runner.submit(replies), events, settings, closed)
+        if len(text) == len(ids):
+            return paced(lambda: self._runner.submit(replies), events, settings, closed)
+        looking = threading.Thread(target=self._look, args=(job, replies, namespace, events), name="specgui-pictures")
+        return paced(looking.start, events, settings, closed)
+
+    def _look(self, job: Job, replies: Sequence[Reply], namespace: Hashable, events: EventQueue) -> None:
+        """Encodes the pictures, and then submits the replies. Meanwhile the engine goes on with others."""
+        told: tuple[int, int] | None = None
+
+        def tell(done: int, total: int) -> None:
+            nonlocal told
+            if replies[0].cancelled or self._closing.is_set() or not threading.main_thread().is_alive():
+                raise CancelledError("Cancelled.")
+            if told != (told := (done, total)):
+                events.put(Progress(sample=0, computed=done, total=total, stage="pictures"))
+
+        try:
+            assert self._encoder
+            stretches = stretches_of(job.prompt, self._encoder, namespace, tell)
+            for reply in replies:
+                reply.stretches = stretches
+            self._runner.submit(replies)
+        except CancelledError:
+            for reply in replies:
+                reply.listener.on_end("cancelled")
+        except Exception as error:
+            events.put(SpecguiError(OUT_OF_MEMORY) if is_out_of_memory(error) else error)
 
     @cached_property
     def _trie(self) -> LLTokenizer:
@@ -76,4 +109,7 @@ class Executor:
         return len(engine.replies), engine.pool.size, engine.pool.size - engine.pool.available
 
     def close(self) -> None:
+        self._closing.set()
+        if self._encoder:
+            self._encoder.close()
         self._runner.close()

@@ -20,6 +20,7 @@ from specgui.model.heads.registry import read_head
 from specgui.model.lora import Adapters
 from specgui.runtime import sizing
 from specgui.runtime.files import SIBLING, STRANGER, Files, HeadFiles
+from specgui.runtime.sight import Sight, find_sight
 from specgui.settings import ModelOptions
 from specgui.speculation.translation import Translator
 from specgui.system.progress import Report
@@ -66,6 +67,7 @@ class Loader:
         self.draft_kind = ""
         self.draft_format: formats.ChatFormat | None = None  # of a draft with another tokenizer
         self.is_draft_deferred = False
+        self.sight: Sight | None = None
         if not choice.is_quick(options):
             report(PREPARING, None)
         self.factory = choice.choose(options)
@@ -84,6 +86,7 @@ class Loader:
         self._size(options.cache_tokens or self.context)
         self._require_room()
         self.target = self._fetched(self.target, report)
+        self.why_blind = self._find_sight()
         self._size(options.cache_tokens or self.context)
         self.factory.check_weights(self.models[0])
         self.adapters = open_adapters(options.lora, self.models[0], options, report)
@@ -143,6 +146,22 @@ class Loader:
 
     def _read(self, name: str, stored: Stored, tokenizer: Path | None = None) -> Files:
         return Files.read(name, stored, self.factory.read_config(stored), tokenizer)
+
+    def _find_sight(self) -> str:
+        """Why the model takes no pictures, if it does not. It still reads text, unless a projector was named."""
+        try:
+            self.sight = find_sight(self.target, self.options.mmproj, self.factory, self.report)
+        except SpecguiError as error:
+            if isinstance(error, CancelledError) or self.options.mmproj != "auto":
+                raise
+            self.notices.append(f"Running without pictures. {error}")
+            return f"{self.target.name} cannot see pictures here. {error}"
+        if self.sight:
+            return ""
+        if self.options.mmproj == "none":
+            return "Pictures are switched off. Set mmproj to auto."
+        advice = ", or name its projector with --mmproj" if self.target.stored.format == "GGUF" else ""
+        return f"{self.target.name} cannot see pictures. Choose a model that can, such as {catalog.SMOLVLM}{advice}."
 
     def _choose_draft(self, defers: bool) -> None:
         """The best that can be had, or else none."""
@@ -212,6 +231,9 @@ class Loader:
             config = config.with_mlps(lambda mlp: replace(mlp, experts_per_token=wanted))
         if isinstance(self.draft, HeadFiles):
             config = replace(config, kept_states=self.draft.head.taps)
+        if self.sight:
+            family = self.sight.encoder.family
+            config, capacity = family.seeing(config), replace(capacity, whole_rows=family.whole_rows)
         if self.factory.has_window_slots:
             config = config.with_window_slots(capacity.slots, capacity.rows)
         config = config.stretched(self.context, options.rope_scale, options.rope_alpha)
@@ -224,7 +246,8 @@ class Loader:
         config = files.config.stretched(context, options.draft_rope_scale, options.draft_rope_alpha)
         quantize, slots = options.draft_quantize, target.capacity.slots
         if files is self.target:
-            config = replace(target.config, window_slots=0)
+            config = replace(target.config, window_slots=0, takes_pictures=False)
+            config = config.with_attentions(lambda mixer: replace(mixer, sees_whole_pictures=False))
             quantize, slots = "int4" if quantize == "auto" else quantize, min(slots, context)
         capacity = self.factory.capacity(context, slots)
         return Model(files.name, files.stored, config, capacity, quantize, is_draft=True)
@@ -234,6 +257,7 @@ class Loader:
         held, more = self.models[0].capacity.cache_tokens, sizing.LONGEST_CONTEXT
         needed = sum(map(self.factory.memory_needed, self.models))
         spare = self.factory.spare_memory(self.models, self._reclaimable)
+        spare -= min(max(0, spare), self.sight.encoder.memory_needed) if self.sight else 0
         self._size(held + more)
         spare_tokens = held + more * spare / (sum(map(self.factory.memory_needed, self.models)) - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)

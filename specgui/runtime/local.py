@@ -24,7 +24,10 @@ from specgui.sampling.sampler import TokenSets
 from specgui.settings import ModelOptions, Settings
 from specgui.system.progress import Report, report_nothing
 from specgui.text import formats, prompts
-from specgui.text.messages import Messages, clean, read_messages
+from specgui.text.chat_format import Extras
+from specgui.text.messages import Message, Messages, clean, read_messages
+from specgui.text.picture_format import ROW, pictures_in, without_pictures
+from specgui.text.pictures import Picture
 from specgui.text.prompts import Prompt
 from specgui.text.stream import token_name
 
@@ -34,6 +37,7 @@ NO_FORMAT = (
     "This model has no chat format, so it may not answer like an assistant. Try the Notebook, or raw completion."
 )
 USERS_TEXT = set("negative_prompt stop chat_template_kwargs response_format regex choice grammar tools".split())
+NO_PLACE_FOR_PICTURES = "This chat format has no place for a picture. Use the model's own template."
 NOT_GUESSED = "No draft model is loaded, so nothing was guessed. Choose one, or set speculation to auto."
 
 
@@ -52,7 +56,7 @@ class LocalGenerator(Generator):
         self.model, self.draft, self.adapters = loader.target.name, loader.draft_name, loader.options.lora
         self.context, self.vocabulary, self.defaults = loader.context, loader.target.config.vocabulary, loader.defaults
         self.device, self.description = self._executor.target.device_type, self._executor.target.description
-        self._structures = Structures()
+        self._structures, self._sight, self._why_model_is_blind = Structures(), loader.sight, loader.why_blind
         self._use_format(loader.chat_format)
         self._draft_format, self._closed = loader.draft_format, Event()
         if loader.is_draft_deferred:
@@ -72,12 +76,21 @@ class LocalGenerator(Generator):
             ids = (tokenizer.encode_spelled if special_tokens else tokenizer.encode)(clean(given))
             return prompts.with_bos(ids, tokenizer) if bos else ids
         if settings.truncation == "auto":
-            return self._chat_prompt(given, settings).ids
-        messages = with_schema_shown(read_messages(given), settings, tokenizer, self.context)[0]
-        extras = extras_of(settings, self._format)
-        return self._with_bos_rule(
-            Prompt(self._format.suited_to(messages, extras).encode(messages, extras)), settings
-        ).ids
+            ids = self._chat_prompt(given, settings).ids
+        else:
+            messages = with_schema_shown(read_messages(given), settings, tokenizer, self.context)[0]
+            extras = self._extras(messages, settings)
+            ids = self._with_bos_rule(
+                Prompt(self._format.suited_to(messages, extras).encode(messages, extras)), settings
+            ).ids
+        return [self._sight.row_id if token == ROW else token for token in ids] if self._sight else ids
+
+    def picture_tokens(self, picture: Picture) -> int | None:
+        if not self._sight:
+            return None
+        spelling, layout = self._sight.format, self._sight.format.layout(picture)
+        framed = spelling.framed.replace(spelling.marker, layout.text)
+        return len(spelling.with_rows(self._tokenizer.encode_spelled(framed), [picture]))
 
     def check(self, settings: Settings) -> None:
         if settings.formats:
@@ -136,12 +149,15 @@ class LocalGenerator(Generator):
     def _draft_prompt(self, prompt: Prompt, settings: Settings) -> list[int] | None:
         if self._draft_format and prompt.messages and settings.speculation in ("auto", "draft"):
             with suppress(InputError):  # if its template refuses the chat, it reads the model's prompt as text
-                return self._draft_format.encode(prompt.messages, extras_of(settings, self._draft_format))
+                return self._draft_format.encode(
+                    without_pictures(prompt.messages), extras_of(settings, self._draft_format)
+                )
         return None
 
     def _use_format(self, chat_format: formats.ChatFormat) -> None:
         self._format, self._ends = chat_format, self._in_vocabulary(formats.end_tokens(self._target.facts, chat_format))
         self.thinks_by_default = chat_format.thinks_by_default
+        self.why_blind = self._why_model_is_blind or ("" if chat_format.takes_pictures else NO_PLACE_FOR_PICTURES)
         self._format_notices = (NO_FORMAT,) if chat_format.is_guess else ()
         self.notices = self._load_notices + self._format_notices
 
@@ -151,9 +167,16 @@ class LocalGenerator(Generator):
         if reserve is None and isinstance(messages, Sized):
             prompts.refuse_flood(len(messages), context)
         read, notices = with_schema_shown(read_messages(messages), settings, self._tokenizer, self.context)
-        extras = extras_of(settings, self._format)
+        extras = self._extras(read, settings)
         prompt = prompts.chat_prompt(read, self._format.suited_to(read, extras), context, reserve, extras)
         return self._with_bos_rule(replace(prompt, notices=self._format_notices + notices), settings)
+
+    def _extras(self, messages: Sequence[Message], settings: Settings) -> Extras:
+        if self.why_blind and pictures_in(messages):
+            raise InputError(self.why_blind)
+        if any(message.pictures for message in messages if message.role not in ("user", "tool")):
+            raise InputError("Only a user's message or a tool's result can hold a picture. Move it to one.")
+        return extras_of(settings, self._format, self._sight.format if self._sight else None)
 
     def _raw_prompt(self, text: str | Sequence[int], settings: Settings) -> Prompt:
         prompt = prompts.raw_prompt(text, self._tokenizer, self._context_for(settings))

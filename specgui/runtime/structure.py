@@ -11,6 +11,7 @@ from specgui.system.workers import Crowded, Unfinished, Workers
 from specgui.text import grammar
 from specgui.text.chat_format import ChatFormat, Extras
 from specgui.text.messages import Message
+from specgui.text.picture_format import PictureFormat
 from specgui.text.prompts import Prompt
 from specgui.text.syntax import THINK_TAGS, Syntax
 from specgui.text.template_format import THINKING_SWITCHES
@@ -34,12 +35,12 @@ class Structure:
     notices: tuple[str, ...] = ()
 
 
-def extras_of(settings: Settings, chat_format: ChatFormat) -> Extras:
+def extras_of(settings: Settings, chat_format: ChatFormat, pictures: PictureFormat | None = None) -> Extras:
     variables: dict[str, Any] = {}
     if (effort := settings.reasoning_effort) != "auto" and chat_format.thinking:
         variables = dict.fromkeys(THINKING_SWITCHES, effort != "none")
         variables["reasoning_effort"] = LEVELS.get(effort, effort)
-    return Extras(settings.tools if settings.functions else (), variables | settings.chat_template_kwargs)
+    return Extras(settings.tools if settings.functions else (), variables | settings.chat_template_kwargs, pictures)
 
 
 def with_schema_shown(

@@ -24,10 +24,12 @@ from specgui.runtime.output import Job
 from specgui.runtime.pacing import Events
 from specgui.settings import ModelOptions
 from specgui.system.progress import report_nothing
+from specgui.text.picture_format import ROW
 
 # A call is refused if it asks for more time than the visitor has left that day, so each asks only for what it needs.
 MOST_SECONDS, STARTING_SECONDS, MARGIN_SECONDS = 60, 10, 5
 PROMPT_RATE, FIRST_REPLY_RATE = 2000, 20  # cautious, in tokens a second; the second only until a reply is timed
+TOWER_SECONDS = 15  # a guess: a fresh child loads the vision tower, and encodes every picture of the chat
 FIXED = "On ZeroGPU, models are placed at start-up. Change the Space's variables, and restart it."
 OUT_OF_TIME = "The time for which ZeroGPU lent its GPU ran out. Press Continue for more."
 
@@ -59,7 +61,7 @@ class ForkingExecutor(Executor):
         return 0, self.target.capacity.slots, 0
 
     def _seconds_for(self, job: Job) -> int:
-        reading = len(job.prompt.ids) / PROMPT_RATE
+        reading = len(job.prompt.ids) / PROMPT_RATE + (TOWER_SECONDS if ROW in job.prompt.ids else 0)
         writing = (job.settings.max_tokens or self._loader.context) / self._reply_rate
         return min(MOST_SECONDS, math.ceil(STARTING_SECONDS + reading + writing + MARGIN_SECONDS))
 

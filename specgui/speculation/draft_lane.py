@@ -69,7 +69,7 @@ class SiblingLane(DraftLane):
 
     def __init__(self, pool: SlotPool, request: Request, vocabulary: int, view: int) -> None:
         self._vocabulary = vocabulary
-        super().__init__(pool, request, request.lanes[0].tokens, view)
+        super().__init__(pool, request, request.sampler.history, view)  # which leaves pictures out
         self.tokens = array("i", self._known(self.tokens))
 
     def _append(self, written: Sequence[int]) -> None:

@@ -106,7 +106,8 @@ class HeadDrafter(CachingDrafter[Lane]):
             lane.tokens = tokens
         else:  # it is new, or the window has rolled
             self.release(request)
-            lane = self._lanes[request] = Lane(self.pool, tokens, (request.namespace, seen[0]))
+            pictures = tuple(stretch.key for stretch in request.lanes[0].stretches.values())
+            lane = self._lanes[request] = Lane(self.pool, tokens, (request.namespace, seen[0], pictures))
         lane.take_up_cached()
         return lane
 

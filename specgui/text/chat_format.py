@@ -7,6 +7,7 @@ from functools import cached_property
 
 from specgui.shapes import Json
 from specgui.text.messages import Message
+from specgui.text.picture_format import PictureFormat
 from specgui.text.syntax import THINK_TAGS, Thinking
 from specgui.text.tokenizer import Tokenizer
 from specgui.text.tools import ToolSupport
@@ -18,6 +19,7 @@ class Extras:
 
     tools: Sequence[Json] = ()
     variables: Json = field(default_factory=dict)
+    pictures: PictureFormat | None = None  # if the model sees
 
 
 NO_EXTRAS = Extras()
@@ -28,6 +30,7 @@ class ChatFormat(ABC):
     end_names: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()  # text that ends a turn, where no token does
     bos: int | None = None  # as the configs name it, whether or not prompts start with it
+    takes_pictures = False
     is_guess = False  # whether the model's files left the format open
     for_tools: "ChatFormat | None" = None  # takes over where a chat has tools
     thinking: Thinking | None = None

@@ -44,7 +44,7 @@ def chat_prompt(
     if reserve is not None and len(turns) > 1 and (ids is None or len(ids) >= context):
         ids, fewest = None, _fewest_tokens((message.all_text for message in system + turns[-1]), tokenizer)
         if fewest < context:
-            for dropped in _cuts(turns, tokenizer, context - reserve):
+            for dropped in _cuts(turns, tokenizer, context - reserve, extras):
                 kept = system + [message for turn in turns[dropped:] for message in turn]
                 ids = chat_format.encode(kept, extras)
                 if len(ids) <= context - reserve:
@@ -88,12 +88,15 @@ def with_bos(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     return ids if tokenizer.bos is None or ids[:1] == [tokenizer.bos] else [tokenizer.bos, *ids]
 
 
-def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int) -> Iterator[int]:
+def _cuts(turns: list[list[Message]], tokenizer: Tokenizer, budget: int, extras: Extras) -> Iterator[int]:
     # No more than `budget` turns can stay. The counting starts from a multiple of that, which seldom moves.
     first, longest = max(0, len(turns) // budget - 1) * budget, budget * tokenizer.longest_piece
-    sizes = [
-        sum(len(tokenizer.encode(m.all_text[:longest])) + MESSAGE_OVERHEAD for m in turn) for turn in turns[first:]
-    ]
+
+    def size(message: Message) -> int:
+        rows = extras.pictures.rows(message) if extras.pictures else 0
+        return len(tokenizer.encode(message.all_text[:longest])) + rows + MESSAGE_OVERHEAD
+
+    sizes = [sum(map(size, turn)) for turn in turns[first:]]
     return (first + cut for cut in steady_cuts(sizes, budget))
 
 

@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NoReturn
 
 from specgui.errors import InputError, SpecguiError
 from specgui.text.messages import Message, between_users, fold_all_systems, fold_later_systems, merge_runs
+from specgui.text.picture_format import STAND_IN
 
 # From the least change to the most.
 ARRANGEMENTS: tuple[Callable[[Sequence[Message]], list[Message]], ...] = (
@@ -48,10 +50,11 @@ class Template:
             self._takes_parts = True
             self._takes_parts = "probe" in self.attempt([Message.of("user", "probe")])
 
-    def render(self, messages: Sequence[Message], variables: Variables = NO_VARIABLES) -> str:
+    def render(self, messages: Sequence[Message], variables: Variables = NO_VARIABLES, picture: str = "") -> str:
         """In the first arrangement of which the template shows every message.
 
         That is tried on marks in place of the texts, since a template may trim a text, or leave out its reasoning.
+        If the messages have stand-ins for pictures, `picture` is what the template should write for each.
         """
         marked = [replace(m, parts=(m.text and f"probe{index}mark",)) for index, m in enumerate(messages)]
         wanted = {str(index) for index, message in enumerate(messages) if message.text and not message.tool_calls}
@@ -63,7 +66,7 @@ class Template:
                 faults.append(error)
                 continue
             if not lost:
-                return self._render(arrange(messages), variables)
+                return self._render(arrange(messages), variables, picture=picture)
             first = messages[min(map(int, lost))]
             fault = f"The model's chat template would leave out the {first.role} message {first.text[:40]!r}."
             faults.append(InputError(f"{fault} Send fewer messages, or name another --chat-format."))
@@ -76,16 +79,43 @@ class Template:
         except InputError:
             return ""
 
-    def _render(self, messages: Sequence[Message], variables: Variables, open_reply: bool = True) -> str:
+    def _render(
+        self, messages: Sequence[Message], variables: Variables, open_reply: bool = True, picture: str = ""
+    ) -> str:
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         given = [_as_templates_take_it(message, names) for message in messages]
-        if self._takes_parts:
-            given = [fields | {"content": [{"type": "text", "text": fields["content"]}]} for fields in given]
+        for fields in given:
+            if (
+                picture
+                and STAND_IN in fields["content"]
+                and fields["role"] == "user"
+                and picture in self._picture_probe
+            ):
+                fields["content"] = _parts_of(fields["content"])
+                continue
+            text = fields["content"].replace(STAND_IN, picture) if picture else fields["content"]
+            fields["content"] = [{"type": "text", "text": text}] if self._takes_parts else text
+        return self._filled(given, variables, open_reply)
+
+    @cached_property
+    def _picture_probe(self) -> str:
+        """Shows whether the template writes a picture's marker itself. If not, it is given that as text."""
+        try:
+            return self._filled([{"role": "user", "content": _parts_of(f"{STAND_IN}probe")}], NO_VARIABLES, True)
+        except InputError:
+            return ""
+
+    def _filled(self, given: list[dict[str, Any]], variables: Variables, open_reply: bool) -> str:
         try:
             text = self._template.render(variables, messages=given, add_generation_prompt=open_reply)
             return text.encode(errors="replace").decode()  # JSON can give a template half a surrogate pair
         except Exception as error:  # a template can raise anything
             raise InputError(f"The model's chat template refused these messages: {error}. Change them.") from error
+
+
+def _parts_of(text: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({STAND_IN})", text))
+    return [{"type": "image"} if piece == STAND_IN else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _as_templates_take_it(message: Message, tool_names: Mapping[str, str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from specgui.backends.base import Backend, Capacity, Result, Segment, checked_moves, links_of, trial_segment
+from specgui.backends.base import Backend, Capacity, Result, Segment, checked_moves, links_of, patches_of, trial_segment
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.build import library_file
 from specgui.backends.cpu.cache import Cache, slot_bytes
@@ -130,6 +130,13 @@ class FlatBatch:
         if has_cells:
             self._links = links_of(segments)
             self.struct.links = self._links.ctypes.data
+        if patches := patches_of(segments):
+            self._patches = (
+                patches.table,
+                np.concatenate(patches.embeddings or [np.zeros(0, np.float32)], dtype=np.float32),
+            )
+            self.struct.patches, self.struct.embeddings = (array.ctypes.data for array in self._patches)
+            self.struct.embedding_count = len(self._patches[1])
 
     def run(self, kernels: Kernels, program: Structure) -> None:
         if not kernels.library.sg_forward(kernels.pool, byref(program), byref(self.struct)):

@@ -14,7 +14,7 @@ from specgui.backends.base import Capacity
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.cache import Cache
 from specgui.backends.cpu.native import Bytes, allocate
-from specgui.backends.cpu.structs import ACTIVATIONS, GROUP, Kind, round_up
+from specgui.backends.cpu.structs import ACTIVATIONS, GROUP, Kind, Sight, round_up
 from specgui.backends.cpu.weights import Layout, Placed
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
@@ -71,6 +71,7 @@ class Recording:
         self._weights = {name: (runs, memory) for layout, memory in weights for name, runs in layout.items()}
         self._context, self._steps = capacity.context, list[Step]()
         self._tables: list[NDArray[np.int32]] = []
+        self._axes = config.rope_axes()
         self._packets: dict[tuple[Value, int], Value] = {}  # so that matrices with one input share them
         self._experts, self._copies = 0, 1  # while a mixture is being recorded
         inputs = list(map(self._new, input_sizes))
@@ -108,6 +109,9 @@ class Recording:
         table = self._weights[weight][0][0]
         out = self._new(table.weight.shape[1])
         return self._record(Step(Kind.EMBED, None, out, self._address(weight), format=table.packing, constant=scale))
+
+    def patch(self, x: Value) -> Value:
+        return self._record(Step(Kind.PATCH, x))
 
     def norm(self, x: Value, weight: str, stretch: int = 0) -> Value:
         step = Step(Kind.NORM, x, self._new(x.size), self._address(weight), constant=self._config.norm_epsilon)
@@ -159,7 +163,10 @@ class Recording:
 
     def rotate(self, qkv: Value, heads: Heads, rope: int) -> Value:
         table, for_queries = self._angles[rope].ctypes.data, self._angles[rope].shape[1] - heads.rotated
-        return self._record(Step(Kind.ROTATE, qkv, None, table, first=for_queries, count=heads.rotated, heads=heads))
+        axes = self._axes.ctypes.data if self._config.rope_sections else None
+        return self._record(
+            Step(Kind.ROTATE, qkv, None, table, axes, first=for_queries, count=heads.rotated, heads=heads)
+        )
 
     def store(self, qkv: Value, layer: int) -> None:
         cache, heads = self._cache, self._config.cached_heads[layer]
@@ -169,7 +176,8 @@ class Recording:
     def attend(self, qkv: Value, layer: int, mixer: Attention, sinks: str | None, chosen: Value | None) -> Value:
         heads, cache = self._config.heads_of(mixer), self._cache
         step = Step(Kind.ATTEND, qkv, self._new(heads.queries * heads.size), cache.address(layer), heads=heads)
-        step.format, step.first, step.count = cache.bits, not mixer.causal, mixer.window
+        sight = Sight.WHOLE_PICTURES if mixer.sees_whole_pictures else Sight.CAUSAL
+        step.format, step.first, step.count = cache.bits, sight if mixer.causal else Sight.WHOLE_CHAINS, mixer.window
         step.constant, step.cap, step.other = mixer.scale or 1, mixer.score_cap, self._address(sinks) if sinks else None
         if indexer := mixer.indexer:
             step = replace(step, kind=Kind.ATTEND_CHOSEN, other=chosen, first=indexer.block, count=indexer.budget)

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from specgui.backends.base import Backend, Capacity, Result, Segment, links_of
 from specgui.backends.torch import sampling
 from specgui.backends.torch.batch import DECODE_ROWS, Buckets, HostBatch, Shape, upload
-from specgui.backends.torch.network import Pass, slot_bytes_in
+from specgui.backends.torch.network import Inputs, Pass, slot_bytes_in
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.lora import Adapters
@@ -114,7 +114,7 @@ class TorchBackend(Backend):
 
     def run(self, batch: HostBatch, held: Tensor | None) -> Tensor:
         """Queue a pass. Its logits stay on the device."""
-        shape = self._buckets and self._buckets.around(batch.shape)
+        shape = None if batch.has_embeddings or not self._buckets else self._buckets.around(batch.shape)
         # An exported model cannot take an empty dimension.
         plain = batch.shape._replace(outputs=max(1, batch.shape.outputs))
         logits = self._call(self._compiled if shape else self._network, batch, shape or plain, held)
@@ -153,10 +153,14 @@ class TorchBackend(Backend):
 
     def _uploaded(self, batch: HostBatch, shape: Shape) -> tuple[Tensor, ...]:
         window = self.config.window or (self.capacity.context if self.cells else 0)
-        arrays = batch.padded(shape, self._angles, self.capacity.slots, window)
+        arrays = batch.padded(shape, self.config, self._angles, self.capacity.slots, window)
         links = [torch.from_numpy(links_of(batch.segments))] if self.cells else []  # these stay on the host
         positions = [upload(batch.visible_positions(), self.device)] if self.config.indexers else []
-        return *(upload(array, self.device) for array in arrays), *links, *positions
+        inputs = [*(upload(array, self.device) for array in arrays), *links, *positions]
+        if batch.has_embeddings:
+            inputs += [torch.empty(0, device=self.device)] * (Inputs._fields.index("patched") - len(inputs))
+            inputs += [upload(array, self.device) for array in batch.embedded()]
+        return tuple(inputs)
 
     def _invoke(self, network: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
         with attention_kernel(self._attention):

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from specgui.backends.base import Capacity, Segment
+from specgui.backends.base import Capacity, Segment, patches_of
+from specgui.cache.patches import EMBEDDING, OFFSETS, REACH
+from specgui.model.config import ModelConfig
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64)  # each is a CUDA graph for each number of keys
 DECODE_ROWS = ROW_BUCKETS[-1]
@@ -67,6 +69,7 @@ class HostBatch:
                 self.positions.append(len(context) if parent < 0 else self.positions[first + parent] + 1)
             self.outputs += range(len(self.positions) - segment.outputs, len(self.positions))
         self._contexts, self.segments = contexts, segments
+        self.patches = patches_of(segments)
         self.shape = Shape(len(self.slots), len(self.visible), len(self.outputs))
 
     def visible_positions(self) -> NDArray[np.int64]:
@@ -76,17 +79,40 @@ class HostBatch:
         by_slot[self.slots] = self.positions
         return by_slot[self.visible]
 
-    def padded(self, shape: Shape, angles: NDArray[np.float32], spare_slot: int, window: int) -> list[NDArray[Any]]:
+    @property
+    def has_embeddings(self) -> bool:
+        return bool(self.patches and self.patches.embeddings)
+
+    def embedded(self) -> list[NDArray[Any]]:
+        """The last two of `network.Inputs`."""
+        assert self.patches
+        return [np.flatnonzero(self.patches.table[:, EMBEDDING] >= 0), np.concatenate(self.patches.embeddings)]
+
+    def padded(
+        self, shape: Shape, config: ModelConfig, angles: NDArray[np.float32], spare_slot: int, window: int
+    ) -> list[NDArray[Any]]:
         """The arrays of `network.Inputs`. Padding rows write to the spare slot, and see one key."""
         masks = np.zeros((1 + bool(window), *shape[:2]), bool)
         masks[:, : self.shape.rows, : self.shape.keys] = self.mask
         masks[:, self.shape.rows :, 0] = True
+        own_angles = angles[_extended(self.positions, shape.rows, 0)]
+        if self.patches and config.rope_sections:
+            axes = np.resize(config.rope_axes(), angles.shape[1])
+            positions = np.array(self.positions)[:, None] + self.patches.table[:, OFFSETS][:, axes]
+            own_angles[: self.shape.rows] = np.take_along_axis(angles, positions, 0)
+        if self.patches:
+            later = np.arange(self.shape.rows) - np.arange(self.shape.rows)[:, None]
+            is_reached = (later > 0) & (later <= self.patches.table[:, REACH, None])
+            for is_window in {bool(each.window) for each in config.attentions.values() if each.sees_whole_pictures}:
+                masks[int(is_window), : self.shape.rows, self.shape.keys - self.shape.rows : self.shape.keys] |= (
+                    is_reached
+                )
         if window:
             distances = np.array(self.positions)[:, None] - self.visible_positions()
             masks[1, : self.shape.rows, : self.shape.keys] &= distances < window
         return [
             _extended(self.tokens, shape.rows, 0),
-            angles[_extended(self.positions, shape.rows, 0)],
+            own_angles,
             _extended(self.slots, shape.rows, spare_slot),
             _extended(self.visible, shape.keys, spare_slot),
             masks[0],

@@ -34,6 +34,10 @@ class DeviceFactory(BackendFactory):
     def available_memory(self) -> int:
         return devices.free_memory(self.device)
 
+    def tower_place(self) -> tuple[str, str]:
+        """Gemma's towers overflow float16."""
+        return str(self.device), "bfloat16" if self.usual_dtype == torch.bfloat16 else "float32"
+
     def capacity(self, context: int, cache_tokens: int) -> Capacity:
         chunk = self.options.chunk_size or (144 if self.on_cpu else 512)
         # A GPU reads a whole chunk in a moment. On a CPU, that would hold other replies up.

@@ -36,7 +36,7 @@ class TorchHead(TensorHead):
     @torch.no_grad()
     def run(self, stage: str, segments: Sequence[Segment], *inputs: Tensor) -> list[Tensor]:
         network, batch = self._network, HostBatch(segments)
-        arrays = batch.padded(batch.shape, self._angles, self.capacity.slots, network.config.window)
+        arrays = batch.padded(batch.shape, network.config, self._angles, self.capacity.slots, network.config.window)
         ops = Operations(network, Inputs(*(upload(array, network.device) for array in arrays)), self._cache)
         with attention_kernel(self._attention):
             given = (rows.to(network.dtype) for rows in inputs)

@@ -34,6 +34,9 @@ class Inputs(NamedTuple):
     near: Tensor | None = None  # the mask within the sliding window, for a model that has one
     links: Tensor | None = None  # for a model with recurrent layers, which has `near` too
     positions: Tensor | None = None  # [keys], for a model with indexers, which has `links` too
+    # With rows of a picture, any of those three that the model has no use for is empty.
+    patched: Tensor | None = None  # the rows that carry embeddings
+    embeddings: Tensor | None = None
 
 
 def empty_cache(config: ModelConfig, slots: int, dtype: torch.dtype, devices: Sequence[torch.device]) -> list[Tensor]:
@@ -144,6 +147,10 @@ class Operations:
     def embed(self, weight: str, scale: float) -> Tensor:
         x = functional.embedding(self._inputs.tokens, self._plain(weight))
         return x if scale == 1 else x * scale
+
+    def patch(self, x: Tensor) -> Tensor:
+        rows, embeddings = self._inputs.patched, self._inputs.embeddings
+        return x if rows is None or embeddings is None else x.index_copy(0, rows, embeddings.to(x.dtype))
 
     def norm(self, x: Tensor, weight: str, stretch: int = 0) -> Tensor:
         size = stretch or len(self._plain(weight))

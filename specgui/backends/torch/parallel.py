@@ -21,7 +21,16 @@ from specgui.settings import Quantization
 from specgui.system.memory import OUT_OF_MEMORY, is_out_of_memory
 from specgui.system.progress import Report, report_nothing
 
-INPUT_TYPES = (torch.int64, torch.float32, torch.int64, torch.int64, torch.bool, torch.int64, torch.bool)
+INPUT_TYPES: tuple[torch.dtype, ...] = (
+    torch.int64,
+    torch.float32,
+    torch.int64,
+    torch.int64,
+    torch.bool,
+    torch.int64,
+    torch.bool,
+)
+INPUT_TYPES += (torch.int32, torch.int64, torch.int64, torch.float32)
 
 
 class ParallelFactory(TorchFactory):
@@ -107,7 +116,7 @@ class ParallelBackend(TorchBackend):
         with self._ranks.guarded():
             shapes = [tensor.shape for tensor in inputs]
             ranks.broadcast({"do": "pass", "shapes": shapes, "compiled": network is not self._network})
-            self._session.share(inputs)
+            self._session.share([tensor for tensor in inputs if tensor.numel()])
             return super()._invoke(network, inputs)
 
 
@@ -136,7 +145,7 @@ def follow(session: ranks.Session, prepare: Callable[[dict[str, Any]], tuple[Tor
         if order["do"] == "pass":
             kinds = zip(order["shapes"], INPUT_TYPES, strict=False)
             inputs = tuple(torch.empty(shape, dtype=kind, device=factory.device) for shape, kind in kinds)
-            session.share(inputs)
+            session.share([tensor for tensor in inputs if tensor.numel()])
             with attention_kernel(factory.options.attention):
                 if order["compiled"]:
                     compiled = compiled or compiler.compiled(share.network, share.cache)

@@ -34,6 +34,8 @@ SLOW = "transformers cannot share this architecture's cache, so each token recom
 
 
 class TransformersFactory(TorchFactory):
+    takes_pictures = False
+
     def __init__(self, options: ModelOptions) -> None:
         if not importlib.util.find_spec("transformers"):
             raise SpecguiError(f"--backend transformers needs that library. {how_to_install('transformers')}")

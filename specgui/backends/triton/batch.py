@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from specgui.backends.base import Capacity, Segment, links_of
+from specgui.backends.base import Capacity, Segment, links_of, patches_of
 from specgui.backends.triton.plan import BLOCK, ITEM_FIELDS, Plan, Span, chains_of
+from specgui.cache.patches import EMBEDDING, OFFSETS, PATCH_FIELDS, Patches
 from specgui.model.config import ModelConfig
 from specgui.sampling.sampler import SamplingParams
 
@@ -46,7 +47,10 @@ class Batch:
         self._config, self._capacity, self._tile = config, capacity, tile
         self._has_indexers = bool(config.indexers)
         self._cells, self._places, size = config.cells(capacity.slots), {}, 0
-        for names, count in ((SINGLE, 1), (FOR_ROWS, capacity.rows), (FOR_OUTPUTS, capacity.decode_rows)):
+        patched = capacity.rows * config.takes_pictures
+        self.embeddings = torch.zeros((patched, config.hidden_size), device=device)  # too large for the buffer
+        counts = 1, capacity.rows, capacity.decode_rows, patched * PATCH_FIELDS
+        for names, count in zip((SINGLE, FOR_ROWS, FOR_OUTPUTS, "patches"), counts, strict=True):
             for name in names.split():
                 words = count * np.dtype(TYPES.get(name, "int32")).itemsize // 4
                 self._places[name] = slice(size, size + words)
@@ -99,6 +103,8 @@ class Batch:
             self._moves = {}
         if self._cells:
             self._link(fields, segments)
+        if self._config.takes_pictures:
+            self._patch(fields, patches_of(segments) or Patches.none(len(tokens)), positions)
         fields.draw_count[0] = len(outputs) if draws and sampled else 0
         if searches:
             write(fields.parents, [parent for segment in segments for parent in segment.parents])
@@ -155,6 +161,18 @@ class Batch:
     def clear(self) -> None:
         """With no rows, every kernel ends at once."""
         self.buffer[: self._size].zero_()
+
+    def _patch(self, fields: Fields, patches: Patches, positions: Sequence[int]) -> None:
+        table, count = patches.table, sum(map(len, patches.embeddings))
+        if (
+            table[:, EMBEDDING].max() >= count
+            or table[:, OFFSETS].max() > 0
+            or (table[:, OFFSETS].T + positions).min() < 0
+        ):
+            raise ValueError("the batch names an embedding or a position out of range")
+        write(fields.patches, table.ravel())
+        if count:
+            self.embeddings[:count].copy_(torch.from_numpy(np.concatenate(patches.embeddings)))
 
     def _link(self, fields: Fields, segments: Sequence[Segment]) -> None:
         """Only a tree's rows keep their states for children that come later, and they are all outputs."""

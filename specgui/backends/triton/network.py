@@ -34,6 +34,8 @@ class Network:
         self.adapters: Weights | None = None
         self.cache = empty_cache(config, capacity.slots, cache_dtype, [device] * config.layer_count)
         self.angles = [torch.zeros((capacity.context, table.shape[1]), device=device) for table in config.angles(1)]
+        has_axes = config.takes_pictures and config.rope_sections
+        self.rope_axes = torch.tensor(config.rope_axes(), device=device) if has_axes else None
         self.attention_tile, self.tiles = tiles.attention_tile(config.largest_head, config.largest_group), tiles.TILES
         self.batch = Batch(config, capacity, self.attention_tile.queries // config.largest_group, device)
         mapped = capacity.slots if config.window_slots else 0
@@ -44,8 +46,12 @@ class Network:
         tables = [torch.zeros((most_parts(capacity), config.heads, size), device=device) for size in sizes]
         self.parts = Parts._make((*tables, config.heads))
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-        self.nbytes = self.weights.nbytes + sum(
-            t.nbytes for t in (*self.cache, *tables, *self.angles, self.forks, self.window_slots, self.batch.buffer)
+        self.nbytes = (
+            self.weights.nbytes
+            + sum(
+                t.nbytes for t in (*self.cache, *tables, *self.angles, self.forks, self.window_slots, self.batch.buffer)
+            )
+            + self.batch.embeddings.nbytes
         )
 
     def read(self, source: WeightSource, report: Report) -> None:

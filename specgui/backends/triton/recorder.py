@@ -53,6 +53,11 @@ class Recorder:
         )
         return x
 
+    def patch(self, x: Value) -> Value:
+        x, embeddings = self.computed(x), _table_of(self._network.batch.embeddings)
+        self._for_columns(pointwise.patch, x, self._batch.patches, embeddings, x.table)
+        return x
+
     def norm(self, x: Value, weight: str, stretch: int = 0) -> Value:
         weights = self._network.weights.vectors[weight]
         if (size := stretch or weights.shape[1]) == self._width(x):
@@ -121,7 +126,8 @@ class Recorder:
         sizes = heads.size, max(16, next_power_of_2(heads.size))
         scoring = mixer.window or NO_WINDOW, float(mixer.scale or 1), float(mixer.score_cap) or None, mixer.causal
         window_slots = network.window_slots if self._config.has_window_slots(layer) else None
-        arguments = work, queries.table, network.cache[layer], window_slots, *choice, network.parts, *scoring
+        patches = self._batch.patches if mixer.sees_whole_pictures else None
+        arguments = work, queries.table, network.cache[layer], window_slots, patches, *choice, network.parts, *scoring
         shape = heads.queries // heads.kv, *sizes, tile.queries, tile.keys
         grid = max(1, 2 * network.processors // heads.kv), heads.kv
         self._launch(Launch(attention.attend, grid, (*arguments, *shape), tile.warps, stages=3))
@@ -255,7 +261,9 @@ class Recorder:
         heads, batch = qkv.heads, self._batch
         queries = self.buffer(batch.row_count, heads.queries * heads.size, self._network.dtype)
         slots = batch.window_slots if self._config.has_window_slots(layer) else batch.slots
-        places = qkv.angles, batch.positions, slots, queries.table, self._network.cache[layer]
+        axes = self._network.rope_axes
+        offsets = None if axes is None else batch.patches
+        places = qkv.angles, batch.positions, axes, offsets, slots, queries.table, self._network.cache[layer]
         for_queries = 0 if qkv.angles is None else qkv.angles.shape[1] - heads.rotated
         sizes = map(tl.constexpr, (heads.size, heads.rotated, for_queries))
         rotation = rope.Rotation(*places, heads.queries, heads.kv, *sizes)

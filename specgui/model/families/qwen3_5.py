@@ -46,7 +46,10 @@ class Qwen35(Family):
         }
 
     def config(self) -> ModelConfig:
-        return replace(super().config(), norm_offset=1, has_mtp=bool(self.raw.get("mtp_num_hidden_layers")))
+        sections = self.rope_values().get("mrope_section") or self.raw.get("mrope_section") or (11, 11, 10)
+        time, height, width = map(int, sections[:3])
+        has_mtp = bool(self.raw.get("mtp_num_hidden_layers"))
+        return replace(super().config(), norm_offset=1, has_mtp=has_mtp, rope_sections=(time, height, width))
 
     def mixer(self, index: int) -> Attention | DeltaNet:
         raw, listed = self.raw, self.raw.get("layer_types")

@@ -23,6 +23,7 @@ FAMILIES: tuple[type[Family], ...] = (
     *(Llama, SmolLM3, Granite, DenseGranite4, Mistral, Mixtral, Ministral3, Phi3, GptOss, Lfm2, Lfm3),
     *(Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe, Qwen4, Qwen4Moe, Gemma, Gemma2, Gemma3, Gemma4),
 )
+AROUND_A_LLAMA = ("idefics3", "smolvlm")  # models that see. The largest SmolVLM leaves its heads to Llama's default
 
 
 def read_family(raw: Raw, origin: Path) -> ModelConfig:
@@ -33,6 +34,10 @@ def read_family(raw: Raw, origin: Path) -> ModelConfig:
 
 def family_of(raw: Raw) -> Family:
     kind = str(raw.get("model_type")).lower()
+    if kind in AROUND_A_LLAMA:
+        refuse_quantized(raw)
+        tied = {"tie_word_embeddings": flag(raw, "tie_word_embeddings")}
+        return family_of({"model_type": "llama", "num_attention_heads": 32} | raw["text_config"] | tied)
     family = next((f for f in FAMILIES if kind in (f.model_type, f.multimodal_type)), None)
     if not (family and family.reads_quantization == (raw.get("quantization_config") or {}).get("quant_method", "")):
         refuse_quantized(raw)

@@ -24,6 +24,7 @@ KEYS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
     "rope_local_base_freq": "rope.freq_base_swa",
+    "mrope_section": "rope.dimension_sections",
     "sliding_window": "attention.sliding_window",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",

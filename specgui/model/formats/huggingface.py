@@ -24,7 +24,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Tensors that cannot change the text: tables that we work out ourselves, scales for an FP8 cache that is not ours,
 # the parts that see or hear, and heads that only guess further tokens.
 HARMLESS = re.compile(
-    r"(^|\.)(rotary_emb|vision_tower|vision_model|multi_modal_projector|mm_projector|mtp|mtp_layers)\."
+    r"(^|\.)(rotary_emb|vision_tower|vision_model|connector|multi_modal_projector|mm_projector|mtp|mtp_layers)\."
     r"|(^|\.)(visual|audio_tower|embed_vision|embed_audio)\."
     r"|\.self_attn\.(k|v|kv)_scale$"
 )
@@ -102,8 +102,8 @@ def _homes_in(paths: Sequence[Path]) -> dict[str, Home]:
         for stored in file.shapes:
             if kind := TELLTALES.get(stored[stored.rfind(".") :]):
                 raise unreadable(kind)
-            # A model that also sees keeps its text half under one of two prefixes.
-            name = re.sub(r"^(model\.)?language_model\.", r"\1", stored)
+            # A model that also sees keeps its text half under one of these prefixes.
+            name = re.sub(r"^(model\.)?(?:language|text)_model\.", r"\1", stored)
             if name == "model.norm.weight" and name in homes:  # shards have one between them
                 raise SpecguiError(f"{paths[0].parent} holds the weights of several models. Give each its own folder.")
             homes[name] = Home(file, stored)

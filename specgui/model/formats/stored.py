@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -28,6 +28,7 @@ SINGLE: dict[Format, str] = {"safetensors": "model.safetensors", "bin": "pytorch
 INDEXES = tuple(f"{name}.index.json" for name in SINGLE.values())
 SPLIT_GGUF = re.compile(r"(.*)-(\d{5})-of-0(\d{4})(\.gguf)", re.IGNORECASE)
 USUAL_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
+PROJECTOR_TYPES = ("-F16", "-BF16", "-Q8_0", "-F32")  # best first
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Stored:
     folder: Path
     format: Format
     names: tuple[str, ...]  # of the files that should hold the weights
+    projectors: tuple[str, ...] = field(default=(), compare=False)  # mmproj files beside a GGUF model
 
     @property
     def paths(self) -> list[Path]:
@@ -99,7 +101,9 @@ def recognise(path: Path, quant: str | None = None) -> Stored:
         if suffix == ".safetensors" and _is_alternative(path, found):
             return Stored(path.parent, "safetensors", (path.name,))
         return found
-    return _gguf(path.parent, path.name)  # whatever its name: some programs keep them under a hash
+    return _gguf(
+        path.parent, path.name, [each.name for each in path.parent.glob("*")]
+    )  # whatever its name: some programs keep them under a hash
 
 
 def _is_alternative(path: Path, usual: Stored) -> bool:
@@ -110,7 +114,7 @@ def _is_alternative(path: Path, usual: Stored) -> bool:
 def among(folder: Path, names: Collection[str], quant: str | None = None) -> Stored:
     """`names` are in the folder, or are yet to be downloaded into it. Any index is there already."""
     if quant:
-        return _gguf(folder, _pick_gguf(names, quant))
+        return _gguf(folder, _pick_gguf(names, quant), names)
     if EXPORT_MANIFEST in names:
         return Stored(folder, "export", (EXPORT_LIBRARY,))
     for kind, single in SINGLE.items():
@@ -124,7 +128,7 @@ def among(folder: Path, names: Collection[str], quant: str | None = None) -> Sto
     if name := next((name for name in ("model.pth", "model_int8.pth") if name in names), None):
         return Stored(folder, "gpt-fast", (name,))
     if ggufs(names):
-        return _gguf(folder, _pick_gguf(names, None))
+        return _gguf(folder, _pick_gguf(names, None), names)
     if any(name.startswith("model_int4") for name in names):
         raise unreadable("gpt-fast's device-packed int4")
     if any(re.fullmatch(r"output(-.*)?\.safetensors", name) for name in names):
@@ -137,6 +141,22 @@ def ggufs(names: Collection[str]) -> list[str]:
     """One name for each GGUF model: a split one's first part, and no image projectors."""
     found = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
     return sorted(name for name in found if not (split := SPLIT_GGUF.fullmatch(name)) or int(split[2]) == 1)
+
+
+def projectors(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name.lower().endswith(".gguf") and "mmproj" in name.lower())
+
+
+def likeliest_first(names: Collection[str], model: str) -> list[str]:
+    """A folder may hold several models' projectors, and a repository has one in several types."""
+
+    def rank(name: str) -> tuple[int, int]:
+        stem, types = Path(name).stem.upper(), (*PROJECTOR_TYPES, "")
+        kind = next(each for each in types if each in stem)
+        bare = stem.replace(kind, "").replace("MMPROJ", "").strip("-_.")
+        return -len(os.path.commonprefix([bare, Path(model).name.upper()])), types.index(kind)
+
+    return sorted(sorted(names), key=rank)
 
 
 def quant_of(name: str) -> str:
@@ -161,8 +181,9 @@ def _pick_gguf(names: Collection[str], quant: str | None) -> str:
     raise SpecguiError(f"Say which GGUF file is meant, after a colon. There are: {listed[:600]}.")
 
 
-def _gguf(folder: Path, name: str) -> Stored:
+def _gguf(folder: Path, name: str, beside: Collection[str]) -> Stored:
     if not (split := SPLIT_GGUF.fullmatch(name)):
-        return Stored(folder, "GGUF", (name,))
+        return Stored(folder, "GGUF", (name,), projectors(beside))
     count = max(1, int(split[3]))
-    return Stored(folder, "GGUF", tuple(f"{split[1]}-{i + 1:05}-of-{count:05}{split[4]}" for i in range(count)))
+    parts = tuple(f"{split[1]}-{i + 1:05}-of-{count:05}{split[4]}" for i in range(count))
+    return Stored(folder, "GGUF", parts, projectors(beside))

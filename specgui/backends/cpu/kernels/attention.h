@@ -192,8 +192,11 @@ static float soften(const Op *op, float query_scale, const float *sink, float *s
 /* The op's `count` is its sliding window, or 0. Its `constant` scales the scores, and `other` has any sinks. */
 INLINE int first_seen(const Pass *pass, int row) { return pass->op->count ? MAX(0, pass->positions[row] + 1 - pass->op->count) : 0; }
 
-/* The row whose slots this one attends to: itself, unless the op's `first` says that it is not causal. */
-INLINE int last_seen(const Pass *pass, int row) { return pass->op->first ? pass->chain_ends[row] : row; }
+/* The row whose slots this one attends to: itself, unless the op's `first` says otherwise. */
+INLINE int last_seen(const Pass *pass, int row) {
+    if (pass->op->first == WHOLE_CHAINS) return pass->chain_ends[row];
+    return pass->op->first == WHOLE_PICTURES && pass->batch->patches ? row + pass->batch->patches[row].reach : row;
+}
 
 INLINE const int32_t *seen_by(const Program *program, int row) { return program->seen + (size_t)row * program->context; }
 

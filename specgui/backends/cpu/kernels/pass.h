@@ -39,6 +39,12 @@ static int trace_rows(Pass *pass) {
     }
     for (int i = batch->row_count - 1; i >= 0; i--)
         pass->chain_ends[i] = i + 1 < batch->row_count && batch->rows[i + 1].parent == i ? pass->chain_ends[i + 1] : i;
+    for (int i = 0; batch->patches && i < batch->row_count; i++) {
+        Patch patch = batch->patches[i];
+        if (patch.embedding >= batch->embedding_count || !within(patch.reach, pass->chain_ends[i] - i + 1)) return 0;
+        for (int axis = 0; axis < 3; axis++)
+            if (patch.offsets[axis] > 0 || patch.offsets[axis] < -pass->positions[i]) return 0;
+    }
     for (int i = 0; i < batch->row_count; i++) pass->output_numbers[i] = -1;
     for (int i = 0; i < batch->output_count; i++) pass->output_numbers[batch->outputs[i]] = i;
     if (program->cell_count && !batch->links) return 0;
@@ -58,13 +64,14 @@ static void (*const ROW_TASKS[])(const Pass *, const Op *, int row) = {
     [OP_ADD] = add_task, [OP_CAP] = cap_task, [OP_ROUTE] = route_task, [OP_GATHER] = gather_task, [OP_SCATTER] = scatter_task,
     [OP_COPY] = copy_task, [OP_KEEP] = keep_task, [OP_MULTIPLY] = multiply_task, [OP_SCALE] = scale_task,
     [OP_COLUMNS] = columns_task, [OP_REMEMBER] = remember_task, [OP_RECALL] = recall_task,
-    [OP_INDEX] = index_task, [OP_POOL] = pool_task,
+    [OP_INDEX] = index_task, [OP_POOL] = pool_task, [OP_PATCH] = patch_task,
 };
 
 /* Ops that touch no row but their own. One thread takes a row through a run of them, while it is in the L1 cache. */
 enum {
     OWN_ROW = 1 << OP_EMBED | 1 << OP_NORM | 1 << OP_QUANTIZE | 1 << OP_ROTATE | 1 << OP_STORE | 1 << OP_HEAD_NORM | 1 << OP_ADD | 1 << OP_CAP
-        | 1 << OP_COPY | 1 << OP_KEEP | 1 << OP_MULTIPLY | 1 << OP_SCALE | 1 << OP_COLUMNS | 1 << OP_REMEMBER | 1 << OP_RECALL | 1 << OP_INDEX,
+        | 1 << OP_COPY | 1 << OP_KEEP | 1 << OP_MULTIPLY | 1 << OP_SCALE | 1 << OP_COLUMNS | 1 << OP_REMEMBER | 1 << OP_RECALL | 1 << OP_INDEX
+        | 1 << OP_PATCH,
     LASTING = 1 << OP_STORE | 1 << OP_KEEP | 1 << OP_CONVOLVE | 1 << OP_DELTA_RULE | 1 << OP_INDEX, /* ops that write to a slot or a cell */
 };
 

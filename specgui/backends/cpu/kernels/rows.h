@@ -35,6 +35,11 @@ static void embed_task(const Pass *pass, const Op *op, int row) {
     }
 }
 
+static void patch_task(const Pass *pass, const Op *op, int row) {
+    int at = pass->batch->patches ? pass->batch->patches[row].embedding : -1;
+    if (at >= 0) memcpy(input_row(op, row), pass->batch->embeddings + (size_t)at * op->inputs, op->inputs * sizeof(float));
+}
+
 /* `in` has zeros after its `width` values, to the end of a group. */
 INLINE float inverse_rms(const float *in, int width, float epsilon) {
     vf squares[STRAND_VECTORS] = {{0}};
@@ -70,10 +75,17 @@ static void head_norm_task(const Pass *pass, const Op *op, int row) {
 }
 
 /* RoPE, in place, on the first `count` values of each query and key head.
- * The table has each position's cosines, then sines. The queries' start `first` values further on. */
+ * The table has each position's cosines, then sines. The queries' start `first` values further on.
+ * If RoPE has axes, `other` has each pair's. */
 static void rotate_task(const Pass *pass, const Op *op, int row) {
     int half = op->count / 2;
     const float *angles = (const float *)op->table + (size_t)pass->positions[row] * (op->count + op->first);
+    float mixed[2 * MAX_HEAD];
+    if (op->other && pass->batch->patches) {
+        const int32_t *axes = (const int32_t *)op->other, *offsets = pass->batch->patches[row].offsets, width = op->count + op->first;
+        for (int i = 0; i < width; i++) mixed[i] = angles[(ptrdiff_t)offsets[axes[i % half]] * width + i];
+        angles = mixed;
+    }
     for (int head = 0; head < op->heads + op->kv_heads; head++) {
         const float *cosines = angles + (head < op->heads ? op->first : 0), *sines = cosines + half;
         float *restrict low = input_row(op, row) + head * op->head_size, *restrict high = low + half;

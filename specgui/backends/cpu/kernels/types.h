@@ -2,6 +2,7 @@
 #pragma once
 #define _GNU_SOURCE
 #include <math.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,7 +33,7 @@ enum {
     SLOT_BLOCK = 512,   /* see cache.h */
     STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
     MAX_PARTS = 3,      /* in which a group is summed */
-    MAX_ROWS = 256,     /* in one pass */
+    MAX_ROWS = 352,     /* in one pass: room for a picture of Gemma's, beside other replies */
     MAX_HEAD = 512,     /* values in one attention head */
     MAX_QUERIES = 64,   /* query heads that read the keys together */
     MAX_EXPERTS = 512,
@@ -92,8 +93,9 @@ enum {
     OP_EMBED, OP_NORM, OP_QUANTIZE, OP_LINEAR, OP_HEAD, OP_ROTATE, OP_STORE, OP_ATTEND, OP_GATE, OP_SELECT,
     OP_HEAD_NORM, OP_ADD, OP_CAP, OP_ROUTE, OP_GATHER, OP_SCATTER, OP_COPY, OP_KEEP,
     OP_MULTIPLY, OP_SCALE, OP_COLUMNS, OP_CONVOLVE, OP_DELTA_RULE, OP_REMEMBER, OP_RECALL,
-    OP_INDEX, OP_POOL, OP_CHOOSE, OP_ATTEND_CHOSEN,
+    OP_INDEX, OP_POOL, OP_CHOOSE, OP_ATTEND_CHOSEN, OP_PATCH,
 };
+enum { CAUSAL, WHOLE_CHAINS, WHOLE_PICTURES }; /* which later rows a row attends to */
 enum { AS_IT_IS, SIGMOID, SILU, GELU, CLAMPED }; /* activations */
 
 /* The task that carries an op out says what it takes `first`, `count` and `constant` for. */
@@ -142,6 +144,11 @@ typedef struct {
     int32_t parent, start, save;
 } Link;
 
+/* For pictures: a row of the table in cache/patches.py. */
+typedef struct {
+    int32_t embedding, reach, offsets[3];
+} Patch;
+
 typedef struct {
     const Row *rows;
     const int32_t *table;
@@ -149,6 +156,9 @@ typedef struct {
     const int32_t *panels;  /* the panels of the output head to compute; NULL for all */
     int32_t row_count, table_size, output_count, panel_count;
     const Link *links; /* NULL for a model with no recurrent layer */
+    const Patch *patches; /* NULL if no picture bears on the batch */
+    const float *embeddings;
+    int32_t embedding_count;
 } Batch;
 
 /* Rows that attend together: their first `shared` slots are the same. */

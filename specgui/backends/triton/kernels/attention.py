@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from specgui.backends.triton.kernels.common import INFINITY, Table, dot, from_cache, rounded, row_start, soft_capped
+from specgui.backends.triton.kernels.common import (
+    INFINITY,
+    PATCH_FIELDS,
+    REACH,
+    Table,
+    dot,
+    from_cache,
+    rounded,
+    row_start,
+    soft_capped,
+)
 
 BLOCK = tl.constexpr(256)  # positions
 ITEM_FIELDS = tl.constexpr(8)
@@ -56,6 +66,7 @@ def attend(
     queries: Table,
     cache: tl.tensor,
     window_slots: tl.tensor | None,
+    patches: tl.tensor | None,
     chosen: Table | None,
     chosen_block: tl.tensor | None,
     parts: Parts,
@@ -84,8 +95,9 @@ def attend(
         positions = tl.load(work.positions + rows)
         q = tl.load(row_start(queries, rows)[:, None] + heads[:, None] * SIZE + columns, columns < SIZE, 0.0)
         start = tl.maximum(start, tl.maximum(0, tl.min(positions) - window + 1) // KEYS * KEYS)
+        farthest = positions if patches is None else positions + tl.load(patches + rows * PATCH_FIELDS + REACH)
         if CAUSAL:
-            end = tl.minimum(end, tl.max(positions) + 1)
+            end = tl.minimum(end, tl.max(farthest) + 1)
         first_block = start // BLOCK * BLOCK
         for block in tl.range(first_block, tl.maximum(end, first_block + 1), BLOCK, disable_licm=True):
             peak, total, sums = _empty(QUERIES, COLUMNS)
@@ -102,7 +114,10 @@ def attend(
                 if cap is not None:
                     scores = soft_capped(scores, cap)
                 distances = positions[:, None] - keys[None, :]
-                is_seen = (distances >= 0 if CAUSAL else keys[None, :] < end) & (tl.abs(distances) < window)
+                if CAUSAL:
+                    is_seen = (keys[None, :] <= farthest[:, None]) & (distances < window)
+                else:
+                    is_seen = (keys[None, :] < end) & (tl.abs(distances) < window)
                 if chosen is not None:
                     is_seen &= tl.load(row_start(chosen, rows)[:, None] + keys[None, :] // chosen_block, is_seen, 0) > 0
                 scores = tl.where(is_seen, scores * LOG2_E, -INFINITY)

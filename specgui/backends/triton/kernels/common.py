@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from specgui.cache import patches
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+EMBEDDING, REACH = tl.constexpr(patches.EMBEDDING), tl.constexpr(patches.REACH)
+OFFSETS, PATCH_FIELDS = tl.constexpr(patches.OFFSETS.start), tl.constexpr(patches.PATCH_FIELDS)
 INFINITY = tl.constexpr(float("inf"))
 FP8_LIMIT = tl.constexpr(448.0)
 FP8_TO_HALF = tl.constexpr(256.0)  # the difference of their exponents' biases

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from specgui.backends.triton.kernels.common import Table, activated, row_start
+from specgui.backends.triton.kernels.common import EMBEDDING, PATCH_FIELDS, Table, activated, row_start
 
 
 @triton.jit
@@ -59,3 +59,12 @@ def norm_stretches(
         own_weights = tl.load(weights + columns % weight_count, inside, 0.0)
         values *= tl.rsqrt(tl.sum(values * values) / size + epsilon) * own_weights
         tl.store(row_start(out, row) + columns, values, inside)
+
+
+@triton.jit
+def patch(count: tl.tensor, patches: tl.tensor, embeddings: Table, x: Table, COLUMNS: tl.constexpr) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    if row < tl.load(count):
+        source, inside = tl.load(patches + row * PATCH_FIELDS + EMBEDDING), columns < x.width
+        if source >= 0:
+            tl.store(row_start(x, row) + columns, tl.load(row_start(embeddings, source) + columns, inside), inside)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from specgui.backends.triton.kernels.common import Table, rounded, row_start, to_cache
+from specgui.backends.triton.kernels.common import OFFSETS, PATCH_FIELDS, Table, rounded, row_start, to_cache
 
 
 class Rotation(NamedTuple):
@@ -13,6 +13,8 @@ class Rotation(NamedTuple):
 
     angles: Any  # [positions, ROTATED + FOR_QUERIES]: cosines, then sines. None for a layer without RoPE
     positions: Any
+    axes: Any  # of each pair that turns, with the table of patches that has their offsets; or None for both
+    patches: Any
     slots: Any
     queries: Table
     cache: Any  # [slots, 2 * kv_heads, SIZE]
@@ -43,6 +45,9 @@ def rotate_and_store(
     if rotation.angles is not None:
         turns = live[None, :] & (heads < rotation.heads + rotation.kv_heads) & (within < rotation.ROTATED // 2)
         positions = tl.load(rotation.positions + rows, live, 0)[None, :]
+        if rotation.axes is not None:
+            axes = tl.load(rotation.axes + within, within < rotation.ROTATED // 2, 0)
+            positions += tl.load(rotation.patches + rows[None, :] * PATCH_FIELDS + OFFSETS + axes, turns, 0)
         angles = rotation.angles + positions * (rotation.ROTATED + rotation.FOR_QUERIES) + within
         if rotation.FOR_QUERIES > 0:
             angles += tl.where(heads < rotation.heads, rotation.FOR_QUERIES, 0)

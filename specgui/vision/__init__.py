@@ -1,0 +1,1 @@
+"""Pictures to embeddings, by transformers' own vision towers and image processors."""
