@@ -114,7 +114,7 @@ def save_seeing(folder, name):
 
 
 def their_inputs(folder, name, messages):
-    """Most processors cannot be made without torchvision, for their videos. So their own steps are called one by one."""
+    """Most processors cannot be made without torchvision, for their videos. So their steps are called one by one."""
     import transformers
 
     spec, tokenizer = SEEING[name], transformers.TokenizersBackend.from_pretrained(folder)
