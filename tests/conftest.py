@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 import torch
 from dialects import DIALECTS, with_template
+from seeing_models import save_seeing
 from tiny_models import save_llama, save_perturbed
 
 import specgui
@@ -98,6 +99,13 @@ def thinker(roomy, tmp_path_factory):
     """Its template has tools, and a switch for thinking."""
     folder = with_template(roomy, tmp_path_factory.mktemp("thinker"), DIALECTS["Hermes"].template)
     with specgui.load(folder, draft="none") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def seer(tmp_path_factory):
+    """It sees pictures."""
+    with specgui.load(save_seeing(tmp_path_factory.mktemp("seer"), "SmolVLM"), draft="none", context=1024) as loaded:
         yield loaded
 
 

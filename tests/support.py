@@ -120,9 +120,9 @@ def in_latest_format(export):
             message |= {"reasoning": "", "tool_calls": [], "tool_call_id": ""}
             (message["recipe"] or {}).update(begun_reasoning="", thinking_seconds=0)
         (message["recipe"] or {}).setdefault("selection", None)
-        plain_text = {"is_markdown": False, "page_starts": [], "is_deck": False, "scanned_pages": []}
+        plain_text = {"is_markdown": False, "page_starts": [], "is_deck": False, "scanned_pages": [], "pictures": []}
         message["attachments"] = [plain_text | file for file in message["attachments"]]
-    return {"pinned": False} | export | {"version": 2}
+    return {"pinned": False, "pictures": {}} | export | {"version": 2}
 
 
 def engine_of(generator):

@@ -20,6 +20,7 @@ from specgui.cli.flags import read_flags
 from specgui.cli.main import build_parser
 from specgui.settings import ModelOptions, ServerOptions
 from specgui.store import conversations, database, exchange
+from specgui.store.album import Album
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
 from specgui.ui import composer
@@ -67,8 +68,9 @@ def opened(folder, version):
 def test_a_database_of_each_version_opens_whole(tmp_path, version):
     store = opened(tmp_path, version)
     ((key, *_),) = store.listing()
-    sample = SAMPLES / f"conversation-{1 if version < 3 else 2}.json"
-    exported = exchange.to_json(store.get(key), store.messages(list(store.outline(key).parents)))
+    sample = SAMPLES / f"conversation-{('1', '1', '2', '2-pictures')[version - 1]}.json"
+    messages = Album(store.database, key).filled(store.messages(list(store.outline(key).parents)))
+    exported = exchange.to_json(store.get(key), messages)
     assert json.loads(exported) == in_latest_format(json.loads(sample.read_text("utf-8")))
     assert [entry.title for entry in store.of("a visitor").listing()] == ["Theirs"] * (version > 1)
 

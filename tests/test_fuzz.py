@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 from dialects import DIALECTS, with_template
 from documents import WRITERS, unzipped, zipped
+from picture_files import KINDS, data_url
 from rewriting import save_gguf, save_meta
 from support import ROOT, logits_of, pdf_with, user
 from tiny_models import FAMILIES, save_adapter, save_llama
@@ -33,14 +34,17 @@ from specgui.retrieval.ranking import ranked
 from specgui.runtime.loading import Loader
 from specgui.serving.access import Access
 from specgui.settings import ModelOptions, ServerOptions, Settings
-from specgui.store import attachments
+from specgui.store import attachments, exported_pictures
 from specgui.store.attachments import read_attachment
 from specgui.store.exchange import read_import
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
+from specgui.store.readers import picture
 from specgui.system.progress import report_nothing
 from specgui.system.workers import Workers
-from specgui.text.messages import Message
+from specgui.text.messages import Message, read_messages
+from specgui.text.picture_parts import picture_part, with_pictures_read
+from specgui.text.picture_reader import PictureReader
 from specgui.ui.markup import Markup
 from specgui.ui.tab import Tab
 from specgui.ui.view import View
@@ -162,6 +166,42 @@ def test_documents(tmp_path, lasting_workers, kind):
         return zipped(inside) if chance.random() < 0.8 else mutated_bytes(zipped(parts), chance)
 
     assert 0 < hunt(make, lambda data: (path.write_bytes(data), read_and_search(path))) < ROUNDS
+
+
+@pytest.mark.slow
+def test_pictures():
+    reader = PictureReader()
+
+    def read(data):
+        """What passes is decoded again in the server, and read again from an export."""
+        image = (picture := reader.read(data, "A picture")).image()
+        assert image.mode == "RGB" and image.tobytes() and not image.getexif()
+        assert reader.read(picture.data, "A picture") == picture
+
+    for make in KINDS.values():
+        assert hunt(partial(mutated_bytes, make()), read)
+
+
+@pytest.mark.slow
+def test_pictures_in_requests_and_exports(tmp_path):
+    reader, url = PictureReader(), data_url(KINDS["PNG"]())
+    source = {"type": "base64", "data": url.partition(",")[2]}
+    for as_chat, body in {
+        dict: {"messages": user([picture_part(url)])},
+        openai_responses.as_chat: {"input": user([{"type": "input_image", "image_url": url}])},
+        anthropic_messages.as_chat: {"messages": user([{"type": "image", "source": source}])},
+    }.items():
+
+        def read(request, as_chat=as_chat):
+            asked = read_request(as_chat(request if isinstance(request, dict) else {}), is_chat=True)
+            return read_messages(with_pictures_read(asked.prompts[0], reader.read))
+
+        assert read(body)[0].pictures and hunt(partial(mutated_value, body), read)
+    path = shutil.copy(SAMPLES / "conversation-2-pictures.json", tmp_path / "chat.json")
+    with pytest.MonkeyPatch.context() as patch:  # a process for each round would take a minute
+        workers = Workers(picture.read, most=1, patience=0)
+        patch.setattr(exported_pictures, "Workers", lambda *_: workers)
+        assert hunt_in_file(path, lambda: import_and_show(path))
 
 
 def test_other_files_that_users_bring(tmp_path, lasting_workers):

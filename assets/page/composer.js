@@ -11,8 +11,9 @@ export class Composer {
     this.box = one("#message textarea");
     document.addEventListener("keydown", (event) => this.#press(event), true);
     document.addEventListener("paste", (event) => {
-      // A word processor adds a picture of the text that was copied.
-      if (event.target === this.box && !event.clipboardData.types.includes("text/html")) this.#takeFiles(event, event.clipboardData);
+      // A word processor adds a picture of the text that was copied. A browser's "Copy image" adds HTML, but no text.
+      const isText = ["text/html", "text/plain"].every((type) => event.clipboardData.types.includes(type));
+      if (event.target === this.box && !isText) this.#takeFiles(event, event.clipboardData);
     });
     document.addEventListener("drop", (event) => this.#takeFiles(event, event.dataTransfer));
     for (const name of ["dragover", "dragleave", "drop"]) document.addEventListener(name, (event) => {

@@ -4,6 +4,7 @@ import { Composer } from "./composer.js";
 import { request } from "./identity.js";
 import { followReplies, replayRace } from "./motion.js";
 import { connectPickers } from "./pickers.js";
+import { defineThumbnails, openPicture } from "./pictures.js";
 import { Tab } from "./tab.js";
 
 const BOXES = { "#message textarea": "message", "#system-prompt textarea": "system_prompt", "#notebook textarea": "notebook" };
@@ -19,6 +20,7 @@ export async function start(wire) {
   narrow.addEventListener("change", closeSidebars);
   closeSidebars();
   connectPickers(tab);
+  defineThumbnails();
   connectControls(tab, localActions(tab, composer), setFollowing);
   for (const event of ["opened", "sending"]) tab.addEventListener(event, () => setFollowing(true));
   tab.addEventListener("drawn", () => {
@@ -69,6 +71,7 @@ function localActions(tab, composer) {
     "cancel-edit": (button) => composer.cancelEdit(button.closest(".editor")),
     lens: ({ dataset: { id } }) => tab.look({ lens: view.lens.includes(id) ? view.lens.replace(id, "") : view.lens + id }),
     prompt: ({ dataset: { id } }) => tab.look({ prompt: id === view.prompt ? "" : id }),
+    picture: (button) => openPicture(button).catch((error) => notices.fault(error.message)),
     "replay-race": (button) => replayRace(button.closest(".verdict")),
     reset({ dataset: { id } }) {
       tab.fields.set(id, null);

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterator
 
-from specgui.api.blocks import Block, BlockAnswer, object_in, objects_in, one_reply, text_in
+from specgui.api.blocks import Block, BlockAnswer, content_in, object_in, objects_in, one_reply, text_in
 from specgui.api.transport import as_anthropic_error
 from specgui.api.wire import stats_of
 from specgui.errors import InputError, SpecguiError
@@ -53,7 +53,9 @@ def _messages(message: Json) -> Iterator[Json]:
     for block in blocks:
         match block.get("type"):
             case "tool_result":
-                result = "Error: " * bool(block.get("is_error")) + text_in(block.get("content"), "A tool's result")
+                result = content_in(block.get("content"), "A tool's result")
+                if block.get("is_error"):
+                    result = f"Error: {result}" if isinstance(result, str) else [{"text": "Error:"}, *result]
                 yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
             case "tool_use":
                 calls.append({"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")})
@@ -66,7 +68,7 @@ def _messages(message: Json) -> Iterator[Json]:
     if not blocks:
         raise InputError("A message has no content. Give it some, or leave it out.")
     if texts or thoughts or calls:
-        text, reasoning = text_in(texts, "A message"), text_in(thoughts, "Thinking")
+        text, reasoning = content_in(texts, "A message"), text_in(thoughts, "Thinking")
         yield {"role": role, "content": text, "reasoning_content": reasoning, "tool_calls": calls}
 
 

@@ -10,8 +10,10 @@ from specgui.api.transport import Answer
 from specgui.errors import InputError
 from specgui.events import Event, Finished, Text
 from specgui.shapes import Json
+from specgui.text.picture_parts import picture_part
 
 Kind = Literal["reasoning", "text", "call"]
+PICTURE_TYPES = ("input_image", "image")  # in Responses, and in Messages
 
 
 @dataclass
@@ -100,8 +102,28 @@ def text_in(content: Any, name: str) -> str:
         return content or ""
     for part in objects_in(content, name):
         if not isinstance(part.get("text", part.get("refusal")), str):
-            raise InputError(f"{name} has a part of the type {str(part.get('type'))[:40]}, and only text can be read.")
+            raise InputError(f"{name} has a part of the type {str(part.get('type'))[:40]}, which cannot be read there.")
     return "\n".join(part.get("text", part.get("refusal")) for part in content)
+
+
+def content_in(content: Any, name: str) -> str | list[Json]:
+    """Like `text_in`, but pictures may be among the parts. Then it gives a chat completion's parts."""
+    parts = [] if content is None or isinstance(content, str) else objects_in(content, name)
+    if not any(part.get("type") in PICTURE_TYPES for part in parts):
+        return text_in(content, name)
+    return [
+        picture_part(_url_in(part)) if part.get("type") in PICTURE_TYPES else {"text": text_in([part], name)}
+        for part in parts
+    ]
+
+
+def _url_in(part: Json) -> object:
+    match part:
+        case {"source": {"type": "base64", "data": str(data)}}:
+            return f"data:;base64,{data}"  # the bytes tell their format, whatever `media_type` says
+        case {"source": {"url": url}} | {"image_url": {"url": url}} | {"image_url": url}:
+            return url
+    return None
 
 
 def one_reply(fields: Json) -> Json:

@@ -9,17 +9,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specgui.api.transport import NOTICE_HEADER, refusal
+from specgui.api.transport import LARGEST_BODY, NOTICE_HEADER, refusal
 from specgui.errors import ForbiddenError, SpecguiError, TooLargeError
 from specgui.serving.access import Caller, is_loopback
 from specgui.serving.service import Service
 from specgui.store.attachments import LARGEST_FILE
 
-LARGEST_BODY = 8 << 20
+LARGEST_CHAT, LARGEST_VISITORS_CHAT = 128 << 20, 32 << 20  # a client sends all of its pictures with each turn
 LARGEST_ARCHIVE = 4 << 30  # an account's export is mostly pictures, which are not unpacked
 PASS_COOKIE = "specgui-pass"
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 API_ROUTES, UPLOAD_ROUTE = ("/health", "/metrics", "/v1/*"), "/page/upload"
+CHAT_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/v1/token/encode")
 
 
 class Gate:
@@ -111,6 +112,8 @@ class Gate:
         if request.method == "POST" and path in (UPLOAD_ROUTE, "/login", "/unlock"):
             self._service.allowance.count(caller)
         limit = largest_upload(caller) if path == UPLOAD_ROUTE else LARGEST_BODY
+        if path in CHAT_ROUTES:
+            limit = LARGEST_CHAT if caller.is_owner else LARGEST_VISITORS_CHAT
         declared = request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > limit:
             raise _too_large(limit)

@@ -24,6 +24,7 @@ from specgui.runtime.pacing import Events
 from specgui.serving.service import Service
 from specgui.settings import SHAPING_A_PROMPT, Settings
 from specgui.shapes import Json
+from specgui.text.picture_parts import with_pictures_blank
 from specgui.text.prompts import require_known
 
 LONGEST_TEXT = 1_000_000  # characters to encode, or tokens to decode
@@ -54,8 +55,12 @@ async def count_tokens(service: Service, request: Request) -> Response:
     asked = read_request(anthropic_messages.as_chat(await read_body(request)), is_chat=True)
     service.allowance.count(request.state.caller)
     _require_short(_length_of_messages(asked.prompts[0]))
-    tokens = await anyio.to_thread.run_sync(service.host.generator().encode, asked.prompts[0], asked.settings)
-    return as_json({"input_tokens": len(tokens)}, headers=notice_headers(asked.notices))
+    generator, tenant = service.host.generator(), request.state.caller.tenant(asked.cache_key)
+
+    def count() -> int:
+        return len(generator.encode(generator.read_pictures(asked.prompts[0], tenant=tenant), asked.settings))
+
+    return as_json({"input_tokens": await anyio.to_thread.run_sync(count)}, headers=notice_headers(asked.notices))
 
 
 async def _answer(
@@ -112,7 +117,8 @@ async def encode(service: Service, request: Request) -> Response:
     settings, specials = Settings.parse(shaping | {"add_bos_token": bos}), switch(body, "encode_special_tokens", True)
 
     def work() -> Response:
-        tokens = generator.encode(given, settings, bos=bos, special_tokens=specials)
+        read = given if isinstance(given, str) else generator.read_pictures(given, tenant=request.state.caller.tenant())
+        tokens = generator.encode(read, settings, bos=bos, special_tokens=specials)
         return as_json({"tokens": tokens, "length": len(tokens), "pieces": generator.token_names(tokens)})
 
     return await anyio.to_thread.run_sync(work)
@@ -131,7 +137,7 @@ async def decode(service: Service, request: Request) -> Response:
 
 
 def _length_of_messages(messages: list[object]) -> int:
-    values = (value for message in messages if isinstance(message, dict) for value in message.values())
+    values = (value for each in with_pictures_blank(messages) if isinstance(each, dict) for value in each.values())
     return MESSAGE_LENGTH * len(messages) + sum(len(str(value)) for value in values)
 
 

@@ -96,4 +96,5 @@ def _loaded(service: Service) -> list[Json]:
     ours["defaults"] = model.defaults.given
     # max_model_len is vLLM's name for the context, which clients look for.
     ours["max_model_len"] = model.context
+    ours["input_modalities"] = ["text"] if model.why_blind else ["text", "image"]
     return [_entry(model.model) | ours | {"loaded": True, "thinks_by_default": model.thinks_by_default}]

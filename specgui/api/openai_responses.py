@@ -4,7 +4,7 @@ import itertools
 import time
 import uuid
 
-from specgui.api.blocks import Block, BlockAnswer, object_in, objects_in, one_reply, text_in
+from specgui.api.blocks import Block, BlockAnswer, content_in, object_in, objects_in, one_reply, text_in
 from specgui.api.transport import describe_error
 from specgui.api.wire import stats_of
 from specgui.errors import InputError, SpecguiError
@@ -37,10 +37,10 @@ def _messages(body: Json) -> list[Json]:
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else objects_in(given, "input"):
         kind = item.get("type") or "message"
         if kind == "function_call_output":
-            output = text_in(item.get("output"), "A call's output")
+            output = content_in(item.get("output"), "A call's output")
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
         elif kind == "message" and item.get("role") != "assistant":
-            messages.append({"role": item.get("role"), "content": text_in(item.get("content"), "A message")})
+            messages.append({"role": item.get("role"), "content": content_in(item.get("content"), "A message")})
         elif kind in ("message", "reasoning", "function_call"):  # these are the parts of one turn
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": [], "tool_calls": []})

@@ -1,6 +1,7 @@
 """Reading requests and writing responses, refusals and event streams."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -54,6 +55,9 @@ ANTHROPIC_KINDS = {  # by status
     429: "rate_limit_error",
 }
 NOTICE_HEADER = "X-Specgui-Notice"
+LARGEST_BODY = 8 << 20  # apart from pictures
+# A data URL, or Anthropic's `data`. One long string costs little to parse, unlike as many bytes of small values.
+PICTURE = re.compile(rb'"data(?::|"\s{0,8}:\s{0,8}")[^"]{1000,}')
 
 
 class Answer(ABC):
@@ -106,8 +110,13 @@ def as_json(content: Json, status: int = 200, headers: dict[str, str] | None = N
 
 
 async def read_body(request: Request) -> Json:
+    data = await request.body()
+    if len(data) > LARGEST_BODY and len(PICTURE.sub(b"", data)) > LARGEST_BODY:
+        raise TooLargeError(
+            f"Apart from pictures, the request is past the limit of {LARGEST_BODY >> 20} MB. Send less."
+        )
     try:
-        body = json.loads(await request.body() or b"{}")
+        body = json.loads(data or b"{}")
     except (ValueError, RecursionError) as error:
         raise InputError(f"The request is not valid JSON: {error}.") from error
     if not isinstance(body, dict):

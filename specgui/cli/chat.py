@@ -15,21 +15,23 @@ from specgui.cli.printing import CONTROLS, MarkdownPrinter, OriginPrinter, Print
 from specgui.cli.terminal import ProgressLine, describe_end
 from specgui.errors import InputError, SpecguiError
 from specgui.events import Finished, Progress, Text
-from specgui.retrieval.counting import count_text
+from specgui.retrieval.counting import count_picture, count_text
 from specgui.retrieval.fitting import fit_files
 from specgui.retrieval.larger_context import context_to_offer
 from specgui.retrieval.selection import as_given, describe_excerpt, describe_turns, places_of
+from specgui.retrieval.showing import describe_shown, require_sight
 from specgui.runtime.generator import Generator
 from specgui.runtime.loading import Loader
 from specgui.runtime.local import LocalGenerator
 from specgui.serving.remote import NOT_OURS, Remote
 from specgui.settings import INTERACTIVE, ModelOptions, ServerOptions, Settings
 from specgui.store import exchange
-from specgui.store.attachments import MOST_FILES, read_attachment
+from specgui.store.attachments import MOST_FILES, read_attachment, read_picture
 from specgui.store.presets import Presets
 from specgui.store.records import Attachment, Selection, StoredMessage
 from specgui.system.files import data_folder
 from specgui.text.messages import Message, clean
+from specgui.text.picture_format import pictures_in, without_pictures
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ COMMANDS = {
     "chat [on|off]": "Use the chat format; off continues raw text.",
     "think [on|off]": "Turn the model's thinking on or off.",
     "markdown [on|off]": "Draw Markdown; off shows the text as it was written.",
-    "attach FILE": "Attach a document to your next message. With no file, take back those that wait.",
+    "attach FILE": "Attach a document or a picture to your next message. With no file, take back those that wait.",
     "retry": "Answer the last message again.",
     "save FILE": "Save the conversation, as JSON that the page can import, or as .md.",
     "load FILE": "Go on with a conversation that was saved, or that the page could import.",
@@ -59,12 +61,15 @@ COMMANDS = {
 def run(arguments: argparse.Namespace) -> None:
     options, server = read_flags(arguments, ModelOptions), read_flags(arguments, ServerOptions)
     settings, presets = read_settings(arguments), Presets(data_folder(server.data_dir))
+    pictures = [read_picture(_path(name)) for name in arguments.image]  # before the load, which a slip would waste
     if server.remote:
         source: Loader | Generator = Remote(server.remote, server.remote_key, server.remote_timeout).open(options.model)
     else:
         source = Loader(options, ProgressLine(), defers_draft=True)
     with ExitStack() as loaded:
         chat = TerminalChat(source, loaded, settings, presets, arguments.system_prompt)
+        for picture in pictures:
+            log.info("%s", chat.attach(picture).translate(CONTROLS))
         read = _line_reader()
         log.info("Type a message, or /help. Ctrl-C stops a reply.")
         while True:
@@ -123,6 +128,18 @@ class TerminalChat:
             self._files = []
         return True
 
+    def attach(self, file: Attachment) -> str:
+        generator = self._generator
+        if len(self._files) >= MOST_FILES:
+            raise InputError(f"A message takes {MOST_FILES} files at most. Send it, and attach the rest to the next.")
+        require_sight([file], generator)
+        seen = file.model_copy(update={"pictures": []}) if generator.why_blind else file
+        tokens = count_text(generator, file.text) + sum(count_picture(generator, p.picture) for p in seen.pictures)
+        self._files.append(file)
+        return (
+            f"Attached to your next message: {seen.label}, {'about ' * (not generator.shows_tokens)}{tokens:,} tokens."
+        )
+
     def _command(self, name: str, rest: str) -> str:
         match name:
             case "help":
@@ -177,11 +194,7 @@ class TerminalChat:
         if not name:
             self._files = []
             return "No file is waiting now. Name one after the command to attach it."
-        if len(self._files) >= MOST_FILES:
-            raise InputError(f"A message takes {MOST_FILES} files at most. Send it, and attach the rest to the next.")
-        self._files.append(file := read_attachment(_path(name)))
-        tokens = f"{'about ' * (not self._generator.shows_tokens)}{count_text(self._generator, file.text):,} tokens"
-        return f"Attached to your next message: {file.label}, {tokens}."
+        return self.attach(read_attachment(_path(name)))
 
     def _save(self, path: Path) -> str:
         saved, turns = self._saved.get(path), [turn.message for turn in self._turns]
@@ -231,7 +244,7 @@ class TerminalChat:
         ]
         if context := context_to_offer(selection.context_needed, self._generator.context, longest):
             lines.append(f"To have it all read, start with --context {context}.")
-        return "\n".join(lines + describe_turns(selection))
+        return "\n".join(lines + describe_shown(selection.shown) + describe_turns(selection))
 
     def _compare(self, turns: list[Message]) -> Text:
         if self._generator.lacks("speculation"):
@@ -245,7 +258,7 @@ class TerminalChat:
         results = []
         for label, generator, settings in runs:
             log.info("--- %s", label)
-            results.append(self._write(generator, turns, settings))
+            results.append(self._write(generator, without_pictures(turns) if generator.why_blind else turns, settings))
             if results[-1][1].reason == "cancelled":
                 return results[0][0]
         (reply, fast), (plain_reply, slow) = results[:2]
@@ -260,6 +273,8 @@ class TerminalChat:
         texts, ends = [list[Text]() for _ in range(settings.n)], {}
         if self._modes["chat"]:
             events = generator.chat(turns, settings, cancel=cancel)
+        elif pictures_in(turns):
+            raise InputError("A picture needs the chat format. Say /chat on, or /clear.")
         else:
             events = generator.complete("".join(turn.text for turn in turns[1:]), settings, cancel=cancel)
         usual = signal.signal(signal.SIGINT, lambda *_: cancel.set())

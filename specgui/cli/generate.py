@@ -16,6 +16,7 @@ from specgui.events import Finished, Progress, Text
 from specgui.runtime.loading import Loader
 from specgui.runtime.local import LocalGenerator
 from specgui.settings import INTERACTIVE, ModelOptions
+from specgui.store.attachments import read_picture
 from specgui.system.files import decode_text, read_text
 from specgui.text.messages import Message
 
@@ -26,10 +27,15 @@ LARGEST_PROMPT = 8 << 20
 
 def run(arguments: argparse.Namespace) -> None:
     options, settings = read_flags(arguments, ModelOptions), read_settings(arguments).over(INTERACTIVE)
+    if arguments.image and arguments.raw:
+        raise InputError("A picture needs the chat format. Leave --raw or --image out.")
+    pictures = [read_picture(Path(name).expanduser()).pictures[0].picture for name in arguments.image]
     prompt = read_text(Path(arguments.prompt_file), LARGEST_PROMPT) if arguments.prompt_file else arguments.prompt
     piped = None if prompt is None else PipedInput(LARGEST_PROMPT)
     if not (prompt and prompt.strip()):
-        prompt, piped = _require_text(_with_piped(piped, "") if piped else _standard_input()), None
+        prompt, piped = _with_piped(piped, "") if piped else _standard_input(), None
+    if not (prompt.strip() or pictures):
+        raise InputError("The message is empty. Give one with --prompt, --prompt-file or on standard input.")
     progress = ProgressLine()
     streams = settings.n == 1 and not (arguments.no_stream or arguments.json)
     with LocalGenerator(Loader(options, progress)) as generator:
@@ -37,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
             log.warning("%s", notice)
         if piped:  # only now, so that a writer has had the time of the load
             prompt = _with_piped(piped, prompt)
-        messages = [Message.of("system", arguments.system_prompt), Message.of("user", prompt)]
+        messages = [Message.of("system", arguments.system_prompt), Message("user", (*pictures, prompt))]
         events = generator.complete(prompt, settings) if arguments.raw else generator.chat(messages, settings)
         completion, printer = Completion(generator.model, settings, not arguments.raw), Printer(is_safe=False)
         texts, ends = [list[Text]() for _ in range(settings.n)], []
@@ -76,9 +82,3 @@ def _with_piped(piped: PipedInput, prompt: str) -> str:
     if not (text.strip() and prompt):
         return prompt or text
     return text.rstrip("\n") + "\n\n" + prompt
-
-
-def _require_text(prompt: str) -> str:
-    if not prompt.strip():
-        raise InputError("The message is empty. Give one with --prompt, --prompt-file or on standard input.")
-    return prompt

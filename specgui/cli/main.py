@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import Any
 
 from specgui import __version__
 from specgui.cli.flags import add_flags, add_group
@@ -24,11 +25,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     add_flags(command("serve", "Serve the chat page and the API."), ModelOptions, ServerOptions, Settings)
 
+    image: dict[str, Any] = {"metavar": "FILE", "action": "append", "default": []}
+    image["help"] = "Show the model this picture, with the first message. Repeat it for more."
     generate = command("generate", "Print one reply. Progress and figures go to standard error.")
     source = generate.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="The message. Any text on standard input goes before it.")
     source.add_argument("--prompt-file", metavar="FILE", help="Read the message from this file.")
     generate.add_argument("--system-prompt", metavar="TEXT", default="", help="Instructions that come before it.")
+    generate.add_argument("--image", **image)
     generate.add_argument("--raw", action="store_true", help="Continue the text, with no chat format.")
     generate.add_argument("--no-stream", action="store_true", help="Print the reply only when it is whole.")
     generate.add_argument("--json", action="store_true", help="Print the reply and its figures as the API would.")
@@ -36,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     chat = command("chat", "Chat in the terminal. /help lists its commands.")
     chat.add_argument("--system-prompt", metavar="TEXT", default="", help="Instructions that come before the chat.")
+    chat.add_argument("--image", **image)
     add_flags(chat, ModelOptions, Settings)
     add_group(chat, "server", (field for name, field in ServerOptions.describe().items() if name.startswith("remote")))
 

@@ -5,7 +5,7 @@ import sys
 import time
 
 from specgui.events import Finished, Progress
-from specgui.runtime.countdown import Countdown
+from specgui.runtime.countdown import ACTIVITIES, Countdown
 
 
 def _line_eraser() -> str:
@@ -43,7 +43,7 @@ class ProgressLine:
 
     def follow_prompt(self, event: Progress) -> None:
         self._countdown.add(event, time.monotonic())
-        self("Reading the prompt", event.computed / event.total, str(self._countdown))
+        self(ACTIVITIES[event.stage], event.computed / event.total, str(self._countdown))
 
     def clear(self) -> None:
         print(_line_eraser(), end="", file=sys.stderr, flush=True)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from specgui.runtime.generator import Generator
 from specgui.settings import Settings
 from specgui.text.messages import Message
+from specgui.text.pictures import Picture
 from specgui.text.prompts import MESSAGE_OVERHEAD
 
 SLICE = 1 << 15  # characters. A tokenizer takes hundreds of bytes of memory for each token that it is given at once
 BYTES_A_TOKEN = 3  # English prose has about 4, so that the estimate errs towards fitting
+PICTURE_TOKENS = 2000  # models that we know take from 64 to about this many for a page
 
 
 def count_text(generator: Generator, text: str, most: float = math.inf) -> int:
@@ -24,8 +26,13 @@ def count_text(generator: Generator, text: str, most: float = math.inf) -> int:
     return count
 
 
+def count_picture(generator: Generator, picture: Picture) -> int:
+    return generator.picture_tokens(picture) or PICTURE_TOKENS
+
+
 def count_message(generator: Generator, message: Message, most: float = math.inf) -> int:
-    return count_text(generator, message.all_text, most) + MESSAGE_OVERHEAD
+    pictures = sum(count_picture(generator, picture) for picture in message.pictures)
+    return count_text(generator, message.all_text, most) + pictures + MESSAGE_OVERHEAD
 
 
 def count_prompt(generator: Generator, messages: Sequence[Message], settings: Settings) -> int:

@@ -37,7 +37,7 @@ def ranked(
         for message, weight in zip(reversed(earlier), EARLIER_WEIGHTS, strict=False):
             for row, score in index.scores(message.content).items():
                 in_context[keys[row]] += weight * score
-    lengths, pages = [len(chunks) for _, chunks in files], _named_pages(question)
+    lengths, pages = [len(chunks) for _, chunks in files], named_pages(question)
     named = [(file, number) for file, number in keys if any(files[file][1][number].page in run for run in pages)]
     best, following = _best_first(own, lengths), _best_first(in_context, lengths)
     if named or (own and not SUMMARY.search(question)):
@@ -50,7 +50,7 @@ def ranked(
     return _in_turn([following, *samples]), set(in_context)
 
 
-def _named_pages(question: str) -> list[range]:
+def named_pages(question: str) -> list[range]:
     found = PAGES.findall(question.lower())[:20]
     return [range(max(1, int(first or only)), int(last or first or only) + 1) for first, last, only in found]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from specgui.retrieval.showing import as_shown
 from specgui.runtime.output import describe_dropped
 from specgui.store.records import Excerpt, Passage, Selection, StoredMessage, turn_starts
 
@@ -11,20 +12,26 @@ MOST_HEADINGS = 8  # in the line that lists them
 def as_given(path: Sequence[StoredMessage], selection: Selection | None) -> Sequence[StoredMessage]:
     """Passages go with the latest question, so that what comes before it stays in the cache.
 
-    Whole files outlast their turns: they move to the start of the first that is kept, which is where they stood.
+    Whole documents outlast their turns: they move to the start of the first that is kept, which is where they stood.
+    A picture goes with its turn.
     """
     if not (selection and path):
         return path
+    path = as_shown(path, selection.shown)
     starts, excerpts = turn_starts(path), {excerpt.digest: excerpt for excerpt in selection.excerpts}
     first = starts[min(selection.dropped_turns, len(starts) - 1)]
     present, given = {file.digest for message in path for file in message.attachments}, []
     for index, message in enumerate(path[first:], first):
-        files = [file for m in (path[: first + 1] if index == first else [message]) for file in m.attachments]
+        moved = [file for m in path[: first * (index == first)] for file in m.attachments if not file.is_picture]
         if index == starts[-1]:
             opening = "".join(quoted(one) for one in selection.excerpts if one.passages and one.digest in present)
         else:
             opening = "".join(f"File: {file.name}\n\n" for file in message.attachments if file.digest in excerpts)
-        whole = [file for file in files if file.digest not in excerpts]
+        whole = [
+            file.model_copy(update={"text": ""}) if file.digest in excerpts else file
+            for file in (*moved, *message.attachments)
+            if file.pictures or file.digest not in excerpts  # of one that gives passages, its scans stay
+        ]
         given.append(message.model_copy(update={"attachments": whole, "content": opening + message.content}))
     return given
 
@@ -45,7 +52,7 @@ def describe_excerpt(excerpt: Excerpt) -> str:
 
 
 def describe_turns(selection: Selection) -> list[str]:
-    return [f"{describe_dropped(selection.dropped_turns)} The files were kept."] if selection.dropped_turns else []
+    return [f"{describe_dropped(selection.dropped_turns)} The documents were kept."] if selection.dropped_turns else []
 
 
 def places_of(excerpt: Excerpt) -> str:

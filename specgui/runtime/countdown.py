@@ -7,6 +7,7 @@ from specgui.events import Progress
 
 LEAST_CHUNKS = 3
 LEAST_SECONDS = 1  # of reading, before anything is said
+ACTIVITIES = {"pictures": "Looking at the pictures", "prompt": "Reading the prompt"}  # by stage
 
 
 class Countdown:
@@ -14,9 +15,11 @@ class Countdown:
 
     def __init__(self) -> None:
         self._marks: list[tuple[int, float]] = []  # tokens read, and when
-        self._total = 0
+        self._total, self._stage = 0, ""
 
     def add(self, progress: Progress, now: float) -> None:
+        if progress.stage != self._stage:
+            self._marks, self._stage = [], progress.stage
         # Neither a wait in the queue nor a prefix that came from the cache says anything of the speed.
         if progress.place or (self._marks and progress.computed < self._marks[-1][0]):
             self._marks = []

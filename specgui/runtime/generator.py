@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -12,6 +13,8 @@ from specgui.runtime.pacing import Events
 from specgui.settings import ModelOptions, Settings
 from specgui.system.progress import Report, report_nothing
 from specgui.text.messages import Messages
+from specgui.text.picture_parts import with_pictures_read
+from specgui.text.picture_reader import PictureReader
 from specgui.text.pictures import Picture
 
 
@@ -45,7 +48,7 @@ class Generator(ABC):
         Bad input raises here, before anything is generated. Closing the result stops the reply.
         So does setting `cancel`, from any thread, and then the final figures still arrive.
         """
-        return self._generate(messages, True, settings or Settings(), cancel, tenant)
+        return self._generate(self.read_pictures(messages, tenant=tenant), True, settings or Settings(), cancel, tenant)
 
     def complete(
         self,
@@ -104,6 +107,20 @@ class Generator(ABC):
     def picture_tokens(self, picture: Picture) -> int | None:
         """What it takes of the context, if that can be told."""
         return None
+
+    def read_pictures(self, messages: Messages, *, tenant: Tenant = SOLE_TENANT) -> Messages:
+        """The messages, with their `image_url` parts decoded, as `chat` does. Recent ones are not decoded again."""
+
+        def read(data: bytes, name: str) -> Picture:
+            if self.why_blind:
+                raise InputError(self.why_blind)
+            return self._picture_reader.read(data, name, tenant.cache_key)
+
+        return with_pictures_read(messages, read)
+
+    @cached_property
+    def _picture_reader(self) -> PictureReader:
+        return PictureReader()
 
     def lacks(self, setting: str) -> bool:
         return False

@@ -18,7 +18,8 @@ from specgui.runtime.pacing import EventQueue, Events, paced
 from specgui.serving.remote_stream import Stream
 from specgui.settings import SHAPING_A_PROMPT, Settings
 from specgui.shapes import TOOL_MODES, Json, schema_in
-from specgui.text.messages import Messages, read_messages
+from specgui.text.messages import Message, Messages, read_messages
+from specgui.text.pictures import Picture
 
 STANDARD = """temperature top_p max_tokens seed n stop presence_penalty frequency_penalty reasoning_effort
     response_format tools tool_choice parallel_tool_calls""".split()
@@ -123,6 +124,9 @@ class RemoteGenerator(Generator):
         self.thinks_by_default = listed.get("thinks_by_default") if self._is_specgui else kind in DIALECTS or None
         self._kind, self._salt = kind, secrets.token_bytes()
         self._token_names: dict[int, str] = {}
+        self._picture_tokens: dict[tuple[int, int], int] = {}  # by size
+        if self._is_specgui and "image" not in listed.get("input_modalities", ()):
+            self.why_blind = f"{self.model} cannot see pictures. Load a model that can on the remote server."
 
     def lacks(self, setting: str) -> bool:
         return setting not in self._names and setting not in LOCAL
@@ -146,6 +150,14 @@ class RemoteGenerator(Generator):
         answer = self._post("/token/encode", body)
         self._token_names.update(zip(answer["tokens"], answer["pieces"], strict=True))
         return answer["tokens"]
+
+    def picture_tokens(self, picture: Picture) -> int | None:
+        if self.why_blind or not self._is_specgui:
+            return None
+        if picture.size not in self._picture_tokens:
+            with_it, without = (len(self.encode([Message("user", parts)])) for parts in ((picture, "?"), ("?",)))
+            self._picture_tokens[picture.size] = with_it - without
+        return self._picture_tokens[picture.size]
 
     def token_names(self, tokens: Sequence[int]) -> list[str]:
         """Of tokens that `encode` has given."""

@@ -23,6 +23,7 @@ from specgui.serving.metrics import Metrics
 from specgui.serving.toolbox import Toolbox
 from specgui.settings import ModelOptions, ServerOptions, Settings
 from specgui.text.messages import Message, Messages
+from specgui.text.picture_parts import with_pictures_blank
 
 log = logging.getLogger(__name__)
 
@@ -136,8 +137,15 @@ class Service:
                     self.metrics.record(event)
                     is_interrupted |= event.reason == "cancelled" and not cancel.is_set()
                     if self.options.log_chats:  # as JSON, so that no text can pass for a line of the log
-                        logged = {"prompt": given, "reply": texts[event.sample]}
-                        log.info("Chat: %s", json.dumps(logged, default=Message.to_openai))
+                        logged = {"prompt": _for_log(given), "reply": texts[event.sample]}
+                        log.info("Chat: %s", json.dumps(logged))
                 yield event
             if is_interrupted:
                 raise NotReadyError(INTERRUPTED)
+
+
+def _for_log(given: Any) -> object:
+    """It shows where each picture was, and holds none."""
+    if isinstance(given, str):
+        return given
+    return with_pictures_blank(each.to_openai() if isinstance(each, Message) else each for each in given)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from specgui.errors import OverLimitError, SpecguiError
+from specgui.store.album import Album
 from specgui.store.database import Database
 from specgui.store.records import Conversation, Outline, StoredMessage
 
@@ -20,7 +21,8 @@ JSON_COLUMNS = {"settings", "candidates", "attachments", "recipe", "marks", "too
 DELETED = "The conversation was deleted in another tab. Start a new one."
 HAS_WORD = """(instr(folded(title), {word}) OR EXISTS (
     SELECT 1 FROM messages WHERE conversation = c.id AND (instr(folded(content), {word}) OR attachments != '[]' AND
-        EXISTS (SELECT 1 FROM json_tree(attachments) WHERE type = 'text' AND instr(folded(atom), {word})))))"""
+        EXISTS (SELECT 1 FROM json_tree(attachments)
+            WHERE key IN ('name', 'text') AND instr(folded(atom), {word})))))"""
 
 Restore = Callable[[], None]
 
@@ -77,6 +79,14 @@ class Conversations:
         with self._transaction() as db:
             return [StoredMessage(**_decoded(row)) for row in db.execute(query, [json.dumps(ids)])]
 
+    def picture(self, digest: str, is_thumbnail: bool, unbegun: str) -> bytes | None:
+        """From any of these conversations, or from the place of the one that is `unbegun`."""
+        query = f"""SELECT {"thumbnail" if is_thumbnail else "data"} FROM pictures WHERE digest = ? AND (place = ?
+            OR EXISTS (SELECT 1 FROM conversations WHERE id = place AND visitor IN (?, ?)))"""
+        with self._transaction() as db:
+            row = db.execute(query, [digest, unbegun, *self._visitors]).fetchone()
+        return row[0] if row else None
+
     def create(self, conversations: Iterable[tuple[Conversation, Sequence[StoredMessage]]]) -> None:
         """All of them, or none."""
         with self._transaction() as db:
@@ -84,6 +94,7 @@ class Conversations:
                 _insert(db, "conversations", conversation.model_dump() | {"visitor": self._visitors[0]})
                 for message in messages:
                     _insert(db, "messages", message.model_dump() | {"conversation": conversation.id})
+                    Album(self.database, conversation.id).keep(message.attachments)
             counting = "SELECT count(*) FROM conversations WHERE visitor = ?"
             if self._visitors[0] and db.execute(counting, self._visitors[:1]).fetchone()[0] > MOST_FOR_A_VISITOR:
                 raise OverLimitError(f"A visitor can keep {MOST_FOR_A_VISITOR} conversations. Delete some first.")
@@ -133,7 +144,8 @@ class Conversations:
         with self._transaction() as db:
             restore = self._snapshot(conversation, with_prepared=True)
             db.execute("DELETE FROM conversations WHERE id = ?", [conversation])
-            db.execute("DELETE FROM prepared WHERE place = ?", [conversation])
+            for table in ("prepared", "pictures"):
+                db.execute(f"DELETE FROM {table} WHERE place = ?", [conversation])
         self.database.empty_log()
         return restore
 
@@ -145,6 +157,7 @@ class Conversations:
             db.execute(f"DELETE FROM messages WHERE conversation = ? AND id {among}", named)
             db.execute(f"UPDATE messages SET parent = ? WHERE conversation = ? AND parent {among}", [parent, *named])
             _update(db, "conversations", conversation, {"current": current, "candidates": []})
+            Album(self.database, conversation).prune()
         self.database.empty_log()
         return restore
 
@@ -161,16 +174,17 @@ class Conversations:
                 known = {message["id"] for message in messages}
                 newer = [message for message in rows("messages", "conversation") if message["id"] not in known]
                 db.execute("DELETE FROM messages WHERE conversation = ?", [conversation])
-                for table, kept in (("conversations", [own]), ("messages", messages + newer), ("prepared", prepared)):
+                for table, kept in (("conversations", [own]), ("messages", messages + newer), *others.items()):
                     for row in kept:
                         db.execute(_inserting(table, row, "OR IGNORE"), row)
+                Album(self.database, conversation).prune()  # of a waiting file that has been removed since
                 if not newer:
                     _update(db, "conversations", conversation, {"current": own["current"]})
 
         if not self._has(conversation):
             raise SpecguiError(DELETED)
         (own,), messages = rows("conversations", "id"), rows("messages", "conversation")
-        prepared = rows("prepared", "place") if with_prepared else []
+        others = {"prepared": rows("prepared", "place") if with_prepared else [], "pictures": rows("pictures", "place")}
         return restore
 
     def _remember_forks(self, conversation: str, *ends: str | None) -> None:

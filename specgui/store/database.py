@@ -38,6 +38,13 @@ MIGRATIONS = (
         "ALTER TABLE messages ADD COLUMN is_chosen INTEGER NOT NULL DEFAULT 0",  # among its siblings
         "CREATE TABLE prepared (place TEXT NOT NULL, field TEXT NOT NULL, value TEXT NOT NULL, UNIQUE (place, field))",
     ),
+    (
+        # The thumbnail comes first, or SQLite would read through the picture to reach it.
+        """CREATE TABLE pictures (
+            place TEXT NOT NULL, digest TEXT NOT NULL, thumbnail BLOB NOT NULL, data BLOB NOT NULL,
+            UNIQUE (place, digest))""",
+        "CREATE INDEX by_digest ON pictures (digest, place)",
+    ),
 )
 SCHEMA_VERSION = len(MIGRATIONS)
 LOCK_WAIT_SECONDS = 10

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from specgui.errors import InputError, SpecguiError
 from specgui.settings import Settings
 from specgui.shapes import read_tools
+from specgui.store.exported_pictures import ImportedPictures, data_urls
 from specgui.store.importers import archive, chatgpt, open_webui, textgen
 from specgui.store.importers.tree import Chat, Loss, grown
 from specgui.store.markdown_blocks import closed, fenced
@@ -22,7 +23,7 @@ from specgui.store.third_party import fields_of, read_turns
 from specgui.system.files import decode_text, is_version, read_text
 from specgui.text.messages import Message, clean
 
-FORMAT, FORMAT_VERSION = "specgui-conversation", 2  # which added reasoning and tools to version 1
+FORMAT, FORMAT_VERSION = "specgui-conversation", 2  # which added reasoning, tools and pictures to version 1
 LARGEST_IMPORT = 256 << 20  # reading takes up to 17 times as much memory
 LONGEST_TITLE = 200
 MOST_CANDIDATES = 32  # the highest `n`
@@ -35,13 +36,19 @@ def title_from(text: str) -> str:
     return (title if len(title) <= 60 else title[:59].rstrip() + "…") or "Untitled"
 
 
+def title_of(question: StoredMessage) -> str:
+    return title_from(question.content or ", ".join(file.name for file in question.attachments))
+
+
 def file_name(title: str, suffix: str) -> str:
     return "chat-" + ("-".join(re.findall(r"\w+", title))[:50] or "untitled") + suffix
 
 
 def to_json(conversation: Conversation, messages: Sequence[StoredMessage]) -> str:
+    """Pictures must have their bytes."""
     content = {"format": FORMAT, "version": FORMAT_VERSION, **conversation.model_dump(mode="json")}
-    return json.dumps(content | {"messages": [m.model_dump(mode="json") for m in messages]}, ensure_ascii=False) + "\n"
+    content |= {"messages": [m.model_dump(mode="json") for m in messages], "pictures": data_urls(messages)}
+    return json.dumps(content, ensure_ascii=False) + "\n"
 
 
 def to_markdown(conversation: Conversation, messages: Sequence[StoredMessage]) -> str:
@@ -55,7 +62,8 @@ def to_markdown(conversation: Conversation, messages: Sequence[StoredMessage]) -
         if message.reasoning:
             parts += [("<details><summary>Reasoning</summary>\n\n{}\n\n</details>", message.reasoning)]
         for file in message.attachments:
-            parts += [("{}", f"File: {' '.join(file.name.split())}\n{fenced(file.text)}")]
+            name = " ".join(file.name.split())
+            parts += [("{}", f"Picture: {name}" if file.is_picture else f"File: {name}\n{fenced(file.text)}")]
         parts += [("{}", message.content)] if message.content else []
         for call in message.whole_calls:
             parts += [("{}", f"Calls `{call.name}` with:\n\n{textwrap.indent(call.arguments, '    ')}")]
@@ -85,7 +93,7 @@ def around(
     if not messages:
         raise InputError("this conversation has no messages.")
     conversation = Conversation(
-        title=title_from(title or messages[0].content),
+        title=title_from(title) if title else title_of(messages[0]),
         system_prompt=system_prompt,
         settings=settings or {},
         current=messages[-1].id,
@@ -99,11 +107,11 @@ def read_import(path: Path, notices: list[str] | None = None, *, limit: int = LA
     `notices` gains a sentence for each kind of thing that was left out. `limit` is in bytes, and for a .zip is on
     what is unpacked.
     """
-    wholes, titles = [], defaultdict[Loss, list[str]](list)
+    wholes, titles, pictures = [], defaultdict[Loss, list[str]](list), ImportedPictures(limit)
     for name, text in _texts(path, limit):
         for place, entry in _entries(text, name):
             try:
-                whole, losses = _read_any(_cleaned(entry), clean(path.stem))
+                whole, losses = _read_any(_cleaned(entry), clean(path.stem), pictures)
             except (InputError, RecursionError) as error:
                 raise SpecguiError(f"Nothing was imported. {name}{place}: {error}") from error
             wholes += [] if Loss.EMPTY in losses else [whole]
@@ -164,10 +172,10 @@ def _is_message(entry: Any) -> bool:
     return bool(fields_of(entry).keys() & {"role", "from"})
 
 
-def _read_any(entry: Any, name: str) -> tuple[Whole, set[Loss]]:
+def _read_any(entry: Any, name: str, pictures: ImportedPictures) -> tuple[Whole, set[Loss]]:
     chat = _read_foreign(entry, name) if isinstance(entry, dict) else None
     if chat is None:
-        return _read_one(entry), set()
+        return _read_one(entry, pictures), set()
     conversation, messages = grown(chat)
     question = next((message.content for message in messages if message.role == "user"), "")
     conversation.title = " ".join(chat.title.split())[:LONGEST_TITLE] or title_from(question)
@@ -182,10 +190,12 @@ def _read_foreign(entry: dict[str, Any], name: str) -> Chat | None:
     return textgen.read(entry, name) if textgen.is_export(entry) else None
 
 
-def _read_one(entry: Any) -> Whole:
+def _read_one(entry: Any, pictures: ImportedPictures) -> Whole:
     fields: dict[str, Any] = {"messages": entry} if isinstance(entry, list) else fields_of(entry)
     if fields.get("format") == FORMAT:
-        return _read_ours(fields)
+        conversation, messages = _read_ours(fields)
+        pictures.fill(messages, fields.get("pictures"))
+        return conversation, messages
     listed = fields.get("messages") or fields.get("conversations", fields.get("messages"))
     if not isinstance(listed, list):
         raise InputError(
@@ -205,7 +215,7 @@ def _read_ours(fields: dict[str, Any]) -> Whole:
         raise InputError("it needs a `messages` list.")
     place, ids, messages = "", dict[str | None, str | None]({None: None}), []
     try:
-        own = {key: value for key, value in fields.items() if key not in ("format", "version", "messages")}
+        own = {key: value for key, value in fields.items() if key not in ("format", "version", "messages", "pictures")}
         conversation = Conversation.model_validate(own)
         Settings.parse(conversation.settings)
         for number, entry in enumerate(fields["messages"], 1):

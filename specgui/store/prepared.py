@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from specgui.store.album import Album
 from specgui.store.database import Database
 
 
@@ -9,6 +10,7 @@ class Prepared:
     def __init__(self, database: Database, place: str) -> None:
         """A place is a conversation's id, or a name for something else of one user's. The caller checks whose."""
         self._transaction, self.place = database.transaction, place
+        self.album = Album(database, place)
 
     def get(self, field: str) -> str | None:
         with self._transaction() as db:
@@ -33,4 +35,5 @@ class Prepared:
 
     def move_to(self, other: "Prepared") -> None:
         with self._transaction() as db:
-            db.execute("UPDATE prepared SET place = ? WHERE place = ?", [other.place, self.place])
+            for table in ("prepared", "pictures"):
+                db.execute(f"UPDATE {table} SET place = ? WHERE place = ?", [other.place, self.place])

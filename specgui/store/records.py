@@ -8,11 +8,12 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from specgui.events import Origin
 from specgui.store.scans import describe_scans
-from specgui.text.messages import Message, ToolCall
+from specgui.text.messages import Message, Part, ToolCall, joined
+from specgui.text.pictures import Picture
 
 
 def new_id() -> str:
@@ -23,13 +24,32 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
 
+class StoredPicture(Record):
+    """Its bytes are kept in an `Album`, and are here only on their way to that or to the model."""
+
+    digest: str
+    width: PositiveInt
+    height: PositiveInt
+    page: NonNegativeInt = 0  # of a PDF, if it is a scan
+    data: bytes = Field(default=b"", exclude=True, repr=False)
+    thumbnail: bytes = Field(default=b"", exclude=True, repr=False)
+
+    @property
+    def picture(self) -> Picture:
+        assert self.data, "Album.fill comes first"
+        return Picture(self.data)
+
+
 class Attachment(Record):
+    """A document, or a picture: that has neither text nor pages."""
+
     name: str
     text: str
     is_markdown: bool = False  # whether its headings and tables are marked
     page_starts: list[NonNegativeInt] = []  # where each page or slide starts in the text
     is_deck: bool = False
     scanned_pages: list[int] = []  # counted from 1
+    pictures: list[StoredPicture] = []  # itself, or the first of its scanned pages
 
     @field_validator("page_starts")
     @classmethod
@@ -41,7 +61,21 @@ class Attachment(Record):
     @property
     def digest(self) -> str:
         """It names the file in a reply's recipe, since a message's id changes on import."""
-        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+        return hashlib.sha256("".join([self.text, *(p.digest for p in self.pictures)]).encode()).hexdigest()[:16]
+
+    @property
+    def is_picture(self) -> bool:
+        return not (self.text or self.page_starts)
+
+    @property
+    def is_scan(self) -> bool:
+        """Whether all of its pages are."""
+        scanned = set(self.scanned_pages)
+        return bool(scanned) and all(number in scanned for number, text in enumerate(self.pages, 1) if text)
+
+    @property
+    def needs_sight(self) -> bool:
+        return bool(self.pictures) and (self.is_picture or self.is_scan)
 
     @property
     def pages(self) -> list[str]:
@@ -52,15 +86,27 @@ class Attachment(Record):
 
     @property
     def label(self) -> str:
-        return f"{self.name} ({describe_scans(self.scanned_pages)})" if self.scanned_pages else self.name
+        """For the model."""
+        scans = describe_scans(self.scanned_pages, [each.page for each in self.pictures])
+        return f"{self.name} ({scans})" if self.scanned_pages else self.name
 
     @property
     def quoted(self) -> str:
-        """All of it, as the model is given it."""
-        text = self.text
+        """All of its text, as the model is given it."""
+        if self.is_picture:
+            return "" if self.pictures else f"File: {self.name} (a picture, which is not shown)\n\n"
+        if not (text := self.text):
+            return f"File: {self.label}\n\n"
         if len(self.page_starts) > 1:
             text = "".join(f"[{self.page_name(n)}]\n{page}" for n, page in enumerate(self.pages, 1) if page)
         return f"File: {self.label}\n```\n{text.rstrip()}\n```\n\n"
+
+    @property
+    def parts(self) -> list[Part]:
+        parts: list[Part] = [self.quoted]
+        for each in self.pictures:
+            parts += [f"[page {each.page}]\n", each.picture, "\n"] if each.page else [each.picture]
+        return parts
 
 
 class Passage(Record):
@@ -78,9 +124,20 @@ class Excerpt(Record):
     is_matched: bool = False  # or else the passages are a sample
 
 
-class Selection(Record):
-    """How a chat with files was fitted to the context."""
+class Shown(Record):
+    """What a reply was given of a file's scanned pages. With no pages of either kind, a picture that was left out."""
 
+    name: str
+    digest: str
+    pages: list[int] = []
+    unread: list[int] = []
+    lacking: Literal["sight", "room", "limit"] = "room"  # why those were not
+
+
+class Selection(Record):
+    """How a chat with files was fitted to the model and its context."""
+
+    shown: list[Shown] = []
     excerpts: list[Excerpt] = []
     dropped_turns: NonNegativeInt = 0  # but not their files
     context_needed: NonNegativeInt = 0  # for all of it; 0 if the model or the memory does not reach that far
@@ -180,9 +237,9 @@ class StoredMessage(Record):
 
     @property
     def message(self) -> Message:
-        files = [file.quoted for file in self.attachments]
+        parts = joined(filter(None, [*(part for file in self.attachments for part in file.parts), self.content]))
         calls = tuple(call.tool_call for call in self.whole_calls)
-        return Message(self.role, ("".join(files) + self.content,), self.reasoning, calls, self.tool_call_id)
+        return Message(self.role, parts or ("",), self.reasoning, calls, self.tool_call_id)
 
 
 def turn_starts(path: Sequence[StoredMessage]) -> list[int]:

@@ -11,6 +11,8 @@ from typing import Any
 from specgui.errors import InputError
 from specgui.events import Text
 from specgui.shapes import map_strings, read_json
+from specgui.text.picture_parts import picture_part, with_pictures_read
+from specgui.text.picture_reader import PictureReader
 from specgui.text.pictures import Picture
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -102,7 +104,9 @@ class Message:
             for call in self.tool_calls
         ]
         others = {"reasoning_content": self.reasoning, "tool_calls": calls, "tool_call_id": self.tool_call_id}
-        return {"role": self.role, "content": self.text} | {key: value for key, value in others.items() if value}
+        parts = [{"type": "text", "text": p} if isinstance(p, str) else picture_part(p.data_url) for p in self.parts]
+        content = parts if self.pictures else self.text
+        return {"role": self.role, "content": content} | {key: value for key, value in others.items() if value}
 
 
 Messages = Iterable[Message | Mapping[str, Any]]
@@ -115,7 +119,7 @@ def clean(text: str) -> str:
 
 def read_messages(messages: Messages) -> list[Message]:
     read, is_blank_question = [], False
-    for number, given in enumerate(messages, 1):
+    for number, given in enumerate(with_pictures_read(messages, PictureReader().read), 1):
         message = given if isinstance(given, Message) else _from_openai(given, number)
         for call in message.tool_calls:
             _require_object(call, number)
@@ -140,21 +144,43 @@ def _from_openai(given: Any, number: int) -> Message:
     if (content := given.get("content")) is None:
         # A misspelt key would otherwise pass for a message with nothing in it.
         content = given.get("refusal") or ("" if given.keys() & {"content", "tool_calls"} or len(given) == 1 else None)
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(f"The content of message {number} must be text, or a list of text parts.")
-    if (role := ROLES[given["role"]]) == "tool":  # its `name` is the tool's
-        return Message(role, (content,), tool_call_id=str(given.get("tool_call_id") or ""))
+    role, parts = ROLES[given["role"]], _read_parts(content, number)
+    if role not in ("user", "tool") and any(isinstance(part, Picture) for part in parts):
+        raise InputError(f"Message {number} has a picture, so its role must be user or tool.")
+    if role == "tool":  # its `name` is the tool's
+        return Message(role, parts, tool_call_id=str(given.get("tool_call_id") or ""))
+    if name := given.get("name"):
+        parts = (attributed(parts[0], name), *parts[1:]) if isinstance(parts[0], str) else (f"{name}: ", *parts)
     if role != "assistant":
         if given.get("tool_calls"):
             raise InputError(f"Message {number} has tool_calls, so its role must be assistant.")
-        return Message.of(role, attributed(content, given.get("name")))
+        return Message(role, parts)
     reasoning = given.get("reasoning_content") or given.get("reasoning") or ""
     if not isinstance(reasoning, str):
         raise InputError(f"The reasoning of message {number} must be text.")
     calls = read_calls(given.get("tool_calls") or [], f"Message {number}")
-    return Message(role, (attributed(content, given.get("name")),), reasoning, calls)
+    return Message(role, parts, reasoning, calls)
+
+
+def _read_parts(content: Any, number: int) -> tuple[Part, ...]:
+    """One or more. Neighbouring texts become one."""
+    parts: list[Part] = []
+    for given in content if isinstance(content, list) else [{"text": content}]:
+        if isinstance(given, Picture):
+            parts.append(given)
+        elif isinstance(given, Mapping) and isinstance(given.get("text"), str):
+            parts.append(given["text"])
+        else:
+            raise InputError(f"The content of message {number} must be text, or a list of text and image_url parts.")
+    return joined(parts, "\n") or ("",)
+
+
+def joined(parts: Iterable[Part], gap: str = "") -> tuple[Part, ...]:
+    whole: list[Part] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        alike = list(run)
+        whole += [gap.join(map(str, alike))] if is_text else alike
+    return tuple(whole)
 
 
 def read_calls(given: Any, place: str) -> tuple[ToolCall, ...]:

@@ -11,7 +11,7 @@ from specgui.errors import InputError, SpecguiError
 from specgui.retrieval.fitting import fit_files
 from specgui.serving.jobs import Job, Steps
 from specgui.settings import Settings
-from specgui.store.exchange import title_from
+from specgui.store.exchange import title_of
 from specgui.store.records import Conversation, Mark, Recipe, StoredMessage
 from specgui.text.messages import Message
 from specgui.ui import calls, composer, excerpts, lens
@@ -50,7 +50,7 @@ class Chat:
             visit.service.jobs.stop(visit.prepared.place)  # the welcome screen's race
         asked, form = composer.message_from(visit, key, queued), Form.of(visit)
         asked.parent = conversation.current if conversation else None
-        new = Conversation(title=title_from(asked.content or asked.message.text), system_prompt=form.system_prompt)
+        new = Conversation(title=title_of(asked), system_prompt=form.system_prompt)
         chat = self if conversation else Chat(visit.to(new.id), self._with_lens)
 
         def keep() -> None:
@@ -193,7 +193,7 @@ class Chat:
         Nothing is kept if it is refused. Otherwise `keep` runs in the transaction that stores the messages.
         """
         visit, recipe = self._visit, recipes[0]
-        path = [*visit.path(asked.parent), asked] if asked else visit.path(parent)
+        path = visit.path_with_pictures(asked.parent, asked) if asked else visit.path_with_pictures(parent)
         if not is_fitted:
             self._fit_files(path, recipes)
         messages = prompt_of(path, recipe, dropped_turns)

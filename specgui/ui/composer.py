@@ -9,17 +9,20 @@ from pydantic import Field, ValidationError
 
 from specgui.errors import InputError, SpecguiError
 from specgui.retrieval.counting import count_text
+from specgui.retrieval.showing import why_unseen
+from specgui.runtime.generator import Generator
 from specgui.store.attachments import MOST_FILES
-from specgui.store.records import Attachment, Record, StoredMessage, new_id
-from specgui.store.scans import describe_scans
+from specgui.store.records import Attachment, Record, StoredMessage, StoredPicture, new_id
+from specgui.store.scans import describe_scans, name_pages
 from specgui.text.messages import clean
 from specgui.text.prompts import room_for_reply
-from specgui.ui import excerpts
+from specgui.ui import excerpts, pictures
 from specgui.ui.elements import alert, button, icon
 from specgui.ui.form import Form
 from specgui.ui.visit import Visit
 
 ID = re.compile("[0-9a-f]{32}")  # the browser names what it makes, so that nothing is made twice if it must try again
+WITHOUT_PICTURES = "This model cannot see this chat's pictures. You can go on: it is told only their names."
 
 
 class Chip(Record):
@@ -29,6 +32,14 @@ class Chip(Record):
     characters: int
     tokens: int | None
     scanned_pages: list[int] = []
+    pictures: list[StoredPicture] = []
+    needs_sight: bool = False
+    picture_tokens: int | None = None
+    counted_by: str = ""  # the model that would take so many
+
+    @property
+    def is_picture(self) -> bool:
+        return self.needs_sight and not self.scanned_pages
 
 
 class Queued(Record):
@@ -59,13 +70,14 @@ def message_from(visit: Visit, key: str, queued: Queued) -> StoredMessage:
     if not all(kept):
         raise InputError("A file did not arrive, so the message was not sent. Attach it again, or send without it.")
     files = [Attachment.model_validate_json(file) for file in kept if file]
+    visit.prepared.album.fill(each for file in files for each in file.pictures)  # a new chat has no album yet
     return StoredMessage(id=key, role="user", content=clean(queued.text), attachments=files)
 
 
 def forget(visit: Visit, key: str, queued: Queued) -> None:
-    visit.prepared.write({f"queued:{key}": None})
-    for file in queued.files:
-        detach(visit, file)
+    """Its pictures stay, for the message that it has become."""
+    fields = [f"queued:{key}", *(f"{kind}:{file}" for file in queued.files for kind in ("chip", "file"))]
+    visit.prepared.write(dict.fromkeys(fields))
 
 
 def put_back(visit: Visit, text: str, files: Sequence[Attachment] = ()) -> None:
@@ -84,17 +96,23 @@ def take_back(visit: Visit, key: str) -> None:
 
 def attach(visit: Visit, key: str, file: Attachment) -> None:
     chip = Chip(name=file.name, characters=len(file.text), tokens=None, scanned_pages=file.scanned_pages)
+    chip.pictures, chip.needs_sight = file.pictures, file.needs_sight
     with suppress(SpecguiError):  # no model
         if (generator := visit.host.generator()).shows_tokens:
             chip.tokens = count_text(generator, file.text)
+        _count_pictures(visit, chip, generator)
     with visit.transaction():
         if len(_loose_chips(visit)) >= MOST_FILES:
             raise InputError(f"{file.name} was left out: a message takes {MOST_FILES} files at most.")
         visit.prepared.write({f"chip:{key}": chip.model_dump_json(), f"file:{key}": file.model_dump_json()})
+        visit.prepared.album.keep([file])
 
 
 def detach(visit: Visit, key: str) -> None:
-    visit.prepared.write({f"chip:{key}": None, f"file:{key}": None})
+    with visit.transaction():
+        visit.prepared.write({f"chip:{key}": None, f"file:{key}": None})
+        visit.prepared.album.prune()
+    visit.store.database.empty_log()
 
 
 def load_larger_context(visit: Visit) -> None:
@@ -102,25 +120,51 @@ def load_larger_context(visit: Visit) -> None:
     visit.host.start_with_context(excerpts.require_offer(visit, _context_needed(visit, _loose_chips(visit).values())))
 
 
-def render_files(visit: Visit) -> list[str]:
-    context, chips, drawn = visit.host.current.context if visit.host.current else 0, _loose_chips(visit), []
-    for key, chip in chips.items():
-        size = f"{chip.characters:,} characters" if chip.tokens is None else f"{chip.tokens:,} tokens"
-        is_over = 0 < context < _context_needed(visit, [chip])
-        warnings = f", too long for the context of {context:,}: the model will get passages" * is_over
-        warnings += f" · {describe_scans(chip.scanned_pages)}" if chip.scanned_pages else ""
-        remove = button(f"Remove {chip.name}", "detach", key, as_icon="close")
-        drawn.append(
-            f'<span class="chip{" over" if warnings else ""}" data-file="{key}">{icon("file")}'
-            f"<span>{escape(chip.name)} · {size}{warnings}</span>{remove}</span>"
-        )
+def render_files(visit: Visit, chat_has_pictures: bool) -> list[str]:
+    chips, why_blind = _loose_chips(visit), pictures.why_blind(visit)
+    _count_for_new_model(visit, chips)
+    drawn = [_render_chip(visit, key, chip) for key, chip in chips.items()]
+    if why_blind and (unseen := next((chip for chip in chips.values() if chip.needs_sight), None)):
+        drawn.append(pictures.render_blindness(visit, why_unseen(unseen.name, not unseen.is_picture, why_blind)))
+    elif why_blind and chat_has_pictures:
+        drawn.append(pictures.render_blindness(visit, WITHOUT_PICTURES))
     return drawn + excerpts.render_offer(visit, _context_needed(visit, chips.values()), "larger-context")
+
+
+def _render_chip(visit: Visit, key: str, chip: Chip) -> str:
+    context = visit.host.current.context if visit.host.current else 0
+    shown = [] if pictures.why_blind(visit) else [each.page for each in chip.pictures]
+    if chip.is_picture:
+        size = f"{chip.pictures[0].width:,} × {chip.pictures[0].height:,}"
+    elif chip.needs_sight:
+        size = f"scanned {name_pages(chip.scanned_pages)}"
+    else:
+        size = f"{chip.characters:,} characters"
+    if (tokens := _tokens(chip)) and (chip.picture_tokens or not chip.needs_sight):
+        size = f"{tokens:,} tokens"
+    way_out = (
+        "it may be refused"
+        if chip.is_picture
+        else f"the model will get {'passages' if chip.characters else 'some pages'}"
+    )
+    warnings = f", too long for the context of {context:,}: {way_out}" * (0 < context < _context_needed(visit, [chip]))
+    is_whole = not warnings and len(shown) >= len(chip.scanned_pages)
+    if chip.scanned_pages and (chip.picture_tokens or not chip.needs_sight):
+        warnings += f" · {describe_scans(chip.scanned_pages, shown if chip.picture_tokens else [])}"
+    mark = pictures.thumbnail(chip.pictures[0], chip.name) if chip.needs_sight else icon("file")
+    return (
+        f'<span class="chip{"" if is_whole else " over"}" data-file="{key}">{mark}'
+        f"<span>{escape(chip.name)} · {size}{warnings}</span>"
+        f"{button(f'Remove {chip.name}', 'detach', key, as_icon='close')}</span>"
+    )
 
 
 def render_queue(visit: Visit) -> list[str]:
     chips, drawn = _chips(visit), []
     for key, queued in queue_of(visit).items():
-        files = "".join(f'<p class="file">{escape(chips[file].name)}</p>' for file in queued.files if file in chips)
+        own = [chips[file] for file in queued.files if file in chips]
+        files = pictures.gallery([(chip.pictures[0], chip.name) for chip in own if chip.is_picture])
+        files += "".join(f'<p class="file">{escape(chip.name)}</p>' for chip in own if not chip.is_picture)
         standing = (
             "<span>Next, after this reply</span>"
             if visit.job
@@ -137,8 +181,34 @@ def render_queue(visit: Visit) -> list[str]:
 def _context_needed(visit: Visit, chips: Iterable[Chip]) -> int:
     """Roughly, since the message has yet to be written."""
     context = visit.host.current.context if visit.host.current else 0
-    tokens = sum(chip.tokens or 0 for chip in chips)
+    tokens = sum(map(_tokens, chips))
     return tokens and tokens + room_for_reply(Form.of(visit).usable, context)
+
+
+def _tokens(chip: Chip) -> int:
+    return (chip.tokens or 0) + (chip.picture_tokens or 0)
+
+
+def _count_pictures(visit: Visit, chip: Chip, generator: Generator) -> None:
+    chip.picture_tokens, chip.counted_by = None, _seer(generator)
+    if chip.pictures and chip.counted_by:
+        visit.prepared.album.fill(chip.pictures)
+        chip.picture_tokens = sum(generator.picture_tokens(each.picture) or 0 for each in chip.pictures) or None
+
+
+def _count_for_new_model(visit: Visit, chips: dict[str, Chip]) -> None:
+    """The count is kept, so that a waiting picture is read once for each model, and not for each drawing."""
+    for key, chip in chips.items():
+        if chip.pictures and (generator := visit.host.current) and chip.counted_by != _seer(generator):
+            with suppress(SpecguiError):  # the model says why when it is sent
+                _count_pictures(visit, chip, generator)
+            with visit.transaction():
+                if visit.prepared.get(f"chip:{key}"):  # else it was sent or removed meanwhile
+                    visit.prepared.write({f"chip:{key}": chip.model_dump_json()})
+
+
+def _seer(generator: Generator) -> str:
+    return "" if generator.why_blind else generator.model
 
 
 def _chips(visit: Visit) -> dict[str, Chip]:

@@ -5,6 +5,7 @@ from html import escape
 from specgui.errors import InputError
 from specgui.retrieval.larger_context import context_to_offer
 from specgui.retrieval.selection import describe_excerpt, describe_turns, places_of
+from specgui.retrieval.showing import describe_shown
 from specgui.store.records import Excerpt, StoredMessage
 from specgui.ui.elements import button, note
 from specgui.ui.visit import Visit
@@ -13,8 +14,9 @@ from specgui.ui.visit import Visit
 def render(reply: StoredMessage, offer: str) -> str:
     if not (reply.recipe and (selection := reply.recipe.selection)):
         return ""
-    excerpts, turns = "".join(map(_render_excerpt, selection.excerpts)), "".join(map(note, describe_turns(selection)))
-    return f'<div class="given">{excerpts}{turns}{offer}</div>'
+    excerpts = "".join(map(_render_excerpt, selection.excerpts))
+    notes = "".join(map(note, describe_shown(selection.shown) + describe_turns(selection)))
+    return f'<div class="given">{excerpts}{notes}{offer}</div>'
 
 
 def context_needed_by(reply: StoredMessage) -> int:

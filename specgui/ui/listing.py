@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from specgui.store import exchange
+from specgui.store.album import Album
 from specgui.store.attachments import LARGEST_FILE
 from specgui.store.conversations import Conversations, Listed
 from specgui.ui.elements import button, note
@@ -74,8 +75,8 @@ def export(visit: Visit, kind: str) -> tuple[str, Iterator[str]]:
 def _read(store: Conversations, key: str) -> list[exchange.Whole]:
     """Empty if it has just been deleted."""
     with store.database.transaction():
-        conversation = store.get(key)
-        return [(conversation, store.messages(list(store.outline(key).parents)))] if conversation else []
+        conversation, messages = store.get(key), store.messages(list(store.outline(key).parents))
+        return [(conversation, Album(store.database, key).filled(messages))] if conversation else []
 
 
 def _heading(entry: Listed, zone: int) -> str:

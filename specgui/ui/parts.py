@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
 
-from specgui.store.records import StoredMessage
-from specgui.ui import lens
+from specgui.store.records import Attachment, StoredMessage
+from specgui.store.scans import name_pages
+from specgui.ui import lens, pictures
 from specgui.ui.elements import Parts, holder
 from specgui.ui.markup import Block, Growing, Markup
 
@@ -56,11 +57,16 @@ class Body:
 
 
 def render_question(markup: Markup, question: StoredMessage) -> str:
-    files = "".join(
-        f'<details class="file"><summary>{escape(file.label)}</summary>{_excerpt(file.text)}</details>'
-        for file in question.attachments
-    )
+    own = [(each, file.name) for file in question.attachments if file.is_picture for each in file.pictures]
+    files = pictures.gallery(own) + "".join(_document(file) for file in question.attachments if not file.is_picture)
     return f'<div class="bubble">{files}<div class="text">{markup.typed(question.content)}</div></div>'
+
+
+def _document(file: Attachment) -> str:
+    """Each reply says which scans it was shown."""
+    label = f"{file.name} (scanned: {name_pages(file.scanned_pages)})" if file.pictures else file.label
+    content = pictures.gallery([(each, file.name) for each in file.pictures]) + (file.text and _excerpt(file.text))
+    return f'<details class="file"><summary>{escape(label)}</summary>{content}</details>'
 
 
 def render_result(result: StoredMessage, tool: str) -> str:

@@ -19,6 +19,7 @@ from specgui.settings import Settings
 from specgui.store.records import Record
 from specgui.system.progress import report_nothing
 from specgui.text.messages import Message
+from specgui.text.picture_format import without_pictures
 from specgui.ui.chat import Chat
 from specgui.ui.elements import Parts, button, note, waiting
 from specgui.ui.form import Form
@@ -53,7 +54,7 @@ def start(visit: Visit, target: str, with_draft: bool) -> None:
         raise InputError(f"{NOT_OURS}, so its speculation cannot be turned off for a race.")
     if target:
         made = recipe_of(visit, reply := visit.message(target))
-        messages, settings = prompt_of(visit.path(reply.parent), made), settings_of(made)
+        messages, settings = prompt_of(visit.path_with_pictures(reply.parent), made), settings_of(made)
         settings = settings.changed(seed=seed_of_sample(settings.seeded().seed or 0, made.sample))
     else:
         form = Form.of(visit)
@@ -110,6 +111,7 @@ def _run(
             model = generator
             if alone and number == 3:
                 model = loaded.enter_context(LocalGenerator(Loader(alone, report_nothing)))
+                messages = without_pictures(messages) if model.why_blind else messages  # as when it guesses
             run, end = _record(
                 label, visit.service.generate(visit.caller, messages, its_settings, cancel, generator=model)
             )

@@ -17,12 +17,13 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from specgui import __version__
-from specgui.api.transport import as_json, refusal
+from specgui.api.transport import NotFoundError, as_json, refusal
 from specgui.errors import ForbiddenError, InputError, SpecguiError
 from specgui.serving.access import BROWSER_HEADER
 from specgui.store.attachments import read_attachment
 from specgui.system.files import shipped_folder
 from specgui.text.messages import clean
+from specgui.text.pictures import Picture
 from specgui.ui import composer, feed, fields, listing, settings_panel
 from specgui.ui.actions import MALFORMED, answer_to
 from specgui.ui.tab import Tab
@@ -59,6 +60,7 @@ class PageRoutes:
         return [
             Route("/page/feed", self._for_page(self._feed)),
             Route("/page/export", self._for_page(self._export)),
+            Route("/page/picture", self._for_page(self._picture)),
             Route("/page/keep", self._for_page(self._keep), methods=["POST"]),
             Route("/page/upload", self._for_page(self._upload), methods=["POST"]),
             Mount(f"/page/scripts/{self.build}", StaticFiles(directory=self._scripts)),
@@ -111,6 +113,15 @@ class PageRoutes:
                 raise SpecguiError(f"{path.name} cannot be received: {error.strerror}. Free some space.") from error
             answer = await run_sync(answer_to, self._site, visit.caller, partial(_take_in, visit, upload, path))
         return as_json(answer)
+
+    async def _picture(self, visit: Visit, request: Request) -> Response:
+        """Not for a browser to keep, since a deleted chat should leave nothing behind."""
+        digest, is_thumbnail = request.query_params.get("digest", ""), request.query_params.get("size") == "thumbnail"
+        if not is_thumbnail:
+            visit.service.allowance.count(visit.caller)
+        if not (data := await run_sync(visit.store.picture, digest, is_thumbnail, visit.unbegun.place)):
+            raise NotFoundError("That picture has been deleted, or is not yours.")
+        return Response(data, headers=UNCACHED, media_type=Picture(data).media_type)
 
     async def _export(self, visit: Visit, request: Request) -> Response:
         visit.service.allowance.count(visit.caller)

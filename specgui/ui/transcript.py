@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from specgui.errors import SpecguiError
+from specgui.runtime.countdown import ACTIVITIES
 from specgui.runtime.output import BACKED_OFF
 from specgui.serving.jobs import Job
 from specgui.store.records import Conversation, Outline, StoredMessage
@@ -32,13 +33,15 @@ class Transcript:
         self._finished: dict[str, tuple[StoredMessage, Parts]] = {}  # such a message never changes
         self._growing: dict[str, Body] = {}
         self._writing: Writing | None = None
+        self._has_pictures = False  # among the messages that are showing
+        self._drawn_prompt: tuple[object, str] = None, ""
 
     def draw(self, system_prompt: str) -> Parts:
         visit = self._visit
         job = visit.job  # first, since a job saves its reply before it ends
         self._writing = job.state if job and isinstance(job.state, Writing) else None
         self._growing = {r.id: self._growing.get(r.id) or Body(self._markup, True) for r in self._live_replies}
-        parts: Parts = {"=busy": ["yes"] if job else [], "files": composer.render_files(visit)}
+        parts: Parts = {"=busy": ["yes"] if job else []}
         races, queue = race.render(visit), composer.render_queue(visit)
         if conversation := visit.conversation:
             parts |= self._draw_messages(conversation, job, races)
@@ -49,6 +52,7 @@ class Transcript:
         if failure := visit.prepared.get("failure"):
             parts["history"].append(alert(failure, "dismiss"))
         parts["history"] += queue
+        parts["files"] = composer.render_files(visit, self._has_pictures)
         return parts | self.draw_progress()
 
     def draw_progress(self) -> Parts:
@@ -72,6 +76,7 @@ class Transcript:
         keys = [*path[start : -1 if candidates else None], *candidates]
         messages, parts = self._read(keys)
         chain, edits = messages[: len(messages) - len(candidates)], visit.prepared.under("edit")
+        self._has_pictures = any(file.needs_sight for message in chain for file in message.attachments)
         latest = {message.role: message for message in messages}
         timed = next(
             (m for m in reversed(messages) if m.recipe and m.recipe.figures and m.id not in self._growing), None
@@ -166,10 +171,16 @@ class Transcript:
         return []
 
     def _prompt(self, reply: StoredMessage) -> str:
+        """It is made again only if it may have changed, since that reads the chat's pictures."""
+        visit = self._visit
         try:
-            generator, made = self._visit.host.generator(), recipe_of(self._visit, reply)
-            tokens = generator.encode(prompt_of(self._visit.path(reply.parent), made), settings_of(made))
-            return lens.render_prompt(list(zip(tokens, generator.token_names(tokens), strict=True)))
+            generator, made = visit.host.generator(), recipe_of(visit, reply)
+            sources = visit.store.outline(visit.chat).path_to(reply.id), made, visit.host.options, id(generator)
+            if sources != self._drawn_prompt[0]:
+                tokens = generator.encode(prompt_of(visit.path_with_pictures(reply.parent), made), settings_of(made))
+                named = list(zip(tokens, generator.token_names(tokens), strict=True))
+                self._drawn_prompt = sources, lens.render_prompt(named)
+            return self._drawn_prompt[1]
         except SpecguiError as error:
             return alert(str(error), "@prompt")
 
@@ -195,7 +206,9 @@ def _is_finished(message: StoredMessage) -> bool:
 def _render_reading(writing: Writing) -> str:
     if (reading := writing.reading) and reading.place:
         return waiting(f"Waiting: you are number {reading.place} in the queue")
-    return waiting("Reading the prompt", reading.computed / reading.total if reading else None, str(writing.countdown))
+    if not reading:
+        return waiting(ACTIVITIES["prompt"])
+    return waiting(ACTIVITIES[reading.stage], reading.computed / reading.total, str(writing.countdown))
 
 
 def _more(offer: str) -> str:

@@ -9,6 +9,7 @@ from specgui.serving.jobs import BUSY, Job
 from specgui.serving.service import Service
 from specgui.serving.toolbox import Toolbox
 from specgui.settings import Settings
+from specgui.store.album import Album
 from specgui.store.conversations import DELETED, Conversations
 from specgui.store.prepared import Prepared
 from specgui.store.presets import Presets
@@ -70,9 +71,11 @@ class Visit:
     def prepared(self) -> Prepared:
         """Each browser has its own new chat, so that two people at one server do not type into each other's."""
         conversation = self.conversation
-        return (
-            Prepared(self.store.database, conversation.id) if conversation else self.desk(f"new {self.caller.browser}")
-        )
+        return Prepared(self.store.database, conversation.id) if conversation else self.unbegun
+
+    @property
+    def unbegun(self) -> Prepared:
+        return self.desk(f"new {self.caller.browser}")
 
     def desk(self, name: str) -> Prepared:
         """For what the caller has outside any conversation."""
@@ -97,6 +100,9 @@ class Visit:
 
     def path(self, last: str | None) -> list[StoredMessage]:
         return self.store.messages(self.store.outline(self.chat).path_to(last), ("marks", "recipe"))
+
+    def path_with_pictures(self, last: str | None, *more: StoredMessage) -> list[StoredMessage]:
+        return Album(self.store.database, self.chat).filled([*self.path(last), *more])
 
     def announce(self) -> int:
         return self.service.changes.announce(*self.caller.names)

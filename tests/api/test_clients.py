@@ -182,8 +182,8 @@ def test_each_shape_says_how_a_reply_ended_and_why_it_was_refused(client, claude
     )
     with pytest.raises(openai.BadRequestError, match="no response is stored"):
         client.responses.create(model="", input="Hi", previous_response_id="resp_1")
-    with pytest.raises(anthropic.BadRequestError, match="type image"):
-        claude.messages.create(**request | {"messages": user([{"type": "image"}])})
+    with pytest.raises(anthropic.BadRequestError, match="type document"):
+        claude.messages.create(**request | {"messages": user([{"type": "document"}])})
     assert call(f"{url}/v1/messages", request)[1]["error"]["type"] == "authentication_error"
 
 

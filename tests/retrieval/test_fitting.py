@@ -4,9 +4,8 @@ import random
 
 import pytest
 from servers import mock_server
-from support import eventually
 from tiny_models import SMOLLM
-from ui.visits import offline_visit
+from ui.visits import Talk
 
 import specgui
 from benchmarks.handbook import facts_of, pages_with, write_pdf
@@ -16,10 +15,8 @@ from specgui.serving.remote import Remote
 from specgui.settings import INTERACTIVE
 from specgui.store import exchange
 from specgui.store.attachments import read_attachment
-from specgui.store.records import Attachment, StoredMessage, new_id
-from specgui.ui import composer
+from specgui.store.records import Attachment, StoredMessage
 from specgui.ui.chat import Chat
-from specgui.ui.replaying import prompt_of, settings_of
 
 FILLER = "Boats leave early. " * 200
 LONG = Attachment(name="long.txt", text=f"{FILLER}The keeper is Ingrid. {FILLER}The toll is nine. {FILLER}")
@@ -29,33 +26,6 @@ LONG = Attachment(name="long.txt", text=f"{FILLER}The keeper is Ingrid. {FILLER}
 def model(tiny):
     with specgui.load(tiny, draft="none", context=1024) as loaded:
         yield loaded
-
-
-class Talk:
-    """A chat on the page, with no browser."""
-
-    def __init__(self, folder, generator):
-        self.visit, self.generator = offline_visit(folder, generator=generator, max_tokens=8), generator
-
-    def ask(self, text, *files):
-        key, keys = new_id(), [new_id() for _ in files]
-        for its_key, file in zip(keys, files, strict=True):
-            composer.attach(self.visit, its_key, file)
-        composer.enqueue(self.visit, key, composer.Queued(text=text, files=keys).model_dump_json())
-        if answer := Chat(self.visit).send(key):
-            self.visit = self.visit.to(answer.opened)
-        return self.reply()
-
-    def reply(self):
-        eventually(lambda: not self.visit.job)
-        return self.visit.message(self.visit.conversation.current)
-
-    def prompt(self, reply):
-        """As "Show the exact prompt" has it, which must be as long as the one that was run."""
-        made = reply.recipe
-        ids = self.generator.encode(prompt_of(self.visit.path(reply.parent), made), settings_of(made))
-        assert len(ids) == made.figures.prompt_tokens
-        return self.generator.decode(ids)
 
 
 def messages_of(path):

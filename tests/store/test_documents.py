@@ -84,7 +84,8 @@ def test_documents_that_cannot_be_read(tmp_path, monkeypatch):
 def test_scanned_pages_are_named_to_the_user_and_the_model(tmp_path):
     typed = write_pdf(tmp_path / "typed.pdf", ["One", "", "Two"])
     file = read_attachment(with_scans(tmp_path / "a.pdf", typed, 2, 3, 6))
-    assert file.quoted == (
+    assert [(scan.page, scan.picture.size) for scan in file.pictures] == [(n, (1200, 1600)) for n in (2, 3, 6)]
+    assert file.model_copy(update={"pictures": []}).quoted == (
         "File: a.pdf (pages 2–3, 6 are scans or pictures, and were not read)\n"
         "```\n[page 1]\nOne\n\n[page 5]\nTwo\n```\n\n"
     )
@@ -99,5 +100,4 @@ def test_a_stamp_does_not_hide_a_scan_and_a_logo_does_not_make_one(tmp_path):
         return tmp_path / "a.pdf"
 
     assert pdf.read(with_picture(0.2).read_bytes(), "a.pdf", MOST_CHARACTERS).scanned_pages == []
-    with pytest.raises(SpecguiError, match="a.pdf is a scan.*OCR"):
-        read_attachment(with_picture(1))
+    assert read_attachment(with_picture(1)).needs_sight

@@ -343,7 +343,7 @@ def test_pdfs(tmp_path):
     [
         (b"\x89PNG\0\0", "binary"),
         (gzip.compress(b"text", mtime=0), "binary"),
-        (b"\xff\xd8\xff\xe0" + bytes(range(1, 256)), "binary"),
+        (b"\xff\xd8\xff\xe0" + bytes(range(1, 256)), "as a picture"),
         (b"text, and then " * 99 + b"\0", "binary"),
         ("Größe und Maß".encode()[:-1], "save it as UTF-8"),
         (b"", "no text"),

@@ -198,7 +198,7 @@ def test_stop_strings_cut_where_a_search_would():
         ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "[]"}]}], "must be a JSON object"),
         ([{"role": "user", "content": "x", "tool_calls": [{"name": "f"}]}], "role must be assistant"),
         (["x"], "needs a role"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "must be text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "must be text"),
     ],
 )
 def test_bad_messages_are_named(messages, cause):

@@ -232,7 +232,7 @@ def test_attachments_and_the_exact_prompt(page, tmp_path):
     upload(
         page, "#attach", tmp_path / "notes.txt", tmp_path / "photo.png", pdf_with(tmp_path / "tides.pdf", "Tide tables")
     )
-    expect(page.locator("#alert")).to_contain_text("photo.png is a binary file")
+    expect(page.locator("#alert")).to_contain_text("photo.png is damaged")
     expect(page.locator(".chip")).to_have_text(
         [re.compile(r"notes.txt · 2,\d+ tokens"), re.compile(r"tides.pdf · \d tokens")]
     )

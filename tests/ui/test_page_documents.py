@@ -33,6 +33,8 @@ def test_a_long_pdf_is_given_as_passages_and_then_whole(visit, tmp_path):
 
         press(reply, "Read it all")
         expect(page.locator("#chat .branches")).to_have_text("2 / 2")
-        expect(settled(page, 1).locator(".given")).to_have_count(0)
+        expect(settled(page, 1).locator(".given")).to_have_text(
+            re.compile("^The model did not read the scanned page 2")
+        )
         first, second = (recipe["figures"] for recipe in recipes(server))
         assert first["prompt_tokens"] < first["context"] == 768 < second["prompt_tokens"] < second["context"]

@@ -140,7 +140,7 @@ def test_send_waits_for_files_that_are_still_being_read(page, narrator, tmp_path
     send(page, "And this")
     eventually(lambda: page.wait_for_timeout(20) or len(held) == 3)
     held[2].continue_()
-    expect(page.locator("#alert")).to_have_text(re.compile(r"^c.png is a binary file[^{]*$"))
+    expect(page.locator("#alert")).to_have_text(re.compile(r"^c.png is damaged[^{]*$"))
     expect(page.locator(MESSAGE)).to_have_value("And this")
     assert len(narrator.asked) == 1
 

@@ -1,16 +1,20 @@
-"""The text of a PDF, where each page starts in it, and which pages are scans."""
+"""The text of a PDF, where each page starts in it, which pages are scans, and pictures of those."""
 
 import io
 from collections.abc import Sequence
 from typing import Any
 
 from specgui.errors import InputError
-from specgui.store.records import Attachment
+from specgui.store.readers import picture
+from specgui.store.records import Attachment, StoredPicture
+from specgui.store.scans import MOST_SCANS
 from specgui.text.messages import clean
+from specgui.text.picture_files import encoded
 
 MOST_PAGES = 2000
 # A scan is mostly picture, though it may have margins. Its only text is a stamp, such as the scanner's name.
 LEAST_PICTURE_SHARE, LONGEST_STAMP = 0.3, 100
+SCAN_SIDE = 1600  # pixels on its longer side: about 140 an inch on A4, at which small print is still legible
 
 
 def read(data: bytes, name: str, most_characters: int) -> Attachment:
@@ -35,7 +39,25 @@ def read(data: bytes, name: str, most_characters: int) -> Attachment:
                 break
     except FileNotDecryptedError as error:
         raise InputError(f"{name} is locked with a password. Attach a copy without one.") from error
-    return Attachment(name=name, text="".join(texts).rstrip(), page_starts=starts, scanned_pages=scans)
+    text, pictures = "".join(texts).rstrip(), _drawn(data, scans[:MOST_SCANS]) if scans else []
+    return Attachment(name=name, text=text, page_starts=starts, scanned_pages=scans, pictures=pictures)
+
+
+def _drawn(data: bytes, numbers: Sequence[int]) -> list[StoredPicture]:
+    """Whole pages, since a scan may be turned, or lie in strips or layers. None, if PDFium refuses the file."""
+    from pypdfium2 import PdfDocument, PdfiumError
+
+    pictures = []
+    try:
+        with PdfDocument(data) as document:
+            for number in numbers:
+                page = document[number - 1]
+                image = page.render(scale=SCAN_SIDE / max(page.get_size())).to_pil().convert("RGB")
+                pictures.append(picture.stored(encoded(image, is_lossy=True), number))
+                page.close()
+    except PdfiumError:
+        return []
+    return pictures
 
 
 def _read_page(page: Any) -> tuple[str, bool]:
