@@ -200,7 +200,7 @@ def test_pictures_in_requests_and_exports(tmp_path):
     path = shutil.copy(SAMPLES / "conversation-2-pictures.json", tmp_path / "chat.json")
     with pytest.MonkeyPatch.context() as patch:  # a process for each round would take a minute
         workers = Workers(picture.read, most=1, patience=0)
-        patch.setattr(exported_pictures, "Workers", lambda *_: workers)
+        patch.setattr(exported_pictures, "Workers", lambda job, **options: workers)
         assert hunt_in_file(path, lambda: import_and_show(path))
 
 

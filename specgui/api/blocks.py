@@ -10,7 +10,7 @@ from specgui.api.transport import Answer
 from specgui.errors import InputError
 from specgui.events import Event, Finished, Text
 from specgui.shapes import Json
-from specgui.text.picture_parts import picture_part
+from specgui.text.picture_parts import picture_part, url_of
 
 Kind = Literal["reasoning", "text", "call"]
 PICTURE_TYPES = ("input_image", "image")  # in Responses, and in Messages
@@ -118,12 +118,12 @@ def content_in(content: Any, name: str) -> str | list[Json]:
 
 
 def _url_in(part: Json) -> object:
-    match part:
-        case {"source": {"type": "base64", "data": str(data)}}:
+    match part.get("source"):
+        case {"type": "base64", "data": str(data)}:
             return f"data:;base64,{data}"  # the bytes tell their format, whatever `media_type` says
-        case {"source": {"url": url}} | {"image_url": {"url": url}} | {"image_url": url}:
+        case {"url": url}:
             return url
-    return None
+    return url_of(part)
 
 
 def one_reply(fields: Json) -> Json:

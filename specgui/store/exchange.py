@@ -19,7 +19,7 @@ from specgui.store.importers import archive, chatgpt, open_webui, textgen
 from specgui.store.importers.tree import Chat, Loss, grown
 from specgui.store.markdown_blocks import closed, fenced
 from specgui.store.records import Conversation, Outline, StoredMessage, new_id
-from specgui.store.third_party import fields_of, read_turns
+from specgui.store.third_party import fields_of, read_turns, split_off_pictures
 from specgui.system.files import decode_text, is_version, read_text
 from specgui.text.messages import Message, clean
 
@@ -173,7 +173,7 @@ def _is_message(entry: Any) -> bool:
 
 
 def _read_any(entry: Any, name: str, pictures: ImportedPictures) -> tuple[Whole, set[Loss]]:
-    chat = _read_foreign(entry, name) if isinstance(entry, dict) else None
+    chat = _read_foreign(entry, name, pictures) if isinstance(entry, dict) else None
     if chat is None:
         return _read_one(entry, pictures), set()
     conversation, messages = grown(chat)
@@ -182,11 +182,11 @@ def _read_any(entry: Any, name: str, pictures: ImportedPictures) -> tuple[Whole,
     return (conversation, messages), chat.losses if messages else {Loss.EMPTY}
 
 
-def _read_foreign(entry: dict[str, Any], name: str) -> Chat | None:
+def _read_foreign(entry: dict[str, Any], name: str, pictures: ImportedPictures) -> Chat | None:
     if chatgpt.is_export(entry):
         return chatgpt.read(entry)
     if open_webui.is_export(entry):
-        return open_webui.read(entry)
+        return open_webui.read(entry, pictures)
     return textgen.read(entry, name) if textgen.is_export(entry) else None
 
 
@@ -203,9 +203,13 @@ def _read_one(entry: Any, pictures: ImportedPictures) -> Whole:
             "or to be an export of specgui, ChatGPT, Open WebUI or text-generation-webui."
         )
     title, tools = fields.get("title"), read_tools(fields.get("tools") or fields.get("functions"))
-    return as_whole(
+    listed, files = split_off_pictures(listed, pictures)
+    conversation, messages = as_whole(
         read_turns(fields, listed), title if isinstance(title, str) else "", {"tools": tools} if tools else {}
     )
+    for question, own in zip((message for message in messages if message.role == "user"), files, strict=True):
+        question.attachments = own
+    return conversation, messages
 
 
 def _read_ours(fields: dict[str, Any]) -> Whole:

@@ -1,16 +1,18 @@
-"""The pictures of an export: each once, as a data URL under its digest."""
+"""The pictures in an export. Ours has each once, as a data URL under its digest."""
 
+import time
 from collections.abc import Sequence
 from functools import cache
 
 from specgui.errors import InputError
 from specgui.store.readers import picture
-from specgui.store.records import StoredMessage, StoredPicture
+from specgui.store.records import Attachment, StoredMessage
 from specgui.system.workers import Unfinished, Workers
 from specgui.text.picture_files import SECONDS, require_small
 from specgui.text.picture_parts import bytes_in
 
-PIXELS_A_BYTE = 40  # of the limit on an import's size. A photo has about 4, and a screenshot about 10
+# What all of an import's pictures may take, for each megabyte that it may have. A small file can be a vast picture.
+PIXELS_A_MEGABYTE, SECONDS_A_MEGABYTE = 40_000_000, 5
 
 
 def data_urls(messages: Sequence[StoredMessage]) -> dict[str, str]:
@@ -19,33 +21,40 @@ def data_urls(messages: Sequence[StoredMessage]) -> dict[str, str]:
 
 
 class ImportedPictures:
-    """Anyone can write an export, so its pictures are read like any other file's."""
+    """Anyone can write an export, so its pictures are read like any other file."""
 
     def __init__(self, limit: int) -> None:
-        self._workers, self._most_pixels, self._pixels = Workers(picture.read, 1, 0), limit * PIXELS_A_BYTE, 0
+        self._workers, megabytes = Workers(picture.read, most=1, patience=0), limit / (1 << 20)
+        self._pixels_left, self._seconds_left = megabytes * PIXELS_A_MEGABYTE, megabytes * SECONDS_A_MEGABYTE
+
+    def read(self, url: object, name: str) -> Attachment:
+        if min(self._pixels_left, self._seconds_left) <= 0:
+            raise InputError("there are more pictures than one import can read. Import fewer chats at once.")
+        require_small(len(data := bytes_in(url, name)), name)
+        started = time.monotonic()
+        try:
+            file = self._workers.run(data, name, seconds=SECONDS)
+        except Unfinished as reason:
+            raise InputError(f"{name} cannot be read as a picture ({reason}). Export the chat again.") from reason
+        finally:
+            self._seconds_left -= time.monotonic() - started
+        self._pixels_left -= file.pictures[0].width * file.pictures[0].height
+        return file
 
     def fill(self, messages: Sequence[StoredMessage], urls: object) -> None:
+        """Gives the pictures of our own export their bytes."""
+
         @cache
-        def read(digest: str, name: str) -> StoredPicture:
+        def read(digest: str, name: str) -> Attachment:
             if not (isinstance(urls, dict) and digest in urls):
                 raise InputError(f"`pictures` lacks one that {name} needs. Export the chat again.")
-            return self._read(bytes_in(urls[digest], name), name)
+            return self.read(urls[digest], name)
 
         for message in messages:
             for file in message.attachments:
                 if file.pictures and message.role != "user":
                     raise InputError("only a user's message can have a picture. Move it to one.")
                 file.pictures = [
-                    read(each.digest, file.name[:255]).model_copy(update={"page": each.page}) for each in file.pictures
+                    read(each.digest, file.name[:255]).pictures[0].model_copy(update={"page": each.page})
+                    for each in file.pictures
                 ]
-
-    def _read(self, data: bytes, name: str) -> StoredPicture:
-        require_small(len(data), name)
-        try:
-            (found,) = self._workers.run(data, name, seconds=SECONDS).pictures
-        except Unfinished as reason:
-            raise InputError(f"{name} cannot be read as a picture ({reason}). Export the chat again.") from reason
-        self._pixels += found.width * found.height
-        if self._pixels > self._most_pixels:
-            raise InputError(f"the pictures have over {self._most_pixels // 10**6:,} megapixels. Import fewer chats.")
-        return found

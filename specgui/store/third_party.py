@@ -8,7 +8,10 @@ from typing import Any
 
 from specgui.errors import InputError
 from specgui.shapes import read_json
+from specgui.store.exported_pictures import ImportedPictures
+from specgui.store.records import Attachment
 from specgui.text.messages import INLINE_THOUGHT, Message, attributed, read_calls
+from specgui.text.picture_parts import is_picture_part, url_of
 
 SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -45,9 +48,25 @@ def read_turns(fields: dict[str, Any], messages: Sequence[Any]) -> list[Message]
     return system + _with_call_ids(turns)
 
 
+def split_off_pictures(messages: Sequence[Any], pictures: ImportedPictures) -> tuple[list[Any], list[list[Attachment]]]:
+    """The messages without their `image_url` parts; and for each of the user's, its pictures."""
+    rest, found = [], []
+    for number, fields in enumerate(map(fields_of, messages), 1):
+        if _role_in(fields) == "user":
+            parts = fields["content"] if isinstance(fields.get("content"), list) else []
+            name = f"picture in message {number}"
+            found.append([pictures.read(url_of(part), name) for part in parts if is_picture_part(part)])
+            fields |= {"content": [part for part in parts if not is_picture_part(part)]} if found[-1] else {}
+        rest.append(fields)
+    return rest, found
+
+
+def _role_in(fields: dict[str, Any]) -> str | None:
+    return SPEAKERS.get(str(fields.get("role") or fields.get("from")).strip().lower())
+
+
 def _read_turn(fields: dict[str, Any], place: str) -> Message:
-    role = SPEAKERS.get(str(fields.get("role") or fields.get("from")).strip().lower())
-    if not role:
+    if not (role := _role_in(fields)):
         raise InputError(f"{place} needs a role of system, user, assistant or tool (or human or gpt).")
     _refuse_unusable(fields, place)
     text = _text_of(fields.get("content") or fields.get("value", fields.get("content")))
@@ -94,4 +113,4 @@ def _text_of(value: Any) -> str | None:
 def _refuse_unusable(fields: dict[str, Any], place: str) -> None:
     for key in UNUSABLE_KEYS:
         if fields.get(key) and fields[key] not in NOTHING:
-            raise InputError(f"{place} has `{key}`, and only text can be given to the model. Leave that out.")
+            raise InputError(f"{place} has `{key}`, which cannot be imported. Leave that out.")

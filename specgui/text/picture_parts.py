@@ -24,6 +24,11 @@ def picture_part(url: object) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def url_of(part: Mapping[str, Any]) -> object:
+    given = part.get("image_url")
+    return given.get("url") if isinstance(given, Mapping) else given
+
+
 def with_pictures_read(messages: Iterable[Any], read: Read) -> list[Any]:
     """A `Picture` takes each such part's place. All else is left for `read_messages` to judge."""
     messages, pixels = list(messages), 0
@@ -32,8 +37,7 @@ def with_pictures_read(messages: Iterable[Any], read: Read) -> list[Any]:
 
     def checked(part: Mapping[str, Any], name: str) -> Picture:
         nonlocal pixels
-        given = part.get("image_url")
-        picture = read(bytes_in(given.get("url") if isinstance(given, Mapping) else given, name), name)
+        picture = read(bytes_in(url_of(part), name), name)
         if (pixels := pixels + picture.size[0] * picture.size[1]) > MOST_PIXELS_IN_ALL:
             raise TooLargeError(f"The pictures have over {MOST_PIXELS_IN_ALL // 10**6} megapixels in all. Shrink them.")
         return picture

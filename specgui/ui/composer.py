@@ -133,30 +133,34 @@ def render_files(visit: Visit, chat_has_pictures: bool) -> list[str]:
 
 def _render_chip(visit: Visit, key: str, chip: Chip) -> str:
     context = visit.host.current.context if visit.host.current else 0
-    shown = [] if pictures.why_blind(visit) else [each.page for each in chip.pictures]
-    if chip.is_picture:
-        size = f"{chip.pictures[0].width:,} × {chip.pictures[0].height:,}"
-    elif chip.needs_sight:
-        size = f"scanned {name_pages(chip.scanned_pages)}"
-    else:
-        size = f"{chip.characters:,} characters"
-    if (tokens := _tokens(chip)) and (chip.picture_tokens or not chip.needs_sight):
-        size = f"{tokens:,} tokens"
-    way_out = (
-        "it may be refused"
-        if chip.is_picture
-        else f"the model will get {'passages' if chip.characters else 'some pages'}"
-    )
+    way_out = "it may be refused" if chip.is_picture else "the model will get " + _parts_of(chip)
     warnings = f", too long for the context of {context:,}: {way_out}" * (0 < context < _context_needed(visit, [chip]))
-    is_whole = not warnings and len(shown) >= len(chip.scanned_pages)
-    if chip.scanned_pages and (chip.picture_tokens or not chip.needs_sight):
-        warnings += f" · {describe_scans(chip.scanned_pages, shown if chip.picture_tokens else [])}"
+    shown = {each.page for each in chip.pictures} if chip.picture_tokens or chip.needs_sight else ()
+    if unread := [page for page in chip.scanned_pages if page not in shown]:
+        warnings += f" · {describe_scans(unread)}"
     mark = pictures.thumbnail(chip.pictures[0], chip.name) if chip.needs_sight else icon("file")
     return (
-        f'<span class="chip{"" if is_whole else " over"}" data-file="{key}">{mark}'
-        f"<span>{escape(chip.name)} · {size}{warnings}</span>"
+        f'<span class="chip{" over" if warnings else ""}" data-file="{key}">{mark}'
+        f"<span>{escape(chip.name)} · {_size_of(chip)}{warnings}</span>"
         f"{button(f'Remove {chip.name}', 'detach', key, as_icon='close')}</span>"
     )
+
+
+def _parts_of(chip: Chip) -> str:
+    return "some pages" if chip.needs_sight else "passages"
+
+
+def _size_of(chip: Chip) -> str:
+    """In tokens, if the model can tell."""
+    if chip.is_picture:
+        picture = chip.pictures[0]
+        return f"{chip.picture_tokens:,} tokens" if chip.picture_tokens else f"{picture.width:,} × {picture.height:,}"
+    scans = f"scanned {name_pages([each.page for each in chip.pictures])}"
+    if chip.picture_tokens:
+        return f"{_tokens(chip):,} tokens with {scans}"
+    if chip.needs_sight:
+        return scans
+    return f"{chip.characters:,} characters" if chip.tokens is None else f"{chip.tokens:,} tokens"
 
 
 def render_queue(visit: Visit) -> list[str]:

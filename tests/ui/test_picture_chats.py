@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 from documents import with_scans
-from seeing_models import noise, showing
+from PIL import Image
+from seeing_models import as_picture, noise, showing
 from support import ask
 from ui.visits import OWNER, Talk
 
@@ -124,6 +125,20 @@ def test_an_export_brings_its_pictures_and_an_import_checks_them(tmp_path, seer)
         path.write_text(json.dumps(json.loads(text) | {"pictures": pictures}))
         with pytest.raises(SpecguiError, match=f"Nothing was imported.*{cause}"):
             exchange.read_import(path)
+
+
+def test_other_programs_pictures_are_kept_if_the_file_holds_them(tmp_path):
+    path, notices, url = tmp_path / "chat.json", [], noise(1).data_url
+    files = [{"type": "image", "url": each} for each in (url, url[:99], "/api/v1/files/1")]
+    theirs = {"chat": {"messages": [{"role": "user", "content": "What?", "files": files}]}}
+    path.write_text(json.dumps([theirs, {"messages": [showing(noise(1), "What?").to_openai()]}]))
+    (_, (first,)), (_, (second,)) = exchange.read_import(path, notices)
+    assert first.message.pictures == [noise(1)] and second.message == showing(noise(1), "What?")
+    assert first.content.count("[") == 2 and "pictures were left out" in notices[0]
+    vast = as_picture(Image.new("RGB", (1000, 1000)))
+    path.write_text(json.dumps([showing(vast, vast).to_openai()]))
+    with pytest.raises(SpecguiError, match="more pictures than one import can read"):
+        exchange.read_import(path, limit=path.stat().st_size)
 
 
 def test_a_blind_model_refuses_a_new_picture_and_goes_on_without_old_ones(tmp_path, seer, generator):

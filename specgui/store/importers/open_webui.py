@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from specgui.errors import InputError
+from specgui.store.exported_pictures import ImportedPictures
 from specgui.store.importers.tree import (
     Chat,
     Json,
@@ -19,6 +20,7 @@ from specgui.store.importers.tree import (
     call_of,
     inside,
     joined,
+    kept_picture,
     key_of,
     seconds,
 )
@@ -37,7 +39,7 @@ def is_export(entry: Json) -> bool:
     return isinstance(entry.get("chat"), dict) or inside(entry, "history", "messages") is not None
 
 
-def read(entry: Json) -> Chat:
+def read(entry: Json, pictures: ImportedPictures) -> Chat:
     body = entry["chat"] if isinstance(entry.get("chat"), dict) else entry
     chat = Chat(
         title=str(entry.get("title") or body.get("title") or ""),
@@ -57,21 +59,23 @@ def read(entry: Json) -> Chat:
         nodes = [(str(number), number - 1 if number else None, message) for number, message in enumerate(listed)]
     for key, parent, message in nodes:
         role, created = inside(message, "role"), seconds(inside(message, "timestamp"))
-        chat.add(key, parent, role, created, partial(_pieces, chat, message))
+        chat.add(key, parent, role, created, partial(_pieces, chat, message, pictures))
     attached = {file.name for pieces in chat.pieces.values() for piece in pieces for file in piece.attachments}
     if any(_name(file) not in attached and not _is_picture(file) for file in as_list(body.get("files"), "`files`")):
         chat.losses.add(Loss.FILE)
     return chat
 
 
-def _pieces(chat: Chat, given: Any) -> list[Piece]:
+def _pieces(chat: Chat, given: Any, pictures: ImportedPictures) -> list[Piece]:
     message = as_object(given)
     if (role := message.get("role")) not in ("system", "user", "assistant"):
         raise InputError("the role is not known.")
     files, markers = [], []
     for file in as_list(message.get("files")):
         text = inside(file, "file", "data", "content") or inside(file, "content")
-        if _is_picture(file):
+        if _is_picture(file) and (picture := kept_picture(pictures, role, inside(file, "url"), _name(file))):
+            files.append(picture)
+        elif _is_picture(file):
             markers.append(chat.picture())
         elif text and isinstance(text, str):
             files.append(Attachment(name=_name(file) or "file", text=text))

@@ -9,6 +9,7 @@ from itertools import count, groupby
 from typing import Any
 
 from specgui.errors import InputError
+from specgui.store.exported_pictures import ImportedPictures
 from specgui.store.records import Attachment, Call, Conversation, Outline, StoredMessage
 from specgui.text.messages import clean
 
@@ -47,6 +48,14 @@ class Piece:
     @property
     def is_empty(self) -> bool:
         return self.role != "tool" and not (self.text.strip() or self.reasoning or self.attachments or self.calls)
+
+
+def kept_picture(pictures: ImportedPictures, role: object, url: object, name: str) -> Attachment | None:
+    """None, unless it is the user's and the export holds its bytes."""
+    try:
+        return pictures.read(url, name or "picture") if role == "user" else None
+    except InputError:
+        return None
 
 
 @dataclass
