@@ -9,7 +9,7 @@ MOST_SCANS = 20  # of a PDF's pages that are kept as pictures. Each takes about 
 
 def describe_scans(scanned: Sequence[int], shown: Sequence[int] = ()) -> str:
     """`shown` are those of them that the model gets as pictures."""
-    said = [f"{name_pages(shown)} {'are scans' if shown[1:] else 'is a scan'}, given as pictures"] if shown else []
+    said = [f"scanned {name_pages(shown)} below"] if shown else []
     if unread := sorted({*scanned} - {*shown}):
         what = "are scans or pictures, and were" if unread[1:] else "is a scan or a picture, and was"
         said.append(f"{name_pages(unread)} {what} not read")

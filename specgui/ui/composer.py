@@ -125,9 +125,9 @@ def render_files(visit: Visit, chat_has_pictures: bool) -> list[str]:
     _count_for_new_model(visit, chips)
     drawn = [_render_chip(visit, key, chip) for key, chip in chips.items()]
     if why_blind and (unseen := next((chip for chip in chips.values() if chip.needs_sight), None)):
-        drawn.append(pictures.render_blindness(visit, why_unseen(unseen.name, not unseen.is_picture, why_blind)))
+        drawn.insert(0, pictures.render_blindness(visit, why_unseen(unseen.name, not unseen.is_picture, why_blind)))
     elif why_blind and chat_has_pictures:
-        drawn.append(pictures.render_blindness(visit, WITHOUT_PICTURES))
+        drawn.insert(0, pictures.render_blindness(visit, WITHOUT_PICTURES))
     return drawn + excerpts.render_offer(visit, _context_needed(visit, chips.values()), "larger-context")
 
 

@@ -12,7 +12,7 @@ from specgui.ui import calls, composer, excerpts, lens, race, speed
 from specgui.ui.elements import Parts, alert, button, holder, note, waiting
 from specgui.ui.parts import Body, render_question, render_result
 from specgui.ui.recipes import recipe_of
-from specgui.ui.replaying import prompt_of, settings_of
+from specgui.ui.replaying import prompt_of, settings_of, turns_dropped_by
 from specgui.ui.tab import PAGE, Tab
 from specgui.ui.visit import Visit
 from specgui.ui.writing import Writing
@@ -175,7 +175,8 @@ class Transcript:
         visit = self._visit
         try:
             generator, made = visit.host.generator(), recipe_of(visit, reply)
-            sources = visit.store.outline(visit.chat).path_to(reply.id), made, visit.host.options, id(generator)
+            path = visit.store.outline(visit.chat).path_to(reply.id)
+            sources = path, turns_dropped_by(made), visit.host.options, generator.model
             if sources != self._drawn_prompt[0]:
                 tokens = generator.encode(prompt_of(visit.path_with_pictures(reply.parent), made), settings_of(made))
                 named = list(zip(tokens, generator.token_names(tokens), strict=True))
