@@ -30,7 +30,7 @@ GREEDY = {"temperature": 0, "max_tokens": 12}
 
 @pytest.fixture(scope="module")
 def url(seer):
-    with serving(seer, log_chats=True) as url:
+    with serving(seer, log_chats=True, **PUBLIC) as url:  # the owner's list of models would read all on the disk
         yield url
 
 
@@ -104,7 +104,7 @@ def test_refusals_name_their_cause(url, generator):
 
     assert "Picture 2 is damaged" in refusal(url, *user([picture_part(URL), picture_part(data_url(b"Hello"))]))
     assert "must be user or tool" in refusal(url, {"role": "system", "content": [picture_part(URL)]}, *user("Hi"))
-    with serving(generator) as blind:
+    with serving(generator, **PUBLIC) as blind:
         assert "cannot see pictures. Choose a model that can" in refusal(blind, *user([picture_part(URL)]))
         listed = [call(f"{each}/v1/models")[1]["data"][0]["input_modalities"] for each in (blind, url)]
         assert listed == [["text"], ["text", "image"]]

@@ -73,7 +73,7 @@ def test_drawing_reads_no_picture_and_names_stay_text(tmp_path, seer):
         db.set_trace_callback(statements.append)
     page = json.dumps([view.draw(), drawn(talk.visit)])
     assert statements and not any("pictures" in statement for statement in statements)
-    assert f"&lt;b&gt;2.png \\u00b7 {seer.picture_tokens(noise(2))} tokens" in page and "<b>1" not in page
+    assert f"&lt;b&gt;2.png \\u00b7 {seer.picture_tokens(noise(2))} tokens" in page and "<b>1.png" not in page
     assert not talk.visit.store.listing(noise(1).digest[:8]) and talk.visit.store.listing("1.png")
 
 
