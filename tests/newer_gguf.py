@@ -53,7 +53,7 @@ def _qwen35(config, weights):
         "ssm.group_count": keys,
         "ssm.time_step_rank": values,
         "ssm.inner_size": values * config["linear_value_head_dim"],
-        "rope.dimension_count": config["head_dim"] // 4,
+        "rope.dimension_count": int(config["head_dim"] * config["rope_parameters"]["partial_rotary_factor"]),
         "rope.dimension_sections": [*config["rope_parameters"]["mrope_section"], 0],
         "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size", 0),
         "nextn_predict_layers": guessing,

@@ -177,6 +177,7 @@ def _add_json_vocabulary(writer, source, config):
         json.loads((source / name).read_text("utf-8")) for name in ("tokenizer.json", "tokenizer_config.json")
     )
     spellings = {token: name for name, token in file["model"]["vocab"].items()}
+    spellings |= {added["id"]: added["content"] for added in file["added_tokens"]}
     kinds = dict.fromkeys(spellings, gguf.TokenType.NORMAL)
     kinds |= {added["id"]: gguf.TokenType.CONTROL for added in file["added_tokens"]}
     writer.add_tokenizer_model("gpt2")

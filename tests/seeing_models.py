@@ -2,18 +2,22 @@
 
 import io
 import json
+import re
+import shutil
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import torch
 from PIL import Image
+from rewriting import save_gguf
+from safetensors.torch import load_file, save_file
 from tiny_models import END, FAMILIES, SHAPE, randomize, save_tokenizer
 
 from specgui.text.messages import Message
 from specgui.text.pictures import Picture
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-VOCABULARY = 352
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -21,9 +25,11 @@ _GEMMA_4 = {
     "type": "gemma4",
     "processor": "Gemma4",
     "marks": ("<|image|>", "<|image>", "<image|>"),
-    "vision": TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 128},
+    "vision": TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256},
     "preprocessing": {"patch_size": 4, "max_soft_tokens": 70},
 }
+# With the usual theta, the pairs that follow height and width would hardly turn in so small a grid.
+_QUICK_AXES = {"rope_parameters": {"rope_theta": 3.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}}
 _QWEN = {
     "processor": "Qwen2VL",
     "marks": ("<|image_pad|>", "<|vision_start|>", "<|vision_end|>"),
@@ -53,12 +59,12 @@ SEEING = {
         "preprocessing": HALVES | {"size": {"height": 48, "width": 48}, "image_seq_length": 36},
     },
     "Gemma 4 E": _GEMMA_4
-    | {"text": FAMILIES["Gemma 4 E"] | {"vocab_size_per_layer_input": VOCABULARY}}
+    | {"text": FAMILIES["Gemma 4 E"]}
     | {"vision": _GEMMA_4["vision"] | {"use_clipped_linears": True}},
     "Gemma 4 MoE": _GEMMA_4
     | {"text": FAMILIES["Gemma 4 MoE"] | {"use_bidirectional_attention": "vision"}}
     | {"vision": _GEMMA_4["vision"] | {"standardize": True}},
-    "Qwen 3.5": _QWEN | {"type": "qwen3_5", "text": FAMILIES["Qwen 3.5"]},
+    "Qwen 3.5": _QWEN | {"type": "qwen3_5", "text": FAMILIES["Qwen 3.5"] | _QUICK_AXES},
     "Qwen 3.5 MoE": _QWEN | {"type": "qwen3_5_moe", "text": FAMILIES["Qwen 3.5 MoE"]},
 }
 TEMPLATE = (
@@ -91,10 +97,12 @@ def save_seeing(folder, name):
         folder, template=TEMPLATE.replace("WRITTEN", spec.get("written", spec["marks"][0])), more_specials=spec["marks"]
     )
     family, damping = text.pop("family", "llama"), text.pop("damping", 1)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    text |= {key: tokenizer.get_vocab_size() for key in SHAPE | text if key.startswith("vocab_size")}
     whole = {
-        "text_config": SHAPE | text | {"model_type": family, "vocab_size": VOCABULARY, "pad_token_id": 0},
+        "text_config": SHAPE | text | {"model_type": family, "pad_token_id": 0},
         "vision_config": dict(spec["vision"]),
-        "image_token_id": Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(spec["marks"][0]),
+        "image_token_id": tokenizer.token_to_id(spec["marks"][0]),
         "tie_word_embeddings": text.get("tie_word_embeddings", family == "gemma4_text"),
         "eos_token_id": END,
     }
@@ -103,12 +111,17 @@ def save_seeing(folder, name):
         AutoConfig.for_model(spec["type"], **whole, **spec.get("whole", {}))
     )
     randomize(model, family, damping)
-    for name, buffer in model.named_buffers():
-        if name.endswith(("put_min", "put_max")):
-            buffer.fill_(1.5 if name.endswith("max") else -1.5)
-        elif ".std_" in name:
+    for key, buffer in model.named_buffers():
+        if key.endswith(("put_min", "put_max")):
+            buffer.fill_(1.5 if key.endswith("max") else -1.5)
+        elif ".std_" in key:
             buffer.uniform_(0.5, 1)
     model.save_pretrained(folder)
+    if name == "Gemma 3":  # as the published files have it
+        weights = load_file(file := folder / "model.safetensors")
+        save_file(
+            {key.replace("tower.", "tower.vision_model."): weights[key] for key in weights}, file, {"format": "pt"}
+        )
     (folder / "preprocessor_config.json").write_text(json.dumps(spec["preprocessing"]))
     return folder
 
@@ -159,3 +172,55 @@ def their_logprobs(folder, name, messages, reply):
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
     with torch.no_grad():
         return prompt, model(**inputs).logits[0, len(prompt) - 1 :].log_softmax(1).numpy()
+
+
+def save_ggufs(source, folder, name, swapped=False):
+    """The text half and its projector, by llama.cpp's conventions and the gguf package's own table of names."""
+    raw, weights = json.loads((source / "config.json").read_text()), load_file(source / "model.safetensors")
+    in_tower = {key: weights.pop(key) for key in list(weights) if re.search("vision|visual|connector|projector", key)}
+    shutil.copytree(source, text := folder / "text")
+    (text / "config.json").write_text(json.dumps(raw["text_config"]))
+    save_file(
+        {re.sub(r"^(model\.)?(language|text)_model\.", r"\1", key): weights[key] for key in weights},
+        text / "model.safetensors",
+    )
+    model = save_gguf(text, folder / "model.gguf")
+    writer, vision = gguf.GGUFWriter(folder / "mmproj-model-F32.gguf", "clip"), TOWER | raw["vision_config"]
+    kinds = {"smolvlm": "IDEFICS3", "gemma3": "GEMMA3", "gemma4": "GEMMA4V", "qwen3_5": "QWEN3VL"}
+    writer.add_clip_projector_type(getattr(gguf.VisionProjectorType, kinds[raw["model_type"]]))
+    writer.add_vision_projection_dim(raw["text_config"]["hidden_size"])
+    writer.add_vision_image_size(vision.get("image_size", 24))
+    writer.add_vision_patch_size(vision["patch_size"])
+    writer.add_vision_embedding_length(vision["hidden_size"])
+    writer.add_vision_feed_forward_length(vision["intermediate_size"])
+    writer.add_vision_block_count(vision["num_hidden_layers"])
+    writer.add_vision_head_count(vision["num_attention_heads"])
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_mean(HALVES["image_mean"])
+    writer.add_vision_image_std(HALVES["image_std"])
+    writer.add_vision_projector_scale_factor(2)
+    writer.add_vision_spatial_merge_size(2)
+    writer.add_vision_preproc_image_size(48)
+    for key, weight in in_tower.items():
+        for stored, tensor in _converted(key, weight):
+            flip = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"} if swapped else {}
+            writer.add_tensor(".".join(flip.get(part, part) for part in stored.split(".")), tensor.contiguous().numpy())
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    return model
+
+
+def _converted(name, weight):
+    name = name.replace("model.visual.", "visual.").replace("model.vision_tower.encoder.", "vision_model.model.")
+    name = name.replace(".linear.weight", ".weight").replace("_weight", ".weight").replace("_table", "_table.weight")
+    if name == "visual.patch_embed.proj.weight":
+        return [("v.patch_embd.weight", weight[:, :, 0]), ("v.patch_embd.weight.1", weight[:, :, 1])]
+    if merger := re.fullmatch(r"visual\.merger\.(\w+)\.(\w+)", name):
+        return [
+            ({"norm": "v.post_ln", "linear_fc1": "mm.0", "linear_fc2": "mm.2"}[merger[1]] + f".{merger[2]}", weight)
+        ]
+    if "input_proj.weight" in name:
+        weight = weight.reshape(len(weight), 4, 4, 3).permute(0, 3, 1, 2)
+    suffixes = ".weight", ".bias", ".input_max", ".input_min", ".output_max", ".output_min"
+    stored = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2).get_name(name, suffixes)
+    return [(stored, torch.atleast_1d(weight) + ("soft_emb_norm" in name))]

@@ -59,8 +59,9 @@ class Download:
         return [path for path in _files_in(self.home / "snapshots") if not self.holds(path)]
 
     def _is_all_there_is(self) -> bool:
-        """With the last quant go the small files that came with it, or they would pass for an unfinished model."""
-        return not self.parts or all(path.name in (*hub.DESCRIPTION_FILES, *stored.INDEXES) for path in self._others())
+        """With the last quant go the files that came with it, or they would pass for an unfinished model."""
+        others = {path.name for path in self._others()}
+        return not self.parts or others <= {*hub.DESCRIPTION_FILES, *stored.INDEXES, *stored.projectors(others)}
 
 
 def downloads() -> dict[str, Download]:

@@ -14,9 +14,10 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # Options that make sense only for the model that they were given with.
 OWN_OPTIONS = {"lora", "chat_format", "tokenizer", "experts_per_token", "trained_context", "rope_scale", "rope_alpha"}
+OWN_OPTIONS |= {"mmproj"}
 REMEMBERED = (
     *("draft", "quantize", "draft_quantize", "context", "cache_dtype", "backend", "chat_format", "lora"),
-    *("tokenizer", "experts_per_token", "rope_scale", "rope_alpha", "trained_context"),
+    *("tokenizer", "mmproj", "experts_per_token", "rope_scale", "rope_alpha", "trained_context"),
 )
 
 

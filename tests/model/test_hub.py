@@ -7,6 +7,7 @@ import sys
 import pytest
 from mock_hub import TOKEN, files_of, mock_hub, padded
 from rewriting import save_gguf
+from seeing_models import save_ggufs, save_seeing
 from support import ROOT, specgui_command
 from tiny_models import copy_with
 
@@ -45,6 +46,17 @@ def test_revisions_quants_and_offline_use(hub):
     for name in ("us/tiny", "us/tiny-GGUF:Q8_0"):
         assert generate(hub, name, HF_HUB_OFFLINE="1").stdout == first.stdout
     assert "Cannot reach Hugging Face" in generate(hub, "us/other", HF_HUB_OFFLINE="1").stderr and not hub.fetched
+
+
+def test_one_projector_comes_with_its_model_and_goes_with_it(tmp_path):
+    model = save_ggufs(save_seeing(tmp_path, "SmolVLM"), tmp_path / "gguf", "SmolVLM")
+    projector = model.with_name("mmproj-model-F32.gguf").read_bytes()
+    files = {"m-Q8_0.gguf": model.read_bytes(), "mmproj-F16.gguf": projector, "mmproj-F32.gguf": b"not wanted"}
+    with mock_hub({"us/m-GGUF@main": files}, tmp_path / "home") as hub:
+        assert "without pictures" not in (done := generate(hub, "us/m-GGUF")).stderr and done.stdout
+        assert set(hub.fetched) == {"m-Q8_0.gguf", "mmproj-F16.gguf"}
+        assert specgui_command("models", "remove", "us/m-GGUF:Q8_0", "--yes", env=hub.env).returncode == 0
+    assert not list((tmp_path / "home").rglob("*.gguf"))
 
 
 def test_a_head_that_differs_despite_the_tied_flag_is_used_from_the_first_load(hub):

@@ -14,7 +14,7 @@ import torch
 
 from specgui.backends.base import Capacity, Segment, links_of, patches_of
 from specgui.backends.triton.plan import BLOCK, ITEM_FIELDS, Plan, Span, chains_of
-from specgui.cache.patches import EMBEDDING, OFFSETS, PATCH_FIELDS, Patches
+from specgui.cache.patches import EMBEDDING, OFFSETS, PATCH_FIELDS, REACH, Patches
 from specgui.model.config import ModelConfig
 from specgui.sampling.sampler import SamplingParams
 
@@ -166,10 +166,11 @@ class Batch:
         table, count = patches.table, sum(map(len, patches.embeddings))
         if (
             table[:, EMBEDDING].max() >= count
+            or (table[:, REACH] + np.arange(len(table))).max() >= len(table)
             or table[:, OFFSETS].max() > 0
             or (table[:, OFFSETS].T + positions).min() < 0
         ):
-            raise ValueError("the batch names an embedding or a position out of range")
+            raise ValueError("the batch names an embedding, a row or a position out of range")
         write(fields.patches, table.ravel())
         if count:
             self.embeddings[:count].copy_(torch.from_numpy(np.concatenate(patches.embeddings)))
