@@ -82,3 +82,7 @@ class RandomWeights(WeightSource):
 
 def backend_on(path, config=ODD, threads=2, precision=None):
     return CpuBackend(config, RandomWeights(), CAPACITY, Kernels(threads, path), precision or Precision())
+
+
+def units_in(panels):
+    return (panels[:, :64].copy().view(np.uint16).astype(np.uint32) << 16).view(np.float32)

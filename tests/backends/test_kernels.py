@@ -5,7 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from random_backends import CAPACITY, CONFIGS, EVERYTHING, HYBRID, IDS, ODD, WIDE_HEADS, RandomWeights, backend_on
+from random_backends import (
+    CAPACITY,
+    CONFIGS,
+    EVERYTHING,
+    HYBRID,
+    IDS,
+    ODD,
+    WIDE_HEADS,
+    RandomWeights,
+    backend_on,
+    units_in,
+)
 from support import logits_of, rows_of
 
 from specgui.backends.base import Segment
@@ -25,9 +36,9 @@ def quantized(kernels, weight, bits):
     packed = allocate(packed_size(outputs, inputs, OWN_PACKINGS[bits]))
     kernels.pack(weight, OWN_PACKINGS[bits], packed)
     panels, groups = packed.reshape(-(-outputs // 32), -1), 2 if bits == 4 else 1
-    blocks = panels[:, 128:].reshape(len(panels), -(-inputs // (32 * groups)), -1)
+    blocks = panels[:, 64:].reshape(len(panels), -(-inputs // (32 * groups)), -1)
     counts = blocks[..., : 64 * groups].copy().view(np.int16).reshape(*blocks.shape[:2], 32, groups).swapaxes(2, 3)
-    scales = counts.reshape(len(panels), -1, 32) * panels[:, None, :128].copy().view(np.float32).astype(float)
+    scales = counts.reshape(len(panels), -1, 32) * units_in(panels)[:, None].astype(float)
     words = blocks[..., 64 * groups :].reshape(*blocks.shape[:2], groups, bits, 32, 2, 2).astype(int)
     if groups == 2 and kernels.path in ("avx2", "avx512bw"):
         words = words.swapaxes(2, 5)

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from random_backends import units_in
 from rewriting import quantized, save_gguf
 from safetensors.torch import load_file, save_file
 from support import FLOAT32, IDS, TRITON, backend_for, logits_of, needs_triton, relative_error
@@ -40,11 +41,10 @@ def test_repacking_keeps_every_level_and_scale_that_the_gguf_package_reads(path,
     ours, expected = (allocate(packed_size(64, inputs, packing)) for _ in range(2))
     kernels.repack(blocks, inputs, ours)
     if kind == "MXFP4":  # stored as places in the table, where 0 has two
-        units, stored = np.split(ours.reshape(2, -1), [128], 1)
-        counts, words = np.split(stored.reshape(2, 17, -1), [64], 2)
+        counts, words = np.split(ours.reshape(2, -1)[:, 64:].reshape(2, 17, -1), [64], 2)
         codes = np.concatenate([words & 15, words >> 4], 2).reshape(2, 17, 8, 32, 4).transpose(0, 3, 1, 2, 4)
         assert np.array_equal(np.take(MXFP4_LEVELS, codes).reshape(64, -1), levels)
-        read = counts.copy().view(np.int16) * units.copy().view(np.float32)[:, None]
+        read = counts.copy().view(np.int16) * units_in(ours.reshape(2, -1))[:, None]
         assert np.array_equal(read.swapaxes(1, 2).reshape(scales.shape), scales)
     else:
         kernels.place(Packed(levels, scales), packing, expected)
@@ -98,7 +98,7 @@ def test_the_cpu_kernels_keep_mxfp4_at_four_bits(mxfp4):
     assert relative_error(logits_of(backend_for(folder, backend="cpu"), IDS), expected) < 0.06
     source = (stored := recognise(folder)).open(config := stored.read_config())
     layout = weights.lay_out(weights_of(config), weights.Precision(), source)
-    assert weights.total_size({"": layout["gate_up_1_7"]}) == 128 * (64 * 4.5 / 8 + 4)  # and a unit
+    assert weights.total_size({"": layout["gate_up_1_7"]}) == 128 * (64 * 4.5 / 8 + 2)  # and a unit
 
 
 @pytest.mark.parametrize(

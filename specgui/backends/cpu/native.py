@@ -43,7 +43,7 @@ def packed_size(outputs: int, inputs: int, packing: int) -> int:
     """As PANEL_BYTES in kernels/types.h, which counts blocks of two groups at 4 bits."""
     groups = round_up(inputs, GROUP * (2 if bits_of(packing) == 4 else 1)) // GROUP
     group_bytes = 2 * _scales_per_group(packing) + GROUP * stored_bits(packing) // 8
-    return round_up(outputs, PANEL) * (4 + groups * group_bytes)
+    return round_up(outputs, PANEL) * (2 + groups * group_bytes)
 
 
 def stored_bits(packing: int) -> int:

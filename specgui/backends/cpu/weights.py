@@ -22,7 +22,7 @@ from specgui.system.progress import READING_WEIGHTS, Report
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 9  # part of the cache key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 10  # part of the cache key: raise it when the packing or the quantizer changes
 CHUNK_VALUES = 1 << 22
 PIECE_BYTES = 1 << 24  # of the cached file, each with a checksum
 UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones

@@ -56,7 +56,7 @@ INLINE const uint8_t *panel_of(const Pass *pass, Share share, int place) {
 /* Totals are counted in the panel's units. */
 INLINE void write_totals(const Op *op, Share share, int place, const uint8_t *panel, const Totals *totals) {
     for (int row = 0; row < share.count; row++)
-        UNROLL for (int v = 0; v < PANEL / LANES; v++) store(output_of(op, share.first + row, place) + v * LANES, totals[row][v] * load(panel + sizeof(vf) * v));
+        UNROLL for (int v = 0; v < PANEL / LANES; v++) store(output_of(op, share.first + row, place) + v * LANES, totals[row][v] * load_units(panel, v * LANES));
 }
 
 static void multiply_panel(const Pass *pass, Share share, int place) {

@@ -80,7 +80,7 @@ static void finish_panel(uint8_t *panel, int inputs, int format) {
         for (uint8_t *block = panel + UNIT_BYTES; block < end; block += BLOCK_BYTES(format))
             for (int i = 0; i < count; i++) peak = larger(peak, magnitude(load_halves(block + 2 * (i * PANEL + lane))));
         vf unit = (vf)((vi)peak & 0x7f800000) * (format & SHIFTED ? 0x1p-13f : 0x1p-14f);
-        store(panel + 4 * lane, unit);
+        store_shorts(panel + 2 * lane, (vi)unit >> 16);
         inverses[lane / LANES] = inverse_of(unit);
     }
     for (uint8_t *block = panel + UNIT_BYTES; block < end; block += BLOCK_BYTES(format)) {

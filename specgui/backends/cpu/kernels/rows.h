@@ -22,7 +22,7 @@ static void embed_task(const Pass *pass, const Op *op, int row) {
     int token = pass->batch->rows[row].token, lane = token % LANES, column = token % PANEL - lane, format = op->format;
     const uint8_t *panel = (const uint8_t *)op->table + token / PANEL * PANEL_BYTES(format, op->outputs);
     const int steps = BLOCK_GROUPS(format) * GROUP / 4;
-    float *out = output_row(op, row), unit = load(panel + 4 * column)[lane];
+    float *out = output_row(op, row), unit = load_units(panel, column)[lane];
     for (size_t taken = 0; taken < STRIDE(op->outputs) / 4; taken++) {
         const uint8_t *block = panel + UNIT_BYTES + taken / steps * BLOCK_BYTES(format);
         int step = taken % steps, half = step >= steps / 2;

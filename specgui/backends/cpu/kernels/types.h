@@ -21,7 +21,7 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
-/* A weight matrix is a run of panels. A panel has a float for each output, its unit, and then a block for each group
+/* A weight matrix is a run of panels. A panel has a bfloat16 for each output, its unit, and then a block for each group
  * of inputs. A block holds each output's scale, as a 16-bit count of units, so that the instruction that widens a sum
  * can scale it too. Then come the weights, four inputs at a time for each output in turn.
  * So a vector lane is one output, and nothing is ever summed across lanes.
@@ -63,7 +63,7 @@ enum { UNPACKED = 256 };
 #define BLOCK_GROUPS(format) (BITS(format) == 4 ? 2 : 1)
 #define HAS_HALVES(format) (BITS(format) == 4 || (format) & HALVED)
 #define GROUP_NUMBERS(format) ((format) & (SHIFTED | HALVED) ? 2 : 1)
-#define UNIT_BYTES (4 * PANEL)
+#define UNIT_BYTES (2 * PANEL)
 #define HEADER_BYTES(format) (BLOCK_GROUPS(format) * GROUP_NUMBERS(format) * 2 * PANEL)
 #define BLOCK_BYTES(format) (HEADER_BYTES(format) + BLOCK_GROUPS(format) * STORED_BITS(format) * 4 * PANEL)
 #define BLOCK_COUNT(format, inputs) CEIL_DIV(inputs, BLOCK_GROUPS(format) * GROUP)

@@ -53,6 +53,8 @@ INLINE void store_shorts(void *to, vi a) {
     memcpy(to, &shorts, sizeof shorts);
 }
 
+INLINE vf load_units(const uint8_t *panel, int column) { return (vf)((vu)load_shorts(panel + 2 * column) << 16); }
+
 INLINE vu pair_of(vu low, vu high) { return (low & 0xffff) | high << 16; }
 
 /* A path with SHORT_SUMS adds up the first two bytes of every step apart from the last two. So there, a word from a
