@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib.util
 import logging
 import os
 import shutil
@@ -21,6 +22,8 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 if not torch.cuda.is_available():  # Triton reads this as it is imported. With a GPU, Inductor needs the real thing
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("quick_interpreter")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and more threads would only spin
     os.environ["CPU_CORES"] = os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

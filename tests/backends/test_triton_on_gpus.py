@@ -15,9 +15,14 @@ from specgui.backends import choice
 from specgui.settings import ModelOptions
 
 ONLY_TORCH = """
-import runpy, sys
+import os, runpy, sys
 for name in "gradio pydantic huggingface_hub safetensors tokenizers psutil platformdirs yaml transformers".split():
     sys.modules[name] = None
+sys.path.append("tests")
+def hasten(event, given):
+    if event == "import" and given[0] == "specgui.backends.triton.kernels.common" and "TRITON_INTERPRET" in os.environ:
+        import quick_interpreter
+sys.addaudithook(hasten)
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

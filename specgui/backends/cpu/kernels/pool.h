@@ -2,11 +2,9 @@
  * memory stream unbroken, and then takes from the others'. A thread that the system has put
  * aside therefore holds up only the task in its hands. Idle threads sleep. */
 #pragma once
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
-#include <time.h>
 
+#include "system.h"
 #include "vector.h"
 
 typedef void (*Task)(const void *job, int task, int thread);
@@ -15,7 +13,7 @@ typedef struct Pool Pool;
 typedef struct {
     _Alignas(128) _Atomic uint64_t run; /* next task << 32 | end */
     Pool *pool;
-    pthread_t thread;
+    Thread thread;
 } Worker;
 
 struct Pool {
@@ -26,26 +24,11 @@ struct Pool {
     const void *job;
     int threads;
     _Alignas(128) _Atomic int unfinished;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    Bell bell;
 };
 
 /* Long enough to bridge the gaps inside a pass; the web server gets the core between passes. */
-enum { SPIN_NANOSECONDS = 100000 };
-
-INLINE void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
+static const double SPIN_SECONDS = 1e-4;
 
 static int claim(Worker *owner) {
     uint64_t run = atomic_load(&owner->run);
@@ -65,25 +48,25 @@ static void drain(Pool *pool, int me) {
 }
 
 static void await_job(Pool *pool, uint32_t seen) {
-    int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+    double deadline = seconds_now() + SPIN_SECONDS;
     for (int spin = 1; atomic_load(&pool->epoch) == seen; spin++) {
         relax();
-        if (spin % 64 || nanoseconds() < deadline) continue;
-        pthread_mutex_lock(&pool->lock);
+        if (spin % 64 || seconds_now() < deadline) continue;
+        hold_bell(&pool->bell);
         atomic_fetch_add(&pool->sleepers, 1);
-        while (atomic_load(&pool->epoch) == seen) pthread_cond_wait(&pool->wake, &pool->lock);
+        while (atomic_load(&pool->epoch) == seen) await_bell(&pool->bell);
         atomic_fetch_sub(&pool->sleepers, 1);
-        pthread_mutex_unlock(&pool->lock);
+        release_bell(&pool->bell);
     }
 }
 
-static void *work(void *argument) {
+THREAD_MAIN(work, argument) {
     Worker *worker = argument;
     Pool *pool = worker->pool;
     for (uint32_t seen = 0;;) {
         await_job(pool, seen);
         seen = atomic_load(&pool->epoch);
-        if (atomic_load(&pool->closing)) return NULL;
+        if (atomic_load(&pool->closing)) return 0;
         drain(pool, (int)(worker - pool->workers));
     }
 }
@@ -91,9 +74,9 @@ static void *work(void *argument) {
 static void announce(Pool *pool) {
     atomic_fetch_add(&pool->epoch, 1);
     if (!atomic_load(&pool->sleepers)) return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->lock);
+    hold_bell(&pool->bell);
+    ring_bell(&pool->bell);
+    release_bell(&pool->bell);
 }
 
 static void run_here(Task task, const void *job, int count) {
@@ -114,34 +97,28 @@ static void run_parallel(Pool *pool, Task task, const void *job, int count) {
     drain(pool, 0);
     for (int spin = 1; atomic_load(&pool->unfinished); spin++) {
         relax();
-        if (spin > 2000) sched_yield(); /* the thread with the last task may need this core */
+        if (spin > 2000) give_way(); /* the thread with the last task may need this core */
     }
 }
 
 EXPORT void sg_pool_close(Pool *pool) {
     atomic_store(&pool->closing, 1);
     announce(pool);
-    for (int i = 1; i < pool->threads; i++) pthread_join(pool->workers[i].thread, NULL);
-    pthread_mutex_destroy(&pool->lock);
-    pthread_cond_destroy(&pool->wake);
-    free(pool);
+    for (int i = 1; i < pool->threads; i++) join_thread(pool->workers[i].thread);
+    close_bell(&pool->bell);
+    free_aligned(pool);
 }
 
 /* Starts as many of `threads` as the system allows. */
 EXPORT Pool *sg_pool_open(int threads) {
-    Pool *pool = aligned_alloc(128, sizeof(Pool));
+    Pool *pool = allocate_aligned(128, sizeof(Pool));
     if (!pool) return NULL;
     memset(pool, 0, sizeof(Pool));
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, 2 << 20); /* musl's default is too small for attention */
+    open_bell(&pool->bell);
     for (pool->threads = 1; pool->threads < MIN(threads, MAX_THREADS); pool->threads++) {
         Worker *worker = &pool->workers[pool->threads];
         worker->pool = pool;
-        if (pthread_create(&worker->thread, &attributes, work, worker)) break;
+        if (!start_thread(&worker->thread, work, worker)) break;
     }
-    pthread_attr_destroy(&attributes);
     return pool;
 }

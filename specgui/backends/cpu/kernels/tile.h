@@ -35,7 +35,7 @@ typedef vf Totals[PANEL / LANES]; /* of one row */
 /* The step to take at a turn. Steps that share a word run together, so that it need not be held in a register. */
 INLINE int step_at(int format, int turn) {
     if (HAS_HALVES(format) && !SHORT_SUMS) turn = (turn + steps_in_block(format) / 2) % steps_in_block(format);
-    return STORED_BITS(format) == 4 ? turn / 8 * 8 + turn % 8 / 2 + turn % 2 * 4 : turn;
+    return STORED_BITS(format) == 4 && !PAIRS_ROWS ? turn / 8 * 8 + turn % 8 / 2 + turn % 2 * 4 : turn;
 }
 
 /* Adds a block's sum to a total. `sum` is the last part's, and `earlier` is the other parts'.
@@ -58,9 +58,11 @@ INLINE vf add_block(int format, const uint8_t *block, int column, const Packet *
 /* Abreast, `lines` is how many of the strip's to fetch. Such a strip is a single block, so its totals are read last,
  * which leaves registers for more rows. */
 INLINE void multiply_tile(int format, int rows, int manner, int lines, Strip *strip, int column, const Packet *packets, Totals *totals) {
-    const int steps = steps_in_block(format), length = steps_in_part(format), vectors = vectors_for(rows);
+    const int steps = steps_in_block(format), length = steps_in_part(format), vectors = vectors_for(rows), paired = PAIRS_ROWS ? rows / 2 * 2 : 0;
     vf held[MOST_TILE_ROWS][TILE_VECTORS];
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+#define EACH_PAIR UNROLL for (int r = 0; r < paired; r += 2) UNROLL for (int v = 0; v < vectors; v++)
+#define INPUTS(r) (packets[(r) * STRIP + step / STEPS].values + 4 * (step % STEPS))
 #define STORED totals[r][column / LANES + v]
     EACH_SUM if (manner != ABREAST) held[r][v] = STORED;
     const uint8_t *block = strip->blocks;
@@ -80,6 +82,7 @@ INLINE void multiply_tile(int format, int rows, int manner, int lines, Strip *st
                 if (turn) earlier[r][v] += dot_finish(sum[r][v]);
                 sum[r][v] = splat_int(packets[r * STRIP].starts[turn / length]);
             }
+            EACH_PAIR if (!turn) swap_corners(&sum[r][v], &sum[r + 1][v]);
             EACH_SUM if (HAS_HALVES(format) && !SHORT_SUMS && turn == steps / 2) sum[r][v] = (vi)pair_of((vu)sum[r][v] >> 16, (vu)sum[r][v]);
             if (manner == ABREAST) EACH_LINE(lines) prefetch_into_l1(strip->lines[line] + due);
             else if (manner == AMONG_MANY) {
@@ -97,17 +100,21 @@ INLINE void multiply_tile(int format, int rows, int manner, int lines, Strip *st
             if (LANES == 8 && STORED_BITS(format) == 6 && step % 4 == 3) __asm__("" : "+r"(words)); /* or GCC keeps three words, on the stack */
             vi weights[TILE_VECTORS];
             UNROLL for (int v = 0; v < vectors; v++) weights[v] = unpack(format, words, v * LANES, step);
-            EACH_SUM {
+            EACH_PAIR if (turn % 2 == 0) dot_square(BITS(format), &sum[r][v], &sum[r + 1][v], weights[v], unpack(format, words, v * LANES, step + 1), INPUTS(r), INPUTS(r + 1));
+            EACH_SUM if (r >= paired) {
                 int32_t four;
-                memcpy(&four, packets[r * STRIP + step / STEPS].values + 4 * (step % STEPS), 4);
+                memcpy(&four, INPUTS(r), 4);
                 sum[r][v] = dot_step(BITS(format), sum[r][v], weights[v], splat_int(four));
             }
         }
+        EACH_PAIR swap_corners(&sum[r][v], &sum[r + 1][v]);
         EACH_SUM held[r][v] = add_block(format, block, column + v * LANES, packets + r * STRIP, earlier[r][v], sum[r][v], manner == ABREAST ? STORED : held[r][v]);
     }
     strip->fetch = due;
     EACH_SUM STORED = held[r][v];
 #undef STORED
+#undef INPUTS
+#undef EACH_PAIR
 #undef EACH_SUM
 #undef EACH_LINE
 }

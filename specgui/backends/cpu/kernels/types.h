@@ -15,7 +15,11 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 #define LOOP _Pragma("GCC unroll 1")
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))

@@ -32,6 +32,15 @@ INLINE vi dot_finish(vi sum);
 INLINE vf dot_scaled(vi sum, const void *scales); /* finishes, and multiplies by 16-bit numbers: rounded once */
 INLINE vi dot_pairs(vi sum, vi a, vi b); /* adds the products of two 16-bit numbers in each lane */
 INLINE vi times_ratios(vi pairs, vi ratios); /* each 16-bit number by so many 32,768ths, rounded half up */
+#ifdef PAIRS_ROWS
+/* Two rows' sums trade a half each, and become the left and the right square of their outputs; or the other way. */
+INLINE void swap_corners(vi *upper, vi *lower);
+INLINE void dot_square(int bits, vi *left, vi *right, vi weights, vi next_weights, const int8_t *upper, const int8_t *lower);
+#else
+#define PAIRS_ROWS 0
+INLINE void swap_corners(vi *upper, vi *lower) {}
+INLINE void dot_square(int bits, vi *left, vi *right, vi weights, vi next_weights, const int8_t *upper, const int8_t *lower) {}
+#endif
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
