@@ -50,8 +50,22 @@ Q4_K_M = {
     "embed": 4 | SHIFTED,
 }
 # What Llama lacks: Gemma's large heads, norms and caps; Phi's heads; Qwen's biases and groups; Mixtral's experts.
-GEMMA_LAYER = Layer(Attention(window=1024, qk_norm=True, score_cap=50, sees_whole_pictures=True), Mlp(10240, "gelu"), post_norms=True)
-GEMMA = ModelConfig(262208, 2560, (GEMMA_LAYER,) * 2, 8, 4, 256, 8192, tied_head=True, logit_cap=30, kept_states=(1,), takes_pictures=True)
+GEMMA_LAYER = Layer(
+    Attention(window=1024, qk_norm=True, score_cap=50, sees_whole_pictures=True), Mlp(10240, "gelu"), post_norms=True
+)
+GEMMA = ModelConfig(
+    262208,
+    2560,
+    (GEMMA_LAYER,) * 2,
+    8,
+    4,
+    256,
+    8192,
+    tied_head=True,
+    logit_cap=30,
+    kept_states=(1,),
+    takes_pictures=True,
+)
 ODD_LAYER = Layer(Attention(), Mlp(14336, experts=8, experts_per_token=2), biased=frozenset({"qkv"}))
 ODD = ModelConfig(32064, 2688, (ODD_LAYER,) * 2, 28, 4, 96, 8192, unrotated=24)
 # And what came later: Qwen 3.5's DeltaNet, gates and experts; gpt-oss's sinks and clamps; Gemma 4's largest heads.

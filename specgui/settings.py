@@ -268,7 +268,7 @@ class ModelOptions(Schema):
     tokenizer: str | None = option(None, "A tokenizer kept elsewhere: its file, its folder or a Hugging Face id.")
     mmproj: str = option("auto", "A GGUF model's projector for pictures: a file, a folder or a Hugging Face id. auto takes the one beside the model. none leaves any model's pictures off.", label="Projector for pictures")
     experts_per_token: int | None = option(None, "How many experts each token uses, in place of the model's own number.", 1, 256, label="Experts for a token")
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps.")
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = option("auto", "auto, cpu, cuda, cuda:N or mps. On a Mac, auto takes the CPU kernels.")
     backend: Literal["auto", "cpu", "triton", "torch", "transformers"] = option("auto", "auto takes our own kernels: cpu on a CPU, and triton on an NVIDIA GPU. torch runs anywhere; transformers runs other architectures.", label="Back end")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "For the triton and torch back ends. auto is bfloat16 where the device has it, else float16 (float32 on a CPU, and for Gemma).")
     compile: bool | None = option(None, "Compile decoding on the torch back end, where it is the default on CUDA. Either value chooses that back end on a GPU.")
@@ -277,8 +277,8 @@ class ModelOptions(Schema):
     chunk_size: int | None = option(None, "Prompt tokens read in one pass; 1 is sequential. The default is 144 on a CPU and 512 on a GPU.", 1, 8192)
     cache_dtype: Literal["auto", "8bit"] = option("auto", "8bit halves the KV cache.", label="Precision of the cache")
     cache_tokens: int | None = option(None, "Tokens that the KV cache holds for all chats together. The default is up to four contexts, as far as free memory allows.", 16, 2**24)
-    threads: int | None = option(None, "CPU threads. The default is the physical cores that we may use.", 1, 256)
-    kernels: Literal["auto", "avx512", "avx512bw", "avx2", "neon", "portable"] = option(
+    threads: int | None = option(None, "CPU threads. The default is the physical cores that we may use, less any slow ones.", 1, 256)
+    kernels: Literal["auto", "avx512", "avx512bw", "avx2", "i8mm", "neon", "portable"] = option(
         "auto", "Force a path of the CPU kernels."
     )
     tensor_parallel: int = option(1, "Shard the model over this many processes, one for each GPU. torchrun sets it for you.", 1, 256)

@@ -13,7 +13,7 @@ from seeing_models import save_seeing
 from tiny_models import save_llama, save_perturbed
 
 import specgui
-from specgui.backends.cpu import build, native
+from specgui.backends.cpu import build, compiler, native
 from specgui.cli.main import main
 from specgui.speculation import costs
 
@@ -66,7 +66,7 @@ def quick_collections():
     gc.freeze()
 
 
-@pytest.fixture(scope="module", params=build.PATHS)
+@pytest.fixture(scope="module", params=compiler.PATHS)
 def path(request):
     """Each kernel path."""
     if request.param not in build.runnable_paths():

@@ -31,6 +31,7 @@ USUAL_LOGITS = Engine._logits
 FLOAT32 = {"backend": "torch", "dtype": "float32"}
 # Under its interpreter, where a pass takes a good part of a second. `scripts/gpu_check.py` is the test for a GPU.
 TRITON = {"backend": "triton", "device": "cpu", "dtype": "float32", "context": 320, "chunk_size": 80}
+needs_zig = pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="needs the ziglang package")
 needs_triton = pytest.mark.skipif(
     not importlib.util.find_spec("triton") or torch.cuda.is_available(), reason="Triton's interpreter is not in use"
 )

@@ -1,6 +1,7 @@
 """The package as it is installed, and on systems that lack POSIX's modules."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -8,17 +9,31 @@ import zipfile
 
 import pytest
 from servers import Server, call
-from support import ROOT, ask, user
+from support import ROOT, ask, needs_zig, user
+
+from specgui.backends.cpu import compiler
+from specgui.backends.cpu.build import runnable_paths
 
 
 @pytest.mark.slow
-def test_the_wheel_serves_a_chat_with_its_kernels_presets_and_assets(tiny, generator, tmp_path):
+@needs_zig
+def test_a_wheel_made_and_run_with_no_compiler_serves_a_chat_on_the_best_kernels(
+    tiny, generator, tmp_path, monkeypatch
+):
+    """zig builds it. Unrolling is left out, for the time's sake."""
+    path = runnable_paths()[0]
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    subprocess.run(build, cwd=ROOT, check=True, env=os.environ | {"SPECGUI_CFLAGS": "-O1 -DQUICK_BUILD"})
+    zipfile.ZipFile(next(tmp_path.glob("*-py3-none-*linux*.whl"))).extractall(tmp_path)
+    built = {file.stem for file in tmp_path.glob("specgui/backends/cpu/built/*/*")}
+    assert built == {"probe", *compiler.paths_for(compiler.architecture())}
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("SPECGUI_CACHE_DIR", str(tmp_path / "cache"))
     check = f"import specgui; assert specgui.__file__.startswith({str(tmp_path)!r})\n"
     (tmp_path / "app.py").write_text(check + (ROOT / "app.py").read_text())
-    with Server(tmp_path, "--model", tiny, "--preset", "Precise", "--backend", "cpu", cwd=tmp_path) as server:
+    with Server(tmp_path, "--model", tiny, "--preset", "Precise", "--kernels", path, cwd=tmp_path) as server:
         answer = call(
             f"{server.url}/v1/chat/completions", {"messages": user("Hello there"), "seed": 1, "max_tokens": 32}
         )

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from specgui.backends.cpu.build import KernelsUnavailableError, is_built
+from specgui.backends.cpu.build import is_built
+from specgui.backends.cpu.compiler import KernelsUnavailableError
 from specgui.backends.cpu.factory import CpuFactory
 from specgui.backends.factory import BackendFactory
 from specgui.errors import SpecguiError
@@ -144,18 +145,22 @@ def _has_gpu(options: ModelOptions) -> bool:
         return False
     import torch
 
-    return torch.cuda.is_available() or torch.backends.mps.is_available()
+    return torch.cuda.is_available() or options.device == "mps"
 
 
 def _may_have_gpu(options: ModelOptions) -> bool:
     """As far as can be told without importing torch."""
     if options.device == "cpu" or options.kernels != "auto":
         return False
+    if platform.system() == "Darwin":  # its GPU has only torch, where speculation can change a reply
+        return options.device != "auto"
     spec = importlib.util.find_spec("torch")
-    if platform.system() == "Darwin" or not (spec and spec.origin):
+    if not (spec and spec.origin):
         return True
     try:
-        builds = re.findall(r"^(cuda|hip)\b.*= ['\"]", Path(spec.origin).with_name("version.py").read_text(), re.M)
+        builds = re.findall(
+            r"^(cuda|hip)\b.*= ['\"]", Path(spec.origin).with_name("version.py").read_text("utf-8"), re.M
+        )
     except OSError:
         return True
     return "hip" in builds or ("cuda" in builds and _may_have_nvidia_driver())

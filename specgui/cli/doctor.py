@@ -10,7 +10,7 @@ import torch
 
 from specgui import __version__
 from specgui.backends import choice
-from specgui.backends.cpu import build
+from specgui.backends.cpu import compiler
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.torch import devices
 from specgui.settings import ModelOptions
@@ -34,14 +34,14 @@ def _findings() -> Iterator[tuple[str, str, str | None]]:
     yield "specgui", f"{__version__}, Python {platform.python_version()}, torch {torch.__version__}", None
     yield from _devices()
     yield "Threads", f"{machine.default_threads()} of {os.cpu_count()} logical cores", None
-    compiler = build.find_compiler()
-    cost = "The CPU kernels cannot be built, and Triton cannot start. Install gcc or clang."
-    yield "C compiler", " ".join(compiler or ["none"]), None if compiler else cost
+    found = compiler.find_compiler()
+    cost = "Triton cannot start, and the CPU kernels must have come built. Install gcc or clang."
+    yield "C compiler", " ".join(found or ["none"]), None if found else cost
     free = machine.available_memory()
     try:
         kernels = Kernels(machine.default_threads())
         yield "CPU kernels", kernels.path, PATH_COSTS.get(kernels.path)
-    except build.KernelsUnavailableError as error:
+    except compiler.KernelsUnavailableError as error:
         yield "CPU kernels", "none", f"A CPU runs on torch: several times slower, and in more memory. {error}"
     cxx = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++") or shutil.which("cl")
     cost = "`specgui export`, and --compile on a CPU, need one. Install g++."
@@ -61,6 +61,7 @@ def _devices() -> Iterator[tuple[str, str, str | None]]:
         name = torch.cuda.get_device_name(gpu) if gpu.type == "cuda" else "Apple GPU"
         cause = choice.why_not_triton(ModelOptions(device=str(gpu))) if gpu.type == "cuda" else None
         found = f"{gpu}: {name}, {devices.free_memory(gpu) / 1e9:.1f} GB free, {devices.choose_dtype('auto', gpu)}"
+        cause = "It is used only with --device mps." if gpu.type == "mps" else cause
         yield "GPU", found, cause and f"It runs on torch, where speculation gains less. {cause}"
     if not gpus and shutil.which("nvidia-smi") and not torch.version.cuda:
         yield "GPU", "none", "An NVIDIA driver is here, but this torch has no CUDA. Install a CUDA build."

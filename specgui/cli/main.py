@@ -113,7 +113,8 @@ def main(words: Sequence[str] | None = None) -> None:
 
     start_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply can hold characters that the terminal's encoding lacks
-        sys.stdout.reconfigure(errors="replace")
+        # To a pipe or a file, Windows would write in a code page that has few of them.
+        sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="replace")
     try:
         if "TORCHELASTIC_RUN_ID" in os.environ:  # started by torchrun
             os.environ["SPECGUI_TENSOR_PARALLEL"] = os.environ["WORLD_SIZE"]

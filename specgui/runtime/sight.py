@@ -3,6 +3,7 @@
 import importlib
 import os
 import subprocess
+import sys
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
@@ -19,7 +20,7 @@ from specgui.vision.encoder import PictureEncoder
 from specgui.vision.weights import TowerWeights
 
 OLDEST_TRANSFORMERS = 5, 27  # as in the `vision` extra
-INSTALLER = "SPECGUI_INSTALLER"  # scripts/run names scripts/install in this variable
+INSTALLER = "SPECGUI_INSTALLER"  # scripts/launch.py names itself in this variable
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _tower(files: Files, wanted: str, report: Report) -> tuple[VisionFamily, Tow
 def _require_transformers(report: Report) -> None:
     if not _has_transformers() and (installer := os.environ.get(INSTALLER)):
         report("Installing what pictures need", None)
-        subprocess.run([installer, "vision"], check=False, stdin=subprocess.DEVNULL)
+        subprocess.run([sys.executable, installer, "install", "vision"], check=False, stdin=subprocess.DEVNULL)
         importlib.invalidate_caches()
     if not _has_transformers():
         wanted = '"transformers>={}.{},<6"'.format(*OLDEST_TRANSFORMERS)

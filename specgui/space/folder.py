@@ -81,7 +81,9 @@ def _requirements(options: ModelOptions, is_zerogpu: bool) -> list[str]:
     try:
         listed = [line for line in metadata.requires("specgui") or () if "extra ==" not in line]
     except metadata.PackageNotFoundError:  # a checkout that was never installed
-        listed = [line for line in (PACKAGE.parent / "requirements.txt").read_text().splitlines() if line[:1].isalpha()]
+        listed = [
+            line for line in (PACKAGE.parent / "requirements.txt").read_text("utf-8").splitlines() if line[:1].isalpha()
+        ]
     # A Space installs gradio and spaces itself.
     kept = [line for line in listed if not re.match(r"(gradio|torch)\b", line)]
     if options.backend == "transformers":

@@ -47,16 +47,18 @@ def shipped_folder(name: str) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. `path` then changes in one step, or not at all."""
+    """Yield a path to write to. `path` then changes in one step, or not at all if nothing is written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # One name under a lock, so that the next attempt reclaims what a killed one left behind.
     partial = path.with_name(f".{path.name}.partial")
     with FileLock(path.with_name(".lock")):
         try:
+            partial.unlink(missing_ok=True)
             yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
+            if partial.exists():
+                with partial.open("r+b") as file:
+                    os.fsync(file.fileno())
+                partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 

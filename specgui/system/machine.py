@@ -7,6 +7,8 @@ import re
 import sys
 from pathlib import Path
 
+from specgui.system.cores import fast_cores
+
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -32,24 +34,10 @@ def cpu_quota(root: Path = CGROUP) -> float:
     return min((limit[0] / limit[1] for limit in limits if len(limit) == 2 and min(limit) > 0), default=math.inf)
 
 
-def physical_cores() -> int:
-    """Cores within our affinity. A core's second hardware thread adds no memory bandwidth."""
-    if sys.platform != "linux":
-        import psutil
-
-        return psutil.cpu_count(logical=False) or 1
-    allowed = os.sched_getaffinity(0)
-    try:
-        cpus = Path("/sys/devices/system/cpu")
-        return len({(cpus / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in allowed})
-    except OSError:
-        return len(allowed)
-
-
 def default_threads(root: Path = CGROUP) -> int:
     # A Space sees its host's cores, and is told its own share in CPU_CORES.
     granted = os.environ.get("CPU_CORES", "")
-    return max(1, int(min(physical_cores(), cpu_quota(root), int(granted) if granted.isdecimal() else math.inf)))
+    return max(1, int(min(fast_cores(), cpu_quota(root), int(granted) if granted.isdecimal() else math.inf)))
 
 
 def processor() -> str:

@@ -240,6 +240,32 @@ def test_a_row_is_bit_identical_in_any_tree_among_other_lanes(path, seed):
     assert np.array_equal(rows_of(backend, segments), expected)
 
 
+@pytest.mark.parametrize(
+    ("heads", "mixer", "cache"),
+    [
+        ((9, 3, 64), Attention(), 16),
+        ((4, 1, 200), Attention(window=520, sinks=True), 8),
+        ((2, 2, 18), Attention(score_cap=5), 16),
+    ],
+    ids=str,
+)
+def test_attention_in_pieces_for_many_threads_changes_no_bit(path, heads, mixer, cache):
+    shape = dict(zip(("heads", "kv_heads", "head_size"), heads, strict=True))
+    config = replace(
+        ODD, layers=(replace(ODD.layers[0], mixer=mixer),), names=ODD.names | {"sinks": {"sinks": ""}}, **shape
+    )
+    ids, capacity = np.resize(IDS, 601).tolist(), replace(CAPACITY, context=640)
+    trees = [Segment(range(length), ids[:5], range(610, 615), [-1, 0, 0, 2, 1], 5) for length in (601, 530)]
+    passes = [Segment.chain(range(601), [1], [620], 1)], trees[:1], [trees[0], replace(trees[1], slots=range(630, 635))]
+
+    def logits(threads):
+        backend = CpuBackend(config, RandomWeights(), capacity, Kernels(threads, path), Precision(cache=cache))
+        return np.concatenate([logits_of(backend, ids, 99), *(rows_of(backend, segments) for segments in passes)])
+
+    expected = logits(1)
+    assert all(np.array_equal(logits(threads), expected) for threads in (2, 16))
+
+
 @CONFIGS
 def test_every_path_gives_the_portable_paths_logits(path, config):
     assert np.array_equal(*(logits_of(backend_on(each, config), IDS[:60]) for each in (path, "portable")))

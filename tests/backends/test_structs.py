@@ -3,7 +3,7 @@
 import ctypes
 import subprocess
 
-from specgui.backends.cpu import build, structs
+from specgui.backends.cpu import compiler, structs
 from specgui.model import weights
 from specgui.model.config import REMEMBERED_ROWS
 from specgui.model.families.base import MOST_EXPERTS, MOST_TAPS
@@ -38,7 +38,7 @@ def claims():
 def complaints(claimed):
     source = '#include "path_portable.c"\n#include <stddef.h>\n'
     source += "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claimed)
-    command = [*build.find_compiler(), "-fsyntax-only", "-w", f"-I{build.SOURCES}", "-xc", "-"]
+    command = [*compiler.find_compiler(), "-fsyntax-only", "-w", f"-I{compiler.SOURCES}", "-xc", "-"]
     return subprocess.run(command, input=source, capture_output=True, text=True).stderr
 
 

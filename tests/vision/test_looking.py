@@ -145,8 +145,7 @@ def test_a_model_that_cannot_see_says_so_and_still_reads(generator, seeing, tmp_
     monkeypatch.setattr(sight, "version", lambda name: "5.27.0" if (tmp_path / "vision").exists() else "4.57.1")
     with specgui.load(seeing("SmolVLM")) as blind:
         assert "pip install" in blind.why_blind and "pip install" in blind.notices[0] and ask(blind).ids
-    (installer := tmp_path / "install").write_text(f'#!/bin/sh\ntouch "{tmp_path}/$1"')
-    installer.chmod(0o755)
+    (installer := tmp_path / "install").write_text("import sys; open(sys.path[0] + '/' + sys.argv[2], 'w')")
     monkeypatch.setenv(sight.INSTALLER, str(installer))
     with specgui.load(seeing("SmolVLM")) as installed:
         assert not installed.why_blind

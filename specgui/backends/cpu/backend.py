@@ -50,7 +50,7 @@ class CpuBackend(Backend):
         weights = f"{' and '.join(map(str, copied))}-bit as stored" if copied else f"int{precision.weights}"
         self.description = f"{weights}, {kernels.path} kernels, {kernels.threads} threads"
         self.weight_bytes = int(sum(placed.size * placed.weight.use for placed in places(layout)))
-        built, sizes = library_file(kernels.path).parent.name, [(run.packing, run.size) for run in places(layout)]
+        built, sizes = library_file(kernels.path).parts[-2:], [(run.packing, run.size) for run in places(layout)]
         self.identity = repr((machine.processor(), built, kernels.threads, precision, sizes))
         self.slot_bytes = slot_bytes(config, precision.cache)
         self._weights = layout, load_weights(layout, source, kernels, report)

@@ -2,8 +2,8 @@
 
 from specgui.backends.base import Capacity
 from specgui.backends.cpu.backend import CpuBackend
-from specgui.backends.cpu.build import find_compiler
 from specgui.backends.cpu.cache import cache_bytes
+from specgui.backends.cpu.compiler import find_compiler
 from specgui.backends.cpu.head import CpuHead
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.cpu.structs import MAX_ROWS

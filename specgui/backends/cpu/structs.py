@@ -5,9 +5,9 @@ from ctypes import Structure, c_float, c_int32, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
-from specgui.backends.cpu.build import SOURCES
+from specgui.backends.cpu.compiler import SOURCES
 
-_TEXT = "".join((SOURCES / f"{name}.h").read_text() for name in ("types", "precedents", "draft"))
+_TEXT = "".join((SOURCES / f"{name}.h").read_text("utf-8") for name in ("types", "precedents", "draft"))
 _CODE = re.sub(r"/\*.*?\*/", "", _TEXT, flags=re.DOTALL)
 _TYPES = {"int32_t": c_int32, "uint64_t": c_uint64, "float": c_float}
 
@@ -48,6 +48,6 @@ ACTIVATIONS = ("none", "sigmoid", "silu", "gelu", "clamped")
 # GGUF's types in the order of their codes, each with the groups and the bytes of one block.
 BLOCK_TYPES = {
     name: (int(groups), int(size))
-    for name, groups, size in re.findall(r"X\((\w+), [^,]+, (\d), (\d+)\)", (SOURCES / "repack.h").read_text())
+    for name, groups, size in re.findall(r"X\((\w+), [^,]+, (\d), (\d+)\)", (SOURCES / "repack.h").read_text("utf-8"))
 }
 FetchWay = IntEnum("FetchWay", "INTO_L2 INTO_L1 INSISTENTLY", start=0)

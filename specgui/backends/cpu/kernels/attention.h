@@ -25,7 +25,7 @@ typedef struct {
 INLINE void fetch_entry(Upcoming *next) {
     if (next->head == next->end) return;
     uintptr_t entry = (uintptr_t)entry_of(*next->head, next->span.slots[next->at]);
-    for (int at = 0; at < next->head->bytes; at += 64) prefetch(entry + at);
+    for (int at = 0; at < next->head->fetched; at += 64) prefetch(entry + at);
     if (++next->at == next->span.to) next->head++, next->at = next->span.from;
 }
 
@@ -149,14 +149,14 @@ INLINE void mix_tile(int queries, int vectors, int bits, Head values, Span block
     EACH_SUM store(out + q * values.padded + v * LANES, sum[q][v]);
 }
 
-INLINE void mix_span(int bits, Head values, Span span, Workspace *work) {
-    int sweeps = CEIL_DIV(span.queries, TILE_QUERIES) * CEIL_DIV(values.padded, WIDE);
+INLINE void mix_span(int bits, Head values, Span span, int first_column, int end_column, Workspace *work) {
+    int sweeps = CEIL_DIV(span.queries, TILE_QUERIES) * CEIL_DIV(end_column - first_column, WIDE);
     for (int start = span.from; start < span.to; start += FETCH_AHEAD) EACH_TILE(span) {
         Span block = {span.slots, start, MIN(start + FETCH_AHEAD, span.to), query, size};
         int share = CEIL_DIV(block.to - start, sweeps);
-        for (int column = 0; column < values.padded; column += WIDE) {
+        for (int column = first_column; column < end_column; column += WIDE) {
 #define MIX(n)                                                                                       \
-    if (LANES < 16 || values.padded - column >= WIDE) mix_tile(n, 4, bits, values, block, column, share, work); \
+    if (LANES < 16 || end_column - column >= WIDE) mix_tile(n, 4, bits, values, block, column, share, work); \
     else mix_tile(n, 2, bits, values, block, column, share, work)
             WITH_SIZE(MIX)
 #undef MIX
@@ -215,47 +215,83 @@ static int spans_of(const Pass *pass, Tile tile, int group, Span *spans) {
     return tile.count + 1;
 }
 
-static void attend_task(const void *job, int task, int thread) {
-    const Pass *pass = job;
-    const Program *program = pass->program;
-    int head = task / pass->tile_count, group = pass->op->heads / pass->op->kv_heads, size = pass->op->head_size;
-    Tile tile = pass->tiles[task % pass->tile_count];
-    int goes_on = (task + 1) % pass->tile_count == 0 && head + 1 < pass->op->kv_heads;
-    Head keys = head_of(program, pass->op, KEYS, head), values = head_of(program, pass->op, VALUES, head), in_order[] = {keys, values, head_of(program, pass->op, KEYS, head + goes_on)};
+/* One key head's work for one tile. Query q is of the tile's row q / group. */
+typedef struct {
+    const Pass *pass;
+    Tile tile;
+    int head, group, queries, span_count;
+    Head keys, values;
     Span spans[MAX_QUERIES + 1];
-    int span_count = spans_of(pass, tile, group, spans), queries = tile.count * group;
+    float query_scales[MAX_QUERIES];
     Workspace work;
-    work.stride = SCORE_STRIDE(program->context);
-    work.scores = program->scores + thread * MAX_QUERIES * work.stride;
-    work.next = (Upcoming){in_order, in_order + (spans[0].from < spans[0].to ? 2 + goes_on : 0), spans[0], spans[0].from};
-    float query_scales[MAX_QUERIES], sums[MAX_QUERIES], padded[MAX_HEAD] = {0};
+} Attending;
 
-    for (int row = tile.first; row < tile.first + tile.count; row++) {
-        for (int i = 0; i < group * size; i += 16) prefetch_into_l1((uintptr_t)(input_row(pass->op, row) + head * group * size + i));
-        prefetch_to_write(output_row(pass->op, row) + head * group * size, group * size * sizeof(float));
+INLINE float *scores_at(const Program *program, int place) { return program->scores + place * MAX_QUERIES * SCORE_STRIDE(program->context); }
+
+static void begin_attending(Attending *job, const Pass *pass, int task, int thread) {
+    const Op *op = pass->op;
+    job->pass = pass, job->tile = pass->tiles[task % pass->tile_count];
+    job->head = task / pass->tile_count, job->group = op->heads / op->kv_heads, job->queries = job->tile.count * job->group;
+    job->keys = head_of(pass->program, op, KEYS, job->head), job->values = head_of(pass->program, op, VALUES, job->head);
+    job->span_count = spans_of(pass, job->tile, job->group, job->spans);
+    job->work.stride = SCORE_STRIDE(pass->program->context), job->work.scores = scores_at(pass->program, thread);
+}
+
+/* Where a query lies in its row, and its output in that one's. */
+INLINE int place_of_query(const Attending *job, int q) { return (job->head * job->group + q % job->group) * job->pass->op->head_size; }
+
+static void round_queries(Attending *job) {
+    float padded[MAX_HEAD] = {0};
+    for (int q = 0; q < job->queries; q++) {
+        memcpy(padded, input_row(job->pass->op, job->tile.first + q / job->group) + place_of_query(job, q), job->pass->op->head_size * sizeof(float));
+        job->query_scales[q] = to_shorts(padded, job->keys.padded, job->work.queries + q * MAX_HEAD);
+    }
+}
+
+/* From scores to outputs, for some of the queries and some of their columns. */
+static void mix(Attending *job, int first_query, int end_query, int first_column, int end_column) {
+    const Pass *pass = job->pass;
+    Workspace *work = &job->work;
+    float sums[MAX_QUERIES];
+    for (int q = first_query; q < end_query; q++) {
+        int row = job->tile.first + q / job->group;
+        const float *sink = pass->op->other ? pass->op->other + job->head * job->group + q % job->group : NULL;
+        sums[q] = soften(pass->op, job->query_scales[q], sink, work->scores + q * work->stride, job->spans[0].from, first_seen(pass, row), pass->positions[last_seen(pass, row)] + 1);
+    }
+    memset(work->outputs, 0, job->queries * job->values.padded * sizeof(float));
+    for (int i = 0; i < job->span_count; i++) {
+        Span span = job->spans[i];
+        int end = MIN(end_query, span.first_query + span.queries);
+        span.first_query = MAX(first_query, span.first_query), span.queries = end - span.first_query;
+        if (span.queries <= 0) continue;
+        if (job->values.bits == 16) mix_span(16, job->values, span, first_column, end_column, work);
+        else mix_span(8, job->values, span, first_column, end_column, work);
+    }
+    for (int q = first_query; q < end_query; q++) {
+        float *out = output_row(pass->op, job->tile.first + q / job->group) + place_of_query(job, q), scale = 1 / sums[q];
+        for (int i = first_column; i < MIN(end_column, pass->op->head_size); i++) out[i] = work->outputs[q * job->values.padded + i] * scale;
+    }
+}
+
+static void attend_task(const void *given, int task, int thread) {
+    const Pass *pass = given;
+    Attending job;
+    begin_attending(&job, pass, task, thread);
+    int goes_on = (task + 1) % pass->tile_count == 0 && job.head + 1 < pass->op->kv_heads, width = job.group * pass->op->head_size;
+    Head in_order[] = {job.keys, job.values, head_of(pass->program, pass->op, KEYS, job.head + goes_on)};
+    Span shared = job.spans[0];
+    job.work.next = (Upcoming){in_order, in_order + (shared.from < shared.to ? 2 + goes_on : 0), shared, shared.from};
+    for (int row = job.tile.first; row < job.tile.first + job.tile.count; row++) {
+        for (int i = 0; i < width; i += 16) prefetch_into_l1((uintptr_t)(input_row(pass->op, row) + job.head * width + i));
+        prefetch_to_write(output_row(pass->op, row) + job.head * width, width * sizeof(float));
     }
     /* Unless this head starts the thread's share, the one before it has fetched its first keys. */
-    int follows = pass->tile_count == 1 && head > pass->op->kv_heads * thread / pass->threads;
-    if (follows && spans[0].to - spans[0].from > FETCH_AHEAD) work.next.at += FETCH_AHEAD;
-    else for (int i = 0; i < FETCH_AHEAD; i++) fetch_entry(&work.next);
-    for (int q = 0; q < queries; q++) {
-        memcpy(padded, input_row(pass->op, tile.first + q / group) + (head * group + q % group) * size, size * sizeof(float));
-        query_scales[q] = to_shorts(padded, keys.padded, work.queries + q * MAX_HEAD);
-    }
-    for (int i = 0; i < span_count; i++) score_span(keys, spans[i], &work);
-    for (int q = 0; q < queries; q++) {
-        int row = tile.first + q / group;
-        const float *sink = pass->op->other ? pass->op->other + head * group + q % group : NULL;
-        sums[q] = soften(pass->op, query_scales[q], sink, work.scores + q * work.stride, spans[0].from, first_seen(pass, row), pass->positions[last_seen(pass, row)] + 1);
-    }
-    memset(work.outputs, 0, queries * values.padded * sizeof(float));
-    for (int i = 0; i < span_count; i++)
-        if (values.bits == 16) mix_span(16, values, spans[i], &work);
-        else mix_span(8, values, spans[i], &work);
-    for (int q = 0; q < queries; q++) {
-        float *out = output_row(pass->op, tile.first + q / group) + (head * group + q % group) * size, scale = 1 / sums[q];
-        for (int i = 0; i < size; i++) out[i] = work.outputs[q * values.padded + i] * scale;
-    }
+    int follows = pass->tile_count == 1 && job.head > pass->op->kv_heads * thread / pass->threads;
+    if (follows && shared.to - shared.from > FETCH_AHEAD) job.work.next.at += FETCH_AHEAD;
+    else for (int i = 0; i < FETCH_AHEAD; i++) fetch_entry(&job.work.next);
+    round_queries(&job);
+    for (int i = 0; i < job.span_count; i++) score_span(job.keys, job.spans[i], &job.work);
+    mix(&job, 0, job.queries, 0, job.values.padded);
 }
 
 /* Neighbouring rows share a tile while they have most of their slots in common. */

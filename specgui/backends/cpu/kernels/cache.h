@@ -8,6 +8,7 @@ typedef struct {
     uint8_t *entries;
     size_t gap; /* from the end of its entries in one block of slots to their start in the next */
     int bits, padded, bytes;
+    int fetched; /* the bytes of an entry to fetch ahead */
 } Head;
 
 enum { KEYS, VALUES };
@@ -20,7 +21,7 @@ INLINE Head head_of(const Program *program, const Op *op, int part, int head) {
     size_t before = part == VALUES ? head * value_bytes : op->kv_heads * value_bytes + head * key_bytes;
     size_t block = MIN(SLOT_BLOCK, program->slot_count), slot_bytes = op->kv_heads * (key_bytes + value_bytes);
     int bytes = part == VALUES ? value_bytes : key_bytes;
-    return (Head){(uint8_t *)op->table + before * block, block * (slot_bytes - bytes), bits, padded, bytes};
+    return (Head){(uint8_t *)op->table + before * block, block * (slot_bytes - bytes), bits, padded, bytes, bytes};
 }
 
 INLINE uint8_t *entry_of(Head head, int slot) { return head.entries + (size_t)slot * head.bytes + (unsigned)slot / SLOT_BLOCK * head.gap; }
@@ -42,12 +43,8 @@ INLINE vi read_key(int bits, const uint8_t *entry, int first) {
 /* Scales a query or a key, with zeros after it, to a length of 32,760, and returns the scale. Each level then fits
  * 16 bits, and the product of two such vectors fits 32. */
 INLINE float to_shorts(const float *values, int padded, void *shorts) {
-    typedef int16_t narrow __attribute__((vector_size(2 * LANES)));
     float inverse = inverse_rms(values, padded, 1e-20f) * (32760 / sqrtf(padded));
-    for (int i = 0; i < padded; i += LANES) {
-        narrow levels = __builtin_convertvector(nearest(load(values + i) * inverse), narrow);
-        memcpy((uint8_t *)shorts + 2 * i, &levels, sizeof levels);
-    }
+    for (int i = 0; i < padded; i += LANES) store_shorts((uint8_t *)shorts + 2 * i, nearest(load(values + i) * inverse));
     return 1 / inverse;
 }
 

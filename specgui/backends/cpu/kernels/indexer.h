@@ -1,8 +1,7 @@
 /* Sparse attention. In these ops the table has an indexer's key for each slot, as half floats, and `first` is the tokens
  * in a block. The slot that ends a block comes to hold the whole block's key. */
 #pragma once
-#include "attention.h"
-#include "pool.h"
+#include "sharing.h"
 
 INLINE uint16_t *index_key(const Op *op, int size, int slot) { return (uint16_t *)op->table + (size_t)slot * size; }
 
@@ -57,7 +56,7 @@ static void choose_task(const void *job, int row, int thread) {
     const int32_t *slots = seen_by(program, row);
     int32_t *chosen = (int32_t *)op->out + (size_t)row * program->context;
     int length = pass->positions[row] + 1, size = op->first, blocks = left_out(op, length - 1) ? length / size : 0;
-    uint32_t *scores = (uint32_t *)program->scores + thread * MAX_QUERIES * SCORE_STRIDE(program->context), least = 0;
+    uint32_t *scores = (uint32_t *)scores_at(program, thread), least = 0;
     for (int block = 0; block < blocks; block++) scores[block] = block_score(op, input_row(op, row), index_key(op, op->head_size, slots[(block + 1) * size - 1]));
     for (uint32_t bit = 1u << 30; bit; bit >>= 1)
         if (count_reaching(scores, blocks, least | bit) >= op->count) least |= bit;
@@ -77,5 +76,5 @@ static void attend_to_chosen(Pool *pool, const Pass *whole) {
     op.first = op.count = 0, op.other = NULL;
     pass.op = &op, pass.program = &program;
     plan_tiles(&pass);
-    run_parallel(pool, attend_task, &pass, pass.tile_count * op.kv_heads);
+    attend(pool, &pass);
 }

@@ -1,11 +1,11 @@
 /* Replays a recorded program over a batch: one native call a pass. */
 #pragma once
 #include "abreast.h"
-#include "attention.h"
 #include "experts.h"
 #include "indexer.h"
 #include "pool.h"
 #include "recurrent.h"
+#include "sharing.h"
 
 /* Below this many values, handing rows to other threads costs more than it saves. */
 enum { WORTH_SHARING = 8192 };
@@ -101,7 +101,7 @@ static void run_ops(Pool *pool, Pass *pass, const Op *end) {
     for (; (OWN_ROW | 1 << OP_GATE) >> op->kind & 1 && pass->next < end && OWN_ROW >> pass->next->kind & 1; pass->next++) values += pass->next->inputs;
     if (is_product(op) && goes_abreast(pass)) run_parallel(pool, abreast_task, pass, pass->share_count * abreast_task_count(pass));
     else if (is_product(op)) run_parallel(pool, linear_task, pass, pass->share_count * panel_count(pass));
-    else if (op->kind == OP_ATTEND) run_parallel(pool, attend_task, pass, pass->tile_count * op->kv_heads);
+    else if (op->kind == OP_ATTEND) attend(pool, pass);
     else if (op->kind == OP_ATTEND_CHOSEN) attend_to_chosen(pool, pass);
     else if (op->kind == OP_CHOOSE) run_parallel(pool, choose_task, pass, pass->rows);
     else if (op->kind == OP_CONVOLVE) run_parallel(pool, convolve_task, pass, CEIL_DIV(op->outputs, CHANNEL_BLOCK));

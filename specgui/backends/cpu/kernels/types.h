@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#ifdef __SANITIZE_ADDRESS__ /* checking every copy of an unrolled tile takes minutes to compile */
+#ifdef QUICK_BUILD /* for tests: with a sanitizer, every copy of an unrolled tile would take minutes to compile */
 #define INLINE static inline
 #define UNROLL
 #else
@@ -128,7 +128,7 @@ typedef struct {
     int32_t vocabulary, largest_group; /* of query heads that share a key head */
     int32_t cell_count, slot_count, context, max_rows;
     int32_t *seen;  /* [max_rows][context]: the slots that each row attends to, in order */
-    float *scores;  /* [threads][MAX_QUERIES][SCORE_STRIDE] */
+    float *scores;  /* [3 * threads][MAX_QUERIES][SCORE_STRIDE]: see sharing.h */
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
     float *branches; /* [threads][BRANCH_FLOATS]: see recurrent.h */
     const int32_t *window_slots; /* for each slot, if layers with a window have their own; or NULL */
