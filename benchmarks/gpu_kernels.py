@@ -75,7 +75,7 @@ HYBRID_LAYERS = (
     Layer(Attention(qk_norm=True, value_norm=True, gate="values", sinks=True), SMALL_EXPERTS),
 )
 HYBRID = ModelConfig(32064, 2048, HYBRID_LAYERS, 16, 2, 512, 8192, ropes=(Rope(query_growth=(0.1, 4096)),))
-HYBRID = replace(HYBRID, names=GptOss.names | Qwen35Moe.names)
+HYBRID = replace(HYBRID, names=GptOss.names | Qwen35Moe.names, rope_sections=(11, 11, 10), takes_pictures=True)
 # Qwen 4's streams, indexer and 512 experts.
 SPARSE_LAYER = Layer(Attention(qk_norm=True, indexer=Indexer(16, 256, 4, 512)), Mlp(512, "silu", 512, 10))
 SPARSE = ModelConfig(32064, 2048, (SPARSE_LAYER,), 16, 2, 256, 8192, unrotated=192, streams=4, stream_rank=320)

@@ -260,7 +260,7 @@ class ModelOptions(Schema):
 
     model: str | None = option(None, "A folder, a GGUF file, or a Hugging Face id as owner/model[@revision][:quant]. The default suits the device.")
     draft: str = option("auto", "Any smaller model, a draft head made for this one, or auto, mtp, self or none.")
-    quantize: Quantization = option("auto", "The model's weights. auto keeps a quantized file as it is; otherwise it is int8 on the CPU kernels, else none.", label="Precision")
+    quantize: Quantization = option("auto", "The model's weights. auto keeps a quantized file as it is; otherwise it is int8 on the CPU kernels, else none. If that does not fit, it is the most precise that does.", label="Precision")
     draft_quantize: Quantization = option("auto", "The draft's weights. auto is int6 on the CPU kernels, else none; for self it is int4.", label="Precision of the draft")
     context: int | None = option(None, "Tokens of prompt and reply. The default is the trained length, up to 32768, as far as free memory allows.", 16, 2**20, label="Context length")
     chat_format: str = option("auto", "auto, llama2, llama3, chatml, or a .jinja file.")

@@ -21,3 +21,24 @@ jobs:
           init-shell: none
           micromamba-binary-path: /usr/local/bin/micromamba
       - run: .ci/run
+  systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        # The oldest Linux on offer, since a wheel needs the C library that it was built with, or a later one.
+        system: [ubuntu-22.04, ubuntu-22.04-arm, macos-latest, windows-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: "3.12"
+      - run: uv build --wheel
+      - name: Check that the wheel has the kernels
+        run: uv run --no-project python -c "import glob; assert not glob.glob('dist/*-any.whl')"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.system }}
+          path: dist/*.whl
+      - run: uv run scripts/launch.py test -m "not slow"

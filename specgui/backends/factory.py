@@ -81,6 +81,7 @@ class BackendFactory(ABC):
 
     on_cpu = True
     takes_pictures = True
+    smaller_formats: tuple[Quantization, ...] = ("int8", "int6", "int4")  # for `auto` to fall back on, in order
     has_window_slots = False  # whether its back ends can keep windowed layers in fewer slots
 
     def __init__(self, options: ModelOptions) -> None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +23,7 @@ from specgui.runtime.files import SIBLING, STRANGER, Files, HeadFiles
 from specgui.runtime.sight import Sight, find_sight
 from specgui.settings import ModelOptions
 from specgui.speculation.translation import Translator
+from specgui.system.memory import TooLittleMemoryError
 from specgui.system.progress import Report
 from specgui.text import formats
 from specgui.text.tokenizer import is_same_vocabulary
@@ -68,6 +69,7 @@ class Loader:
         self.draft_format: formats.ChatFormat | None = None  # of a draft with another tokenizer
         self.is_draft_deferred = False
         self.sight: Sight | None = None
+        self.quantize = options.quantize
         if not choice.is_quick(options):
             report(PREPARING, None)
         self.factory = choice.choose(options)
@@ -84,7 +86,7 @@ class Loader:
         self.notices += faults
         self.context = sizing.least_context(options, self.target.config)
         self._size(options.cache_tokens or self.context)
-        self._require_room()
+        self._choose_precision()
         self.target = self._fetched(self.target, report)
         self.why_blind = self._find_sight()
         self._size(options.cache_tokens or self.context)
@@ -147,6 +149,23 @@ class Loader:
     def _read(self, name: str, stored: Stored, tokenizer: Path | None = None) -> Files:
         return Files.read(name, stored, self.factory.read_config(stored), tokenizer)
 
+    def _choose_precision(self) -> None:
+        """`auto` takes the most precise format that fits. If none does, the fault is that of the usual one."""
+        try:
+            self._require_room()
+            return
+        except TooLittleMemoryError as error:
+            fault, usual = error, self.models[0]
+        for self.quantize in self.factory.smaller_formats if self.quantize == "auto" else ():
+            self._size(usual.capacity.cache_tokens)
+            with suppress(SpecguiError):
+                self._require_room()
+                self.notices.append(
+                    f"The weights were cut to {self.quantize} to fit the free memory, so replies are a little worse."
+                )
+                return
+        raise fault
+
     def _find_sight(self) -> str:
         """Why the model takes no pictures, if it does not. It still reads text, unless a projector was named."""
         try:
@@ -155,7 +174,7 @@ class Loader:
             if isinstance(error, CancelledError) or self.options.mmproj != "auto":
                 raise
             self.notices.append(f"Running without pictures. {error}")
-            return f"{self.target.name} cannot see pictures here. {error}"
+            return f"{self.target.name} cannot see pictures here. Its owner was told why when it loaded."  # which names paths
         if self.sight:
             return ""
         if self.options.mmproj == "none":
@@ -237,7 +256,7 @@ class Loader:
         if self.factory.has_window_slots:
             config = config.with_window_slots(capacity.slots, capacity.rows)
         config = config.stretched(self.context, options.rope_scale, options.rope_alpha)
-        return Model(self.target.name, self.target.stored, config, capacity, options.quantize, is_draft=False)
+        return Model(self.target.name, self.target.stored, config, capacity, self.quantize, is_draft=False)
 
     def _draft_model(self, files: Files, target: Model) -> Model:
         options = self.options

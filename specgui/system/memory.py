@@ -13,9 +13,13 @@ ADVICE = (
 OUT_OF_MEMORY = f"Out of memory. {ADVICE}"
 
 
+class TooLittleMemoryError(SpecguiError):
+    """Foreseen, before anything was loaded."""
+
+
 def require_memory(name: str, needed: int, available: int) -> None:
     if needed > available:
-        raise SpecguiError(
+        raise TooLittleMemoryError(
             f"Too little memory: {name} needs about {needed / 1e9:.1f} GB, "
             f"and {available / 1e9:.1f} GB is free. {ADVICE}"
         )

@@ -16,13 +16,16 @@ import specgui
 from specgui import SpecguiError
 from specgui.backends.cpu import weights
 from specgui.backends.cpu.factory import CpuFactory
+from specgui.backends.factory import WORKING_MEMORY
 from specgui.model import catalog
+from specgui.runtime.loading import Loader
 from specgui.serving.access import Caller
 from specgui.serving.host import ModelHost
 from specgui.serving.service import Service
 from specgui.settings import ModelOptions, ServerOptions
 from specgui.store.model_options import RememberedOptions
 from specgui.system import machine
+from specgui.system.progress import report_nothing
 
 
 def truncate(path):
@@ -247,3 +250,26 @@ def test_ten_loads_and_unloads_leave_memory_flat():
         host.start_unloading().join()
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[1] < 0.1 * model_size
+
+
+@pytest.mark.parametrize(
+    ("backend", "formats"), [("cpu", ["int8", "int6", "int4"]), ("torch", ["none", "int8", "int4"])]
+)
+def test_auto_takes_the_most_precise_format_that_fits(tmp_path, monkeypatch, backend, formats):
+    options = ModelOptions(
+        model=str(save_llama(tmp_path, hidden_size=256, intermediate_size=512)),
+        backend=backend,
+        context=64,
+        cache_tokens=64,
+        draft="none",
+    )
+    needs = [Loader(options.changed(quantize=name), report_nothing).memory + WORKING_MEMORY for name in formats]
+    for name, needed in zip(formats, needs, strict=True):
+        monkeypatch.setattr(machine, "available_memory", lambda needed=needed: needed)
+        loader = Loader(options, report_nothing)
+        assert loader.factory.quantization(loader.models[0]) == name and bool(loader.notices) == (name != formats[0])
+    with pytest.raises(SpecguiError, match="Too little memory"):
+        Loader(options.changed(quantize="int8"), report_nothing)
+    monkeypatch.setattr(machine, "available_memory", lambda: needs[-1] - 1)
+    with pytest.raises(SpecguiError, match="Too little memory"):
+        Loader(options, report_nothing)

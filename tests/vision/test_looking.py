@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,7 +145,7 @@ def test_a_model_that_cannot_see_says_so_and_still_reads(generator, seeing, tmp_
         assert "switched off" in blind.why_blind and blind.picture_tokens(noise(1)) is None
     monkeypatch.setattr(sight, "version", lambda name: "5.27.0" if (tmp_path / "vision").exists() else "4.57.1")
     with specgui.load(seeing("SmolVLM")) as blind:
-        assert "pip install" in blind.why_blind and "pip install" in blind.notices[0] and ask(blind).ids
+        assert sys.executable not in blind.why_blind != "" and "pip install" in blind.notices[0] and ask(blind).ids
     (installer := tmp_path / "install").write_text("import sys; open(sys.path[0] + '/' + sys.argv[2], 'w')")
     monkeypatch.setenv(sight.INSTALLER, str(installer))
     with specgui.load(seeing("SmolVLM")) as installed:
@@ -189,7 +190,7 @@ def test_the_projector_that_fits_is_found_or_can_be_named(seeing, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     moved = own.rename(tmp_path / "elsewhere" / own.name)
     with specgui.load(ours) as generator:
-        assert "is not this model's projector" in generator.why_blind
+        assert generator.why_blind and "is not this model's projector" in generator.notices[0]
     with pytest.raises(SpecguiError, match="is not this model's projector"):
         specgui.load(ours, mmproj=wrong)
     with specgui.load(ours, mmproj=moved.parent) as generator:

@@ -82,7 +82,7 @@ class Recording:
         self.results = [self._floats(value, capacity.rows) for value in results]
         self._ops = (structs.Op * len(self._steps))(*map(self._encode, self._steps))
         self._seen = allocate(4 * capacity.rows * capacity.context)
-        self._scores = allocate(4 * 3 * threads * structs.MAX_QUERIES * (round_up(capacity.context, 64) + 80))
+        self._scores = allocate(4 * 2 * threads * structs.MAX_QUERIES * (round_up(capacity.context, 64) + 80))
         self._branches = allocate(4 * threads * structs.BRANCH_FLOATS if cache.cells else 0)
         self.program = structs.Program(
             *(addressof(self._ops), len(self._ops)),

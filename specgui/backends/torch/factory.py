@@ -18,6 +18,8 @@ from specgui.system.progress import Report
 
 
 class TorchFactory(DeviceFactory):
+    smaller_formats: tuple[Quantization, ...] = ("int8", "int4")
+
     def __init__(self, options: ModelOptions) -> None:
         super().__init__(options)
         self._has_int4 = all(map(devices.has_int4_kernel, self.used))

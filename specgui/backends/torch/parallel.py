@@ -94,6 +94,7 @@ class ParallelBackend(TorchBackend):
             with self._ranks.guarded():
                 given = {"model": model.name, "draft": "none", "lora": [], "context": model.capacity.context}
                 given["cache_tokens"] = model.capacity.cache_tokens  # which was sized by this rank's memory
+                given["quantize"] = model.quantize  # likewise
                 ranks.broadcast({"do": "load", "options": factory.options.model_dump(mode="json") | given})
                 self._share = together(self._session, partial(Share, factory, model, self._session, report))
             on_failure.pop_all()

@@ -35,6 +35,7 @@ SLOW = "transformers cannot share this architecture's cache, so each token recom
 
 class TransformersFactory(TorchFactory):
     takes_pictures = False
+    smaller_formats = ()
 
     def __init__(self, options: ModelOptions) -> None:
         if not importlib.util.find_spec("transformers"):

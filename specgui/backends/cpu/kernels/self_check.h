@@ -11,7 +11,7 @@ typedef struct {
     Choice choices[2 * CHECK_ROWS];
     Link links[CHECK_ROWS];
     int8_t levels[CHECK_QKV * STRIDE(CHECK_WIDTH)];
-    float scores[3 * 2 * MAX_QUERIES * SCORE_STRIDE(CHECK_ROWS)];
+    float scores[2 * 2 * MAX_QUERIES * SCORE_STRIDE(CHECK_ROWS)];
     uint8_t panels[CHECK_QKV / PANEL * PANEL_BYTES(8, CHECK_WIDTH)], cache[4 * CHECK_ROWS * (2 * STRIDE(CHECK_HEAD) + 4)];
     Packet packets[CHECK_ROWS * 2 * STRIP];
     uint16_t index_keys[CHECK_ROWS * CHECK_QKV];

@@ -1,6 +1,6 @@
 /* Shares attention out among the threads.
  *
- * A few rows over a few key heads make too few tasks. Each is then done in pieces, in two rounds: its scores by stretches
+ * A few rows over a few key heads make fewer tasks than there are threads. Each is then done in pieces, in two rounds: its scores by stretches
  * of positions, and its outputs by columns and by queries. No sum is cut, so no bit changes. */
 #pragma once
 #include "attention.h"
@@ -61,7 +61,7 @@ static void mix_piece(const void *given, int piece, int thread) {
 static void attend(Pool *pool, const Pass *pass) {
     const Op *op = pass->op;
     int tasks = pass->tile_count * op->kv_heads, length = pass->positions[0] + 1 - first_seen(pass, 0);
-    if (tasks >= 2 * pass->threads || tasks % pass->threads == 0 || length < WORTH_PIECES) {
+    if (tasks >= pass->threads || length < WORTH_PIECES) {
         run_parallel(pool, attend_task, pass, tasks);
         return;
     }

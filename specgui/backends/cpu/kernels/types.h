@@ -128,7 +128,7 @@ typedef struct {
     int32_t vocabulary, largest_group; /* of query heads that share a key head */
     int32_t cell_count, slot_count, context, max_rows;
     int32_t *seen;  /* [max_rows][context]: the slots that each row attends to, in order */
-    float *scores;  /* [3 * threads][MAX_QUERIES][SCORE_STRIDE]: see sharing.h */
+    float *scores;  /* [2 * threads][MAX_QUERIES][SCORE_STRIDE]: see sharing.h */
     float *logits;  /* [max_rows][STRIDE(vocabulary)] */
     float *branches; /* [threads][BRANCH_FLOATS]: see recurrent.h */
     const int32_t *window_slots; /* for each slot, if layers with a window have their own; or NULL */
