@@ -156,7 +156,8 @@ class Loader:
             return
         except TooLittleMemoryError as error:
             fault, usual = error, self.models[0]
-        for self.quantize in self.factory.smaller_formats if self.quantize == "auto" else ():
+        for smaller in self.factory.smaller_formats if self.quantize == "auto" else ():
+            self.quantize = smaller
             self._size(usual.capacity.cache_tokens)
             with suppress(SpecguiError):
                 self._require_room()
@@ -173,8 +174,8 @@ class Loader:
         except SpecguiError as error:
             if isinstance(error, CancelledError) or self.options.mmproj != "auto":
                 raise
-            self.notices.append(f"Running without pictures. {error}")
-            return f"{self.target.name} cannot see pictures here. Its owner was told why when it loaded."  # which names paths
+            self.notices.append(f"Running without pictures. {error}")  # only the owner sees this, which may name paths
+            return f"{self.target.name} cannot see pictures here. Its owner was told why when it loaded."
         if self.sight:
             return ""
         if self.options.mmproj == "none":
