@@ -17,6 +17,7 @@ from specgui.system import machine
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs/speed.md"
 START, END = "<!-- Written by benchmarks/figures.py. -->\n", "<!-- End of the figures. -->\n"
+FOUR_BITS = "--name=SmolLM2 at Q4_K_M", "--model"
 
 
 def main() -> None:
@@ -25,6 +26,7 @@ def main() -> None:
     parser.add_argument("target_gguf", help="the default model at Q8_0, for llama.cpp")
     parser.add_argument("draft_gguf", help="its draft, likewise")
     parser.add_argument("smollm3_gguf", help="SmolLM3-3B, likewise")
+    parser.add_argument("four_bit_gguf", help="the default model at Q4_K_M")
     arguments, folder = parser.parse_args(), tempfile.TemporaryDirectory()
     random_files = {shape: f"{folder.name}/{shape}.gguf" for shape in ("Qwen3.5-4B", "Qwen3-30B-A3B")}
     for shape, file in random_files.items():
@@ -34,6 +36,9 @@ def main() -> None:
         ["extraction.py"],
         ["llama_cpp_race.py", arguments.target_gguf, arguments.draft_gguf],
         ["llama_cpp_race.py", arguments.smollm3_gguf, "--model", SMOLLM3, "--name=SmolLM3", "--system=/no_think"],
+        ["llama_cpp_race.py", arguments.four_bit_gguf, arguments.draft_gguf, *FOUR_BITS, arguments.four_bit_gguf],
+        ["formats_race.py", arguments.four_bit_gguf, arguments.target_gguf],
+        ["threads.py"],
         *(["pass_race.py", file, "--name", shape] for shape, file in random_files.items()),
         *(["serving.py", measure] for measure in ("chats", "start", "load", "growth")),
         ["page.py"],
