@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from specgui.backends.base import Backend
 from specgui.backends.cpu import structs
-from specgui.backends.cpu.backend import CpuBackend, FlatBatch
+from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.batch import FlatBatch
 from specgui.backends.cpu.native import allocate
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
 from specgui.sampling.filters import Floats

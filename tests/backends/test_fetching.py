@@ -9,7 +9,7 @@ from random_backends import CONFIGS, IDS, ODD, backend_on
 from support import logits_of, measure_afresh
 
 from specgui.backends.base import Segment
-from specgui.backends.cpu.backend import FlatBatch
+from specgui.backends.cpu.batch import FlatBatch
 from specgui.backends.cpu.structs import FetchWay
 from specgui.backends.cpu.tuning import FORMATIONS, TUNING_ROWS, Fetching, fastest_fetching
 from specgui.backends.cpu.weights import Precision

@@ -10,7 +10,8 @@ from support import ask, draft_model_of, engine_of, measure_afresh
 from tiny_models import save_llama
 
 import specgui
-from specgui.backends.cpu.backend import CpuBackend, FlatBatch
+from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.batch import FlatBatch
 from specgui.speculation import costs, draft_model
 from specgui.speculation.budget import Account
 from specgui.speculation.choice import speculator_for

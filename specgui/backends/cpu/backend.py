@@ -1,16 +1,17 @@
 """The CPU back end: one native call for a pass."""
 
 from collections.abc import Mapping, Sequence
-from ctypes import Structure, byref
+from ctypes import Structure
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from specgui.backends.base import Backend, Capacity, Result, Segment, checked_moves, links_of, patches_of, trial_segment
+from specgui.backends.base import Backend, Capacity, Result, Segment, checked_moves, trial_segment
 from specgui.backends.cpu import structs
+from specgui.backends.cpu.batch import FlatBatch
 from specgui.backends.cpu.build import library_file
 from specgui.backends.cpu.cache import Cache, slot_bytes
+from specgui.backends.cpu.calibration import input_powers
 from specgui.backends.cpu.native import Kernels, stored_bits
 from specgui.backends.cpu.recorder import Recording, Value
 from specgui.backends.cpu.tuning import TUNING_ROWS, Fetching, fastest_fetching, timed_size
@@ -53,7 +54,8 @@ class CpuBackend(Backend):
         built, sizes = library_file(kernels.path).parts[-2:], [(run.packing, run.size) for run in places(layout)]
         self.identity = repr((machine.processor(), built, kernels.threads, precision, sizes))
         self.slot_bytes = slot_bytes(config, precision.cache)
-        self._weights = layout, load_weights(layout, source, kernels, report)
+        measure = partial(input_powers, config, layout, kernels, report) if precision.is_calibrated else None
+        self._weights = layout, load_weights(layout, source, kernels, report, measure)
         self._cache = Cache(config, capacity, precision.cache)
         self.fetchings = dict.fromkeys(TUNING_ROWS, Fetching())
         self.adapt(None, report)
@@ -103,41 +105,3 @@ class CpuBackend(Backend):
 
     def program(self, rows: int) -> Structure:
         return self.fetchings[timed_size(rows)].apply(self._recording.program)
-
-
-class FlatBatch:
-    """Segments as the arrays that C reads. It keeps them alive for as long as `struct` is in use."""
-
-    def __init__(
-        self, segments: Sequence[Segment], panels: NDArray[np.int32] | None = None, has_cells: bool = False
-    ) -> None:
-        rows: list[tuple[int, ...]] = []
-        outputs: list[int] = []
-        tables: list[NDArray[np.int32]] = []
-        self.table_starts: list[int] = []
-        start = 0
-        for segment in segments:
-            first, length = len(rows), len(segment.context)
-            for token, slot, parent in zip(segment.tokens, segment.slots, segment.parents, strict=True):
-                rows.append((token, slot, first + parent if parent >= 0 else -1, start, length))
-            outputs += range(len(rows) - segment.outputs, len(rows))
-            tables += np.asarray(segment.context, np.int32), np.asarray(segment.slots, np.int32)
-            self.table_starts.append(start)
-            start += length + len(segment.slots)
-        self._arrays = np.array(rows, np.int32), np.concatenate(tables), np.array(outputs, np.int32), panels
-        pointers = (None if array is None else array.ctypes.data for array in self._arrays)
-        self.struct = structs.Batch(*pointers, len(rows), start, len(outputs), 0 if panels is None else len(panels))
-        if has_cells:
-            self._links = links_of(segments)
-            self.struct.links = self._links.ctypes.data
-        if patches := patches_of(segments):
-            self._patches = (
-                patches.table,
-                np.concatenate(patches.embeddings or [np.zeros(0, np.float32)], dtype=np.float32),
-            )
-            self.struct.patches, self.struct.embeddings = (array.ctypes.data for array in self._patches)
-            self.struct.embedding_count = len(self._patches[1])
-
-    def run(self, kernels: Kernels, program: Structure) -> None:
-        if not kernels.library.sg_forward(kernels.pool, byref(program), byref(self.struct)):
-            raise ValueError("the batch names a token, slot or position out of range")

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sg_pool_open": (c_void_p, [c_int]),
     "sg_pool_close": (None, [c_void_p]),
-    "sg_pack": (None, [c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p]),
+    "sg_pack": (None, [c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p]),
     "sg_repack": (None, [c_void_p, c_void_p, c_int, c_int, c_int, c_float, c_void_p]),
     "sg_forward": (c_int, [c_void_p] * 3),
     "sg_draft_step": (c_int, [c_void_p] * 5 + [c_int]),

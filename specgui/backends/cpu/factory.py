@@ -50,4 +50,5 @@ class CpuFactory(BackendFactory):
     def _precision(self, model: Model) -> Precision:
         quantize, cache = self.quantization(model), 8 if self.options.cache_dtype == "8bit" else 16
         bits = {"int6": 6, "int4": 4}.get(quantize, 8)
-        return Precision(bits, bits if model.is_draft else 8, cache, as_stored=quantize == "auto")
+        is_calibrated = bits == 4 and not isinstance(model, HeadModel)  # a head cannot run without its target
+        return Precision(bits, bits if model.is_draft else min(bits + 2, 8), cache, quantize == "auto", is_calibrated)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.backends.base import HeadBackend, Segment
-from specgui.backends.cpu.backend import FlatBatch, require_small_heads
+from specgui.backends.cpu.backend import require_small_heads
+from specgui.backends.cpu.batch import FlatBatch
 from specgui.backends.cpu.cache import Cache
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.cpu.recorder import Recording, Value

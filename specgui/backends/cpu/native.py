@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from specgui.backends.cpu.build import choose_library
 from specgui.backends.cpu.structs import BLOCK_TYPES, BOUNDED, GROUP, PANEL, round_up
@@ -66,12 +66,16 @@ class Kernels:
         # Not at exit: a daemon thread may still be inside a pass.
         weakref.finalize(self, _close_pool, self.library, self.pool, os.getpid()).atexit = False
 
-    def pack(self, weights: NDArray[np.float32], packing: int, into: Bytes) -> None:
+    def pack(self, weights: NDArray[np.float32], packing: int, into: Bytes, importance: ArrayLike = 0) -> None:
+        """`importance` is what a squared error costs, for each input."""
         weights = np.ascontiguousarray(weights, np.float32)
         outputs, inputs = weights.shape
+        costs = np.zeros(round_up(inputs, 2 * GROUP), np.float32)
+        costs[:inputs] = importance
         if packing not in OWN_PACKINGS.values() or len(into) < packed_size(outputs, inputs, packing):
             raise ValueError("the weights do not fit the buffer")
-        self.library.sg_pack(self.pool, weights.ctypes.data, None, outputs, inputs, packing, into.ctypes.data)
+        known = costs.ctypes.data if costs.any() else None
+        self.library.sg_pack(self.pool, weights.ctypes.data, None, known, outputs, inputs, packing, into.ctypes.data)
 
     def place(self, packed: Packed, packing: int, into: Bytes) -> None:
         """Like `pack`, for weights that are quantized already."""
@@ -81,7 +85,7 @@ class Kernels:
         if packing not in PACKINGS or not fits or len(into) < packed_size(outputs, inputs, packing):
             raise ValueError("the weights do not fit the buffer")
         self.library.sg_pack(
-            self.pool, scales.ctypes.data, levels.ctypes.data, *levels.shape, packing, into.ctypes.data
+            self.pool, scales.ctypes.data, levels.ctypes.data, None, *levels.shape, packing, into.ctypes.data
         )
 
     def repack(self, blocks: Blocks, inputs: int, into: Bytes) -> None:

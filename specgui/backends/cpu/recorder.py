@@ -72,7 +72,7 @@ class Recording:
         self._context, self._steps = capacity.context, list[Step]()
         self._tables: list[NDArray[np.int32]] = []
         self._axes = config.rope_axes()
-        self._packets: dict[tuple[Value, int], Value] = {}  # so that matrices with one input share them
+        self._packets: dict[tuple[Value, int, int | None], Value] = {}  # so that matrices with one input share them
         self._experts, self._copies = 0, 1  # while a mixture is being recorded
         inputs = list(map(self._new, input_sizes))
         results = function(self, *inputs)
@@ -127,7 +127,8 @@ class Recording:
         runs, kind = self._weights[weight][0], Kind.HEAD if weight == head_name(self._config) else Kind.LINEAR
         out = self._new(sum(run.weight.shape[0] for run in runs))
         for number, run in enumerate(runs):
-            packets, table = self._quantized(x, run.packing), self._address(weight, run)
+            table = self._address(weight, run)
+            packets = self._quantized(x, run.packing, table + run.factors if run.factors else None)
             place = run.packing, run.first_row, run.weight.shape[0]
             self._record(Step(kind, packets, out, table, None, *place, stride=self._stride(weight, number)))
         return out
@@ -246,12 +247,12 @@ class Recording:
     def _new(self, size: int) -> Value:
         return Value(size, 4 * round_up(size, GROUP), self._copies)
 
-    def _quantized(self, x: Value, packing: int) -> Value:
-        if (x, packing) not in self._packets:
+    def _quantized(self, x: Value, packing: int, factors: int | None) -> Value:
+        if (x, packing, factors) not in self._packets:
             row_bytes = round_up(x.size, GROUP * structs.STRIP) // GROUP * structs.PACKET_BYTES
-            step = Step(Kind.QUANTIZE, x, Value(x.size, row_bytes, self._copies), format=packing)
-            self._packets[x, packing] = self._record(step)
-        return self._packets[x, packing]
+            step = Step(Kind.QUANTIZE, x, Value(x.size, row_bytes, self._copies), factors, format=packing)
+            self._packets[x, packing, factors] = self._record(step)
+        return self._packets[x, packing, factors]
 
     def _stride(self, weight: str, run: int = 0) -> int:
         """From the first expert's weight to the next one's."""

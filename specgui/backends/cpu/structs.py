@@ -32,7 +32,7 @@ def round_up(count: int, multiple: int) -> int:
 
 GROUP, PANEL, STRIP, BOUNDED, SLOT_BLOCK = map(_constant, ("GROUP", "PANEL", "STRIP", "BOUNDED", "SLOT_BLOCK"))
 MAX_ROWS, MAX_HEAD, MAX_QUERIES = map(_constant, ("MAX_ROWS", "MAX_HEAD", "MAX_QUERIES"))
-MAX_NODES, PRECEDENTS, PACKET_BYTES = _constant("MAX_NODES"), _constant("PRECEDENTS"), 52
+MAX_NODES, PRECEDENTS, PACKET_BYTES = _constant("MAX_NODES"), _constant("PRECEDENTS"), 48
 Op, Program, Batch = map(_struct, ("Op", "Program", "Batch"))
 Precedents, Root, Node, Shortlist, Growth = map(_struct, ("Precedents", "Root", "Node", "Shortlist", "Growth"))
 BRANCH_FLOATS = MAX_ROWS * _constant("MAX_KEY_SIZE") * _constant("STATE_STRIP")

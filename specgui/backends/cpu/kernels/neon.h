@@ -37,8 +37,6 @@ INLINE void transpose(vf square[LANES]) {
 
 /* sdot wants both sides signed: narrow weights already are, and whole bytes are centred first. */
 INLINE vi dot_start(int bits, vi front, vi back) { return bits < 8 ? front + back : splat_int(0); }
-INLINE vi dot_finish(vi sum) { return sum; }
-INLINE vf dot_scaled(vi sum, const void *scales) { return to_float(sum) * to_float(load_shorts(scales)); }
 
 INLINE int8x16_t centred(int bits, vi weights) { return bits < 8 ? (int8x16_t)weights : veorq_s8((int8x16_t)weights, vdupq_n_s8(-128)); }
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) { return vdotq_s32(sum, centred(bits, weights), (int8x16_t)activations); }

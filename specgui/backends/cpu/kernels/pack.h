@@ -6,6 +6,7 @@
 typedef struct {
     const float *weights;
     const int8_t *levels;
+    const float *importance; /* of each input, padded to whole blocks; or NULL */
     uint8_t *panels;
     int outputs, inputs, format;
 } Packing;
@@ -17,10 +18,12 @@ INLINE vi level(vf weight, vf inverse, int bits) {
 }
 
 /* It pays to try the peak on several levels, and keep the best fit.
- * Below 8 bits large weights count for more: a plain least-squares fit clips them, and the model does worse.
- * At 8 bits no trial clips, and the trials can lie further apart, so that they round more differently. */
-static vf fit_scale(const vf weights[GROUP], vf peak, int bits, vf most_inverse) {
-    vf best_scale = {0}, best_fit = {0};
+ * Below 8 bits, if the inputs' importance is not known, large weights count for more: a plain least-squares fit clips
+ * them, and the model does worse. At 8 bits no trial clips, and the trials can lie further apart, so that they round
+ * more differently. */
+static vf fit_scale(const vf weights[GROUP], const float *importance, vf peak, int bits, vf most_inverse) {
+    vf best_scale = {0}, best_fit = {0}, costs[GROUP];
+    for (int i = 0; i < GROUP; i++) costs[i] = importance ? splat(importance[i]) : bits == 8 ? splat(1) : magnitude(weights[i]);
     const int trials = 16;
     const float spacing = bits == 8 ? 0.45f : 0.17f;
     vf lowest = splat(ZERO_POINT(bits) - (bits == 4 ? 1.2f : 2));
@@ -29,7 +32,7 @@ static vf fit_scale(const vf weights[GROUP], vf peak, int bits, vf most_inverse)
         vf inverse = inverse_of(peak) * -(lowest + spacing * trial), cross = {0}, energy = {0};
         for (int i = 0; i < GROUP; i++) {
             vf rounded = to_float(level(weights[i], inverse, bits));
-            vf weighted = bits == 8 ? rounded : rounded * magnitude(weights[i]);
+            vf weighted = rounded * costs[i];
             cross = fused(weighted, weights[i], cross);
             energy = fused(weighted, rounded, energy);
         }
@@ -70,7 +73,7 @@ static void store_levels(const vu levels[GROUP], Place place, int lane, int form
 }
 
 /* Turns a panel's half floats into counts of units, and lays its halves out. A unit is a power of 2, so a number is exact
- * unless it is below an eighth of its output's largest. Shifts add to a sum, which then has a bit less to spare. */
+ * unless it is below an eighth of its output's largest. A shift or a second part adds to a sum, which then has a bit less to spare. */
 static void finish_panel(uint8_t *panel, int inputs, int format) {
     const int count = HEADER_BYTES(format) / (2 * PANEL), half_bytes = (BLOCK_BYTES(format) - HEADER_BYTES(format)) / 2;
     uint8_t *end = panel + PANEL_BYTES(format, inputs), halves[4 * 2 * PANEL];
@@ -79,7 +82,7 @@ static void finish_panel(uint8_t *panel, int inputs, int format) {
         vf peak = {0};
         for (uint8_t *block = panel + UNIT_BYTES; block < end; block += BLOCK_BYTES(format))
             for (int i = 0; i < count; i++) peak = larger(peak, magnitude(load_halves(block + 2 * (i * PANEL + lane))));
-        vf unit = (vf)((vi)peak & 0x7f800000) * (format & SHIFTED ? 0x1p-13f : 0x1p-14f);
+        vf unit = (vf)((vi)peak & 0x7f800000) * (format & SHIFTED || format == 8 ? 0x1p-13f : 0x1p-14f);
         store_shorts(panel + 2 * lane, (vi)unit >> 16);
         inverses[lane / LANES] = inverse_of(unit);
     }
@@ -98,12 +101,12 @@ static void finish_panel(uint8_t *panel, int inputs, int format) {
     }
 }
 
-static void quantize_lanes(const vf weights[GROUP], Place place, int lane, int format, vu levels[GROUP]) {
+static void quantize_lanes(const vf weights[GROUP], const float *importance, Place place, int lane, int format, vu levels[GROUP]) {
     const int bits = BITS(format);
     vf peak = {0}, most_inverse = splat(1e30f);
     if (format & BOUNDED) most_inverse = (WEIGHT_LENGTH - ROUNDING_LENGTH) / larger(half_length(weights), splat(LEAST_PEAK));
     for (int i = 0; i < GROUP; i++) peak = choose(magnitude(weights[i]) > magnitude(peak), weights[i], peak);
-    store_halves(place.numbers[0] + 2 * lane, clamp(fit_scale(weights, peak, bits, most_inverse), -65504, 65504));
+    store_halves(place.numbers[0] + 2 * lane, clamp(fit_scale(weights, importance, peak, bits, most_inverse), -65504, 65504));
     /* The scale has been fitted and rounded since, and a tiny one coarsely. */
     vf inverse = smaller(larger(inverse_of(load_halves(place.numbers[0] + 2 * lane)), -most_inverse), most_inverse);
     for (int i = 0; i < GROUP; i++) levels[i] = (vu)level(weights[i], inverse, bits) + ZERO_POINT(bits);
@@ -138,7 +141,7 @@ static void pack_task(const void *job, int panel, int thread) {
                     const float *row = packing->weights + (size_t)(first + output) * packing->inputs + group * GROUP;
                     for (int i = 0; i < MIN(GROUP, packing->inputs - group * GROUP); i++) weights[i][output] = row[i];
                 }
-                quantize_lanes(weights, place, lane, packing->format, levels);
+                quantize_lanes(weights, packing->importance ? packing->importance + group * GROUP : NULL, place, lane, packing->format, levels);
             }
             store_levels(levels, place, lane, packing->format);
         }
@@ -147,7 +150,7 @@ static void pack_task(const void *job, int panel, int thread) {
 }
 
 /* With `levels`, `weights` holds each group's one or two scales, and the inputs are whole groups. */
-EXPORT void sg_pack(Pool *pool, const float *weights, const int8_t *levels, int outputs, int inputs, int format, uint8_t *panels) {
-    Packing packing = {weights, levels, panels, outputs, inputs, format};
+EXPORT void sg_pack(Pool *pool, const float *weights, const int8_t *levels, const float *importance, int outputs, int inputs, int format, uint8_t *panels) {
+    Packing packing = {weights, levels, importance, panels, outputs, inputs, format};
     run_parallel(pool, pack_task, &packing, CEIL_DIV(outputs, PANEL));
 }

@@ -11,7 +11,7 @@ INLINE Packet *packet_at(void *packets, int rows, int row, int group) {
 INLINE Packet *packets_of(void *packets, int width, Share share) { return (Packet *)packets + (size_t)share.first * ROUND_UP(CEIL_DIV(width, GROUP), STRIP); }
 
 /* A block is summed in parts if 16 bits would not hold the whole. */
-enum { STEPS = GROUP / 4, SHORT_PART = 3 };
+enum { STEPS = GROUP / 4, SHORT_PART = STEPS / MAX_PARTS };
 INLINE int steps_in_block(int format) { return BLOCK_GROUPS(format) * STEPS; }
 INLINE int steps_in_part(int format) { return SHORT_SUMS && BITS(format) == 8 && !(format & BOUNDED) ? SHORT_PART : steps_in_block(format); }
 
@@ -38,7 +38,7 @@ INLINE vf headroom(int format, const vf values[GROUP]) {
     UNROLL for (int part = 0; part < MAX_PARTS; part++)
         size = larger(size, larger(sizes[part][0] + sizes[part][1], sizes[part][2] + sizes[part][3]));
     if (format & BOUNDED) return larger(peak, half_length(values) * (127.0f / (INPUT_LENGTH - ROUNDING_LENGTH)));
-    return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 252));
+    return bits == 4 ? peak : larger(peak, size * (bits == 6 ? 127.0f / 1014 : 127.0f / 251));
 }
 
 /* Slightly coarser scales round differently. Taking the best of a few wins back some of what the bound costs. */
@@ -106,6 +106,7 @@ INLINE void fill_packets(int format, const vf *values, vu words[][PACKET_WORDS])
 #undef WORD
 }
 
+/* Any table has a factor for each input, which undoes the matrix's balancing (see weights.py). */
 static void quantize_task(const Pass *pass, const Op *op, int row) {
     const int groups = BLOCK_GROUPS(op->format), width = groups * GROUP;
     Share share = share_of(pass, row);
@@ -118,7 +119,10 @@ static void quantize_task(const Pass *pass, const Op *op, int row) {
         vf values[2 * GROUP];
         vu words[2][PACKET_WORDS];
         for (int i = 0; i < width; i += LANES) {
-            UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] = load(in + (lane * width + i < left ? lane * width + i : 0));
+#define AT(lane) ((lane) * width + i < left ? (lane) * width + i : 0)
+            UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] = load(in + AT(lane));
+            if (op->table) UNROLL for (int lane = 0; lane < LANES; lane++) values[i + lane] *= load((const float *)op->table + start + AT(lane));
+#undef AT
             transpose(values + i);
         }
         for (int i = left % width; left < LANES * width && i % width; i++) values[i][left / width] = 0;

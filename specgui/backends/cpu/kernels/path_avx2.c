@@ -48,11 +48,10 @@ INLINE void transpose(vf square[LANES]) {
 
 /* Sums are kept in 16 bits, where they may wrap on the way. See `headroom` in packets.h. */
 INLINE vi dot_start(int bits, vi front, vi back) { return (vi)pair_of((vu)front, (vu)back); }
-INLINE vi dot_finish(vi sum) { return (vi)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
-INLINE vf dot_scaled(vi sum, const void *scales) {
+INLINE vi load_shorts_twice(const void *from) {
     const __m256i twice = _mm256_setr_epi8(0, 1, 0, 1, 2, 3, 2, 3, 4, 5, 4, 5, 6, 7, 6, 7, 8, 9, 8, 9, 10, 11, 10, 11, 12, 13, 12, 13, 14, 15, 14, 15);
-    return to_float((vi)_mm256_madd_epi16((__m256i)sum, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(scales)), twice)));
+    return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), twice);
 }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {

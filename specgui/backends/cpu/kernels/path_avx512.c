@@ -4,8 +4,6 @@
 #include "avx512.h"
 
 INLINE vi dot_start(int bits, vi front, vi back) { return front + back; }
-INLINE vi dot_finish(vi sum) { return sum; }
-INLINE vf dot_scaled(vi sum, const void *scales) { return to_float(sum) * to_float(load_shorts(scales)); }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {
     /* With the intrinsic, GCC copies the accumulator at every step. */

@@ -4,12 +4,11 @@
 #include "avx512.h"
 
 INLINE vi dot_start(int bits, vi front, vi back) { return (vi)pair_of((vu)front, (vu)back); }
-INLINE vi dot_finish(vi sum) { return dot_pairs((vi){0}, sum, splat_int(0x10001)); }
 INLINE vi dot_pairs(vi sum, vi a, vi b) { return (vi)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b)); }
 
-INLINE vf dot_scaled(vi sum, const void *scales) {
-    vu once = (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(scales));
-    return to_float(dot_pairs((vi){0}, sum, (vi)(once | once << 16)));
+INLINE vi load_shorts_twice(const void *from) {
+    vu once = (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+    return (vi)(once | once << 16);
 }
 
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations) {

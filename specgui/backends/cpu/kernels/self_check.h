@@ -25,7 +25,7 @@ static uint64_t digest_of(Pool *pool, Check *c, int format, int rows, int panels
     const Op ops[] = {
         {OP_EMBED, format, 0, CHECK_WIDTH, .constant = 3, .out = c->x, .table = c->panels},
         {OP_NORM, 0, CHECK_WIDTH, CHECK_WIDTH, .count = CHECK_WIDTH, .constant = 1e-5f, .source = c->x, c->y, c->numbers},
-        {OP_QUANTIZE, format, CHECK_WIDTH, .source = c->y, c->packets},
+        {OP_QUANTIZE, format, CHECK_WIDTH, .source = c->y, c->packets, format == 4 ? c->numbers : NULL},
         {OP_LINEAR, format, CHECK_WIDTH, CHECK_QKV, 0, CHECK_QKV, .source = c->packets, c->y, c->panels},
         {OP_ADD, 0, CHECK_QKV, CHECK_QKV, .source = c->y, c->y, c->numbers},
         {is_fancy ? OP_HEAD_NORM : OP_CAP, 0, CHECK_QKV, .constant = 1e-5f, .cap = 50, .source = c->y, .table = c->numbers, HEADS},
@@ -77,8 +77,8 @@ EXPORT uint64_t sg_self_check(void) {
 #define LISTED(format) format,
         const int formats[] = {EACH_FORMAT(LISTED)};
         for (const int *format = formats; format < formats + sizeof formats / sizeof *formats; format++) {
-            if (*format == 8 || *format & (SHIFTED | HALVED | TABLED)) sg_pack(pool, c->numbers, c->levels, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
-            else sg_pack(pool, c->numbers, NULL, CHECK_QKV, CHECK_WIDTH, *format, c->panels);
+            if (*format == 8 || *format & (SHIFTED | HALVED | TABLED)) sg_pack(pool, c->numbers, c->levels, NULL, CHECK_QKV, STRIDE(CHECK_WIDTH), *format, c->panels);
+            else sg_pack(pool, c->numbers, NULL, NULL, CHECK_QKV, CHECK_WIDTH, *format, c->panels);
             for (int rows = 1; rows <= 7; rows++) digest = digest_of(pool, c, *format, rows < 7 ? rows : CHECK_ROWS, 0, digest);
             for (int rows = 1; rows <= 12; rows++) digest = digest_of(pool, c, *format, rows, 1 + rows % 4, digest);
         }

@@ -38,10 +38,9 @@ INLINE int step_at(int format, int turn) {
     return STORED_BITS(format) == 4 && !PAIRS_ROWS ? turn / 8 * 8 + turn % 8 / 2 + turn % 2 * 4 : turn;
 }
 
-/* Adds a block's sum to a total. `sum` is the last part's, and `earlier` is the other parts'.
+/* Adds a block's sum to a total. `sum` is the last part's, and `earlier` is any other's.
  * Whichever way a path takes, the exact product of sum and scale is rounded once. */
 INLINE vf add_block(int format, const uint8_t *block, int column, const Packet *packet, vi earlier, vi sum, vf total) {
-    vf scaled;
     if (HAS_HALVES(format)) {
         vi sums = SHORT_SUMS ? sum : (vi)((vu)sum ^ HALF_BIASES);
         if (BLOCK_GROUPS(format) == 2) sums = times_ratios(sums, splat_int(packet->ratios));
@@ -49,8 +48,12 @@ INLINE vf add_block(int format, const uint8_t *block, int column, const Packet *
         if (format & SHIFTED) dot = dot_pairs(dot, splat_int(packet->half_totals), (vi)load(block + 4 * (PANEL + column)));
         return fused(to_float(dot), splat(packet->scale), total);
     }
-    if (steps_in_part(format) == STEPS) scaled = dot_scaled(sum, block + 2 * column);
-    else scaled = to_float(earlier + dot_finish(sum)) * to_float(load_shorts(block + 2 * column));
+#if SHORT_SUMS
+    vi scales = load_shorts_twice(block + 2 * column), dot = dot_pairs((vi){0}, sum, scales);
+    vf scaled = to_float(steps_in_part(format) < STEPS ? dot_pairs(dot, earlier, scales) : dot);
+#else
+    vf scaled = to_float(sum) * to_float(load_shorts(block + 2 * column));
+#endif
     total = fused(scaled, splat(packet->scale), total);
     return format & SHIFTED ? fused(to_float(load_shorts(block + 2 * (PANEL + column))), splat(packet->total), total) : total;
 }
@@ -79,7 +82,7 @@ INLINE void multiply_tile(int format, int rows, int manner, int lines, Strip *st
         UNROLL for (int turn = 0; turn < steps; turn++) {
             const int step = step_at(format, turn);
             EACH_SUM if (turn % length == 0) {
-                if (turn) earlier[r][v] += dot_finish(sum[r][v]);
+                if (turn) earlier[r][v] = sum[r][v];
                 sum[r][v] = splat_int(packets[r * STRIP].starts[turn / length]);
             }
             EACH_PAIR if (!turn) swap_corners(&sum[r][v], &sum[r + 1][v]);

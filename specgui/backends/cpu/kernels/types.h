@@ -36,7 +36,7 @@ enum {
     PANEL = 32,         /* outputs stored side by side */
     SLOT_BLOCK = 512,   /* see cache.h */
     STRIP = 16,         /* groups multiplied with every row while they sit in the L1 cache */
-    MAX_PARTS = 3,      /* in which a group is summed */
+    MAX_PARTS = 2,      /* in which a group is summed */
     MAX_ROWS = 352,     /* in one pass: room for a picture of Gemma's, beside other replies */
     MAX_HEAD = 512,     /* values in one attention head */
     MAX_QUERIES = 64,   /* query heads that read the keys together */
@@ -52,7 +52,7 @@ enum {
 enum { SHIFTED = 16, HALVED = 32 };
 /* Or plus this, for 8-bit weights that were quantized here. A group falls into two halves, by taking pairs in turn.
  * The levels in a half, as a vector, are at most WEIGHT_LENGTH long, and the activations' at most INPUT_LENGTH.
- * So their dot product fits 16 bits, and AVX2 sums a group in one part, not three. */
+ * So their dot product fits 16 bits, and AVX2 sums a group in one part, not two. */
 enum { BOUNDED = 64, WEIGHT_LENGTH = 204, INPUT_LENGTH = INT16_MAX / WEIGHT_LENGTH };
 enum { ROUNDING_LENGTH = 2 }; /* the most that rounding can add to the length of a half */
 /* Or plus this, for MXFP4. Its levels count as 6 bits, but each is stored in 4, as its place in TABLED_LEVELS. */

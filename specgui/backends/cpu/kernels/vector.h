@@ -20,16 +20,17 @@ INLINE float largest_lane(vf a);
 INLINE vf load_halves(const void *from);
 INLINE void store_halves(void *to, vf a);
 INLINE vi load_shorts(const void *from);
+#if SHORT_SUMS
+INLINE vi load_shorts_twice(const void *from); /* each into both ends of a lane */
+#endif
 INLINE vf load_bytes(const int8_t *from);
 INLINE void store_bytes(int8_t *to, vi a);
 INLINE void transpose(vf square[LANES]);
 INLINE vi tabled(vi codes); /* each byte's entry in TABLED_LEVELS */
-/* A dot product over a group, or a part of one: start, steps of four bytes a lane, finish. Weights come
+/* A dot product over a group, or a part of one: a start, and steps of four bytes a lane. Weights come
  * as stored. The start is given for the first two bytes of every step, and for the last two. */
 INLINE vi dot_start(int bits, vi front, vi back);
 INLINE vi dot_step(int bits, vi sum, vi weights, vi activations);
-INLINE vi dot_finish(vi sum);
-INLINE vf dot_scaled(vi sum, const void *scales); /* finishes, and multiplies by 16-bit numbers: rounded once */
 INLINE vi dot_pairs(vi sum, vi a, vi b); /* adds the products of two 16-bit numbers in each lane */
 INLINE vi times_ratios(vi pairs, vi ratios); /* each 16-bit number by so many 32,768ths, rounded half up */
 #ifdef PAIRS_ROWS
