@@ -197,11 +197,14 @@ class OriginalDFlash(Reference):
         return torch.stack(blocks)
 
     def accepted_in_its_own_loop(self, prompt, tokens):
+        """It is given a block more to write, since it cuts its block short near the end, and so guesses otherwise."""
         with mock.patch.object(dflash.model, "_cuda_time", return_value=0):
             run = dflash.model.dflash_generate(
-                self.model, self.target, torch.tensor([prompt]), tokens, None, return_stats=True
+                self.model, self.target, torch.tensor([prompt]), tokens + self.depth, None, return_stats=True
             )
-        return run.output_ids[0, len(prompt) :].tolist(), [length - 1 for length in run.acceptance_lengths]
+        lengths = run.acceptance_lengths
+        needed = [length - 1 for done, length in enumerate(lengths) if 1 + sum(lengths[:done]) < tokens]
+        return run.output_ids[0, len(prompt) :][:tokens].tolist(), needed
 
     def save(self, folder):
         self.model.save_pretrained(folder)
