@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,11 +13,12 @@ from specgui.model import catalog
 from specgui.model.config import ModelConfig
 from specgui.model.formats.checkpoint import Checkpoint
 from specgui.model.formats.head import HeadCheckpoint
-from specgui.model.formats.huggingface import OuterWeights
+from specgui.model.formats.huggingface import outer_weights
+from specgui.model.formats.quantized.packing import ROUNDED, packing_for
 from specgui.model.formats.stored import SINGLE, Stored
 from specgui.model.heads.base import DraftHead
 from specgui.model.heads.mtp import Mtp
-from specgui.model.weights import Part, PromisedExperts, Weight, WeightSource, weights_of
+from specgui.model.weights import Part, PromisedExperts, PromisedLayers, Weight, WeightSource, weights_of
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine, memory
 from specgui.system.progress import Report
@@ -43,7 +44,10 @@ class Model:
 
     @property
     def known_source(self) -> WeightSource | None:
-        """Formats that can hold quantized weights are on disk by now. The others may be yet to be fetched."""
+        """Hugging Face's files may be yet to be fetched. The other formats are on disk by now."""
+        if self.stored.format in SINGLE and (scheme := self.stored.scheme):
+            promised = PromisedLayers(packing_for(scheme.bits, scheme.is_shifted) or ROUNDED)
+            return self.source if self.stored.is_whole else promised
         if self.config.expert_packing:
             return self.source if self.stored.is_whole else PromisedExperts(self.config.expert_packing)
         return None if self.stored.format in (*SINGLE, "export") else self.source
@@ -63,8 +67,8 @@ class HeadModel(Model):
     def source(self) -> Checkpoint:
         stored, config = self.target.stored, self.target.config
         if isinstance(self.head, Mtp):
-            return stored.open(config, self.head.weights())
-        lender = OuterWeights(stored.paths, config) if stored.format in SINGLE else self.target.source
+            return stored.open(replace(config, input_orders={}), self.head.weights())
+        lender = outer_weights(stored.tensors(config), config) if stored.format in SINGLE else self.target.source
         return HeadCheckpoint(self.stored.paths, self.head, lender)
 
     @property
@@ -82,6 +86,7 @@ class BackendFactory(ABC):
     on_cpu = True
     takes_pictures = True
     smaller_formats: tuple[Quantization, ...] = ("int8", "int6", "int4")  # for `auto` to fall back on, in order
+    keeps_packings = True  # whether its kernels take every packing of a file
     has_window_slots = False  # whether its back ends can keep windowed layers in fewer slots
 
     def __init__(self, options: ModelOptions) -> None:
@@ -114,6 +119,8 @@ class BackendFactory(ABC):
 
     def check_weights(self, model: Model) -> None:
         self.notices += model.source.notices
+        if self.keeps_packings and self.quantization(model) == "auto":
+            self.notices += [f"{model.name} {notice}" for notice in model.source.packing_notices]
 
     def quantization(self, model: Model) -> Quantization:
         """What `auto` comes to. It stays `auto` for weights that keep the packing of their file."""

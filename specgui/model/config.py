@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specgui.model.layers import Attention, Convolution, Heads, Indexer, Layer, Mlp
+from specgui.model.operations import Permutation
 from specgui.model.rope import ListedScaling, Rope
 
 # For each of the transformer's weights, the tensors that are stacked to make it: Hugging Face's name, and GGUF's.
@@ -53,6 +54,8 @@ class ModelConfig:
     streams: int = 1  # residual ones, side by side. Each mixer and MLP reads a gated mean of them, and adds to each
     stream_rank: int = 0  # of those gates' projection
     expert_packing: int = 0  # if the config says that the experts are stored quantized
+    # For matrices that were quantized with their inputs sorted. A source then gives their columns in that order.
+    input_orders: Mapping[str, Permutation] = field(default_factory=dict)
     has_mtp: bool = False  # a multi-token head among its tensors
     overflows_float16: bool = False  # whether its activations pass 65,504
     names: TensorNames = field(default_factory=LLAMA_NAMES.copy)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from specgui.errors import SpecguiError
 from specgui.model import hub_process
 from specgui.model.formats import stored
+from specgui.model.formats.quantized.registry import SIDE_FILES
 from specgui.model.formats.stored import Stored
 from specgui.system.progress import Report
 
@@ -19,7 +20,7 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json"),
 )
 DESCRIPTION_FILES: tuple[str, ...] = ("config.json", "generation_config.json", "params.json", *TOKENIZER_FILES)
-DESCRIPTION_FILES += ("preprocessor_config.json", "processor_config.json")
+DESCRIPTION_FILES += ("preprocessor_config.json", "processor_config.json", *SIDE_FILES)
 
 
 class HubName(NamedTuple):

@@ -5,12 +5,30 @@ CUDA graph.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specgui.model.layers import Activation, Attention, Heads
 
 Rows = TypeVar("Rows")
 Squashing = Literal["none", "sigmoid", "silu", "gelu"]
+
+
+@dataclass(frozen=True, eq=False)
+class Permutation(Sequence[range]):
+    """The order in which a weight takes its inputs, as stretches of one column each."""
+
+    weight: str
+    columns: NDArray[np.integer]
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    def __getitem__(self, place: Any) -> Any:
+        return range(column := self.columns.item(place), column + 1)
 
 
 class Operations(Protocol[Rows]):

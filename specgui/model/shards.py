@@ -22,7 +22,7 @@ def shard_config(config: ModelConfig, rank: int, ranks: int) -> ModelConfig:
             f"The model's {config.kv_heads} key-value heads do not divide among {ranks} ranks. Use one of: {counts}."
         )
     cut = config.with_mlps(lambda mlp: replace(mlp, intermediate_size=len(range(rank, mlp.intermediate_size, ranks))))
-    return replace(cut, heads=config.heads // ranks, kv_heads=config.kv_heads // ranks, shards=ranks)
+    return replace(cut, heads=config.heads // ranks, kv_heads=config.kv_heads // ranks, shards=ranks, input_orders={})
 
 
 def _is_divisible(config: ModelConfig) -> bool:
@@ -36,6 +36,7 @@ class Shard(WeightSource):
     def __init__(self, whole: WeightSource, config: ModelConfig, rank: int, ranks: int) -> None:
         self._whole, self._rank, self._ranks = whole, rank, ranks
         self._weights = {weight.name: weight for weight in weights_of(config)}
+        self._orders = config.input_orders
         keys = config.kv_heads * config.head_size
         self._qkv = [config.heads * config.head_size, keys, keys]
 
@@ -43,6 +44,8 @@ class Shard(WeightSource):
         import torch
 
         tensor = self._whole.read(self._weights.get(weight.name, weight))
+        if weight.name in self._orders:  # a rank has a stretch of the inputs in their own order
+            tensor = tensor[:, self._orders[weight.name].columns.argsort()]
         # A LoRA's first matrix is cut as its base's inputs are, and the second as its outputs are.
         if (kind := weight.kind.removesuffix("_lora_b")) in ("qkv", "gate_up"):
             sections = tensor.split(self._qkv) if kind == "qkv" else tensor.chunk(2)

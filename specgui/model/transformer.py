@@ -163,7 +163,8 @@ class Transformer(Generic[Rows]):
 
     def _project(self, x: Rows, kind: str, layer: int | None = None, expert: int | None = None) -> Rows:
         ops, name = self.ops, "_".join(str(part) for part in (kind, layer, expert) if part is not None)
-        y = ops.linear(x, name)
+        order = self.config.input_orders.get(name)
+        y = ops.linear(x if order is None else ops.columns(x, order), name)
         if name in self.adapted:
             y = ops.add(y, ops.linear(ops.linear(x, f"{name}_lora_a"), f"{name}_lora_b"))
         return ops.bias(y, f"{name}_bias") if layer is not None and kind in self.config.layers[layer].biased else y

@@ -78,6 +78,8 @@ class Weight:
 class WeightSource(ABC):
     identity = ""  # changes whenever the weights do
     origin: Path | None = None  # the first of its files, by which cached copies of the weights are found again
+    may_be_narrowed = True  # whether a back end that lacks a packing may round it to int8 by rows, to save memory
+    unproven_format = ""  # its name, if the files could be misread with every shape in order
 
     @abstractmethod
     def read(self, weight: Weight) -> torch.Tensor: ...
@@ -114,6 +116,15 @@ class PromisedExperts(WeightSource):
 
     def packing(self, part: str) -> int | None:
         return self._packing if ".experts." in part else None
+
+
+class PromisedLayers(PromisedExperts):
+    """Likewise, if all the layers' matrices are quantized."""
+
+    may_be_narrowed = False
+
+    def packing(self, part: str) -> int | None:
+        return self._packing if ".layers." in part else None
 
 
 class Part(NamedTuple):

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +18,7 @@ from specgui.model.generation_defaults import read_defaults
 from specgui.model.heads.mtp import MTP, Mtp
 from specgui.model.heads.registry import read_head
 from specgui.model.lora import Adapters
-from specgui.runtime import sizing
+from specgui.runtime import sanity, sizing
 from specgui.runtime.files import SIBLING, STRANGER, Files, HeadFiles
 from specgui.runtime.sight import Sight, find_sight
 from specgui.settings import ModelOptions
@@ -108,7 +108,7 @@ class Loader:
     def build_backends(self) -> Backends:
         started = time.perf_counter()
         with ExitStack() as on_failure:
-            target = self.factory.build(self.models[0], _naming(self.models[0], self.report))
+            target = self._build(self.models[0], self.target, self.report)
             on_failure.callback(target.close)
             if self.adapters:
                 target.adapt(self.adapters, self.report)
@@ -126,7 +126,8 @@ class Loader:
     def build_draft(self, report: Report) -> Backend | HeadBackend:
         if isinstance(model := self.models[1], HeadModel):
             return self.factory.build_head(model, _naming(model, report))
-        return self.factory.build(model, _naming(model, report))
+        assert isinstance(self.draft, Files)
+        return self._build(model, self.draft, report)
 
     def translator(self) -> Translator | None:
         if not (self.draft_format and isinstance(self.draft, Files)):
@@ -145,6 +146,14 @@ class Loader:
         own["tokenizer"] = options.tokenizer if self.draft_name == "self" else None
         stretch = {"rope_scale": options.draft_rope_scale, "rope_alpha": options.draft_rope_alpha}
         return ModelOptions.parse(shared | own | stretch | {"compile": options.compile})
+
+    def _build(self, model: Model, files: Files, report: Report) -> Backend:
+        with ExitStack() as on_failure:
+            backend = on_failure.enter_context(closing(self.factory.build(model, _naming(model, report))))
+            if (source := model.known_source) and source.unproven_format:
+                sanity.require_english(backend, files.tokenizer, model.name, source.unproven_format)
+            on_failure.pop_all()
+        return backend
 
     def _read(self, name: str, stored: Stored, tokenizer: Path | None = None) -> Files:
         return Files.read(name, stored, self.factory.read_config(stored), tokenizer)

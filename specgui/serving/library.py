@@ -220,6 +220,7 @@ class Library:
         found, size = Stored(folder, kind, names), sum(size for size, _ in stamps)
         label = f"GGUF {quant}" if kind == "GGUF" and (quant := stored.quant_of(names[0])) != names[0] else kind
         try:
+            label = found.scheme.label if kind != "export" and found.scheme else label
             if found.is_head:
                 return Entry(name, label, size, head_folder=folder)
             files = Files.read(name, found, found.read_config())

@@ -9,6 +9,7 @@ from specgui.errors import InputError, SpecguiError
 from specgui.model import hub, hub_cache, hub_process
 from specgui.model.families.registry import FAMILIES
 from specgui.model.formats import blocks, stored
+from specgui.model.formats.quantized.registry import SCHEMES
 
 MOST_FOUND, LONGEST_SEARCH = 20, 200
 FLOAT_BITS = {"F32": 32, "FP32": 32, "F16": 16, "FP16": 16, "BF16": 16}
@@ -81,7 +82,9 @@ def _found(model: dict[str, Any], is_here: bool, fits: Fits) -> Offer:
 
 
 def _obstacle(config: dict[str, Any], header: dict[str, Any], has_quants: bool) -> str | None:
-    if config.get("quantization_config") and not has_quants:
+    settings = _mapping(config.get("quantization_config"))
+    # MLX names no method, and the hub does not pass on the variant.
+    if (method := settings.get("quant_method")) and not has_quants and str(method).lower() not in (*SCHEMES, "mxfp4"):
         return "quantized in a way that cannot be read"
     if family := header.get("architecture"):
         known = [each.gguf_architecture for each in FAMILIES]

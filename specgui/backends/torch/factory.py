@@ -19,6 +19,7 @@ from specgui.system.progress import Report
 
 class TorchFactory(DeviceFactory):
     smaller_formats: tuple[Quantization, ...] = ("int8", "int4")
+    keeps_packings = False
 
     def __init__(self, options: ModelOptions) -> None:
         super().__init__(options)
@@ -118,6 +119,16 @@ class TorchFactory(DeviceFactory):
             self.notices.append(
                 f"torch has no 4-bit kernel for this GPU, so {model.name} runs with int8 weights, in more memory."
             )
+        elif model.quantize == "auto" and self._widens_to_floats(model):
+            self.notices.append(
+                f"torch cannot keep all the levels of {model.name} packed, so it widens them to "
+                f"{devices.name_of(self.dtype_of(model))}, in more memory. --quantize int8 takes less, and rounds them."
+            )
+
+    def _widens_to_floats(self, model: Model) -> bool:
+        source, quantize = model.known_source, self.quantization(model)
+        layers = (weight for weight in model.weights() if weight.kind != "embedding")
+        return source is not None and any(linear.is_widened(weight, quantize, source) for weight in layers)
 
     def _compiles(self, model: Model) -> bool:
         # A compiled pass would read every expert, and one CUDA graph cannot span devices.

@@ -114,11 +114,19 @@ def _format_of(weight: Weight, quantize: str, source: WeightSource | None) -> st
     if quantize != "auto":
         return quantize
     bits = {bits_of(source and source.packing(part) or 0) for part in weight.parts}
-    return "none" if bits == {0} else "copied" if bits == {4} else "int8"
+    if bits == {4}:
+        return "copied"
+    return "int8" if bits != {0} and source and source.may_be_narrowed else "none"
 
 
 def needs_int4_kernel(weight: Weight, quantize: str, source: WeightSource | None) -> bool:
     return _format_of(weight, quantize, source) in ("int4", "copied")
+
+
+def is_widened(weight: Weight, quantize: str, source: WeightSource) -> bool:
+    """From a file's levels to floats. The small matrices that steer always are."""
+    is_packed = weight.is_matrix and weight.kind not in STEERING_KINDS and any(map(source.packing, weight.parts))
+    return is_packed and _format_of(weight, quantize, source) == "none"
 
 
 def bytes_of(weight: Weight, dtype: torch.dtype, quantize: str, source: WeightSource | None) -> int:

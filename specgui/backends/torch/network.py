@@ -14,7 +14,7 @@ from specgui.backends.torch import indexer, linear, recurrent
 from specgui.model import transformer
 from specgui.model.config import REMEMBERED_ROWS, ModelConfig
 from specgui.model.layers import Activation, Attention, DeltaNet, Heads
-from specgui.model.operations import Squashing
+from specgui.model.operations import Permutation, Squashing
 from specgui.model.weights import Part, Weight, WeightSource, weights_of
 from specgui.system.progress import Report, report_nothing
 
@@ -111,6 +111,8 @@ class Network(nn.Module):
         for index, weight in enumerate(self.listed):
             report("Reading weights", index / len(self.listed))
             self.weights[weight.name] = linear.load(weight, source, device, dtype, quantize)
+            if (order := config.input_orders.get(weight.name)) is not None:
+                self.weights[weight.name].register_buffer("order", torch.tensor(order.columns, device=device))
 
     @property
     def layer_devices(self) -> list[torch.device]:
@@ -177,6 +179,8 @@ class Operations:
         return (x * (self._plain(factor) if isinstance(factor, str) else factor)).to(x.dtype)
 
     def columns(self, x: Tensor, stretches: Sequence[range]) -> Tensor:
+        if isinstance(stretches, Permutation):
+            return x.index_select(1, self._network.weights[stretches.weight].get_buffer("order"))
         return torch.cat([x[:, stretch.start : stretch.stop] for stretch in stretches], 1)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:

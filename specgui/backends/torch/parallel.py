@@ -38,7 +38,10 @@ class ParallelFactory(TorchFactory):
 
     def quantization(self, model: Model) -> Quantization:
         wanted = super().quantization(model)
-        return "int8" if wanted == "auto" and not model.is_draft else wanted  # a cut may fall inside a group
+        if wanted != "auto" or model.is_draft:
+            return wanted
+        # A cut may fall inside a group.
+        return "int8" if (source := model.known_source) and source.may_be_narrowed else "none"
 
     def memory_needed(self, model: Model) -> int:
         whole = super().memory_needed(model)

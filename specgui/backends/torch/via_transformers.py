@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from specgui.errors import SpecguiError, how_to_install
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import refuse_quantized
 from specgui.model.formats.checkpoint import TensorFile, listing
-from specgui.model.formats.huggingface import HARMLESS
+from specgui.model.formats.huggingface import EMBEDDING, HARMLESS, HEAD
 from specgui.model.formats.stored import SINGLE, Stored
 from specgui.model.layers import Attention, Layer, Mlp
 from specgui.settings import ModelOptions
@@ -52,6 +53,8 @@ class TransformersFactory(TorchFactory):
         if stored.format not in SINGLE:
             raise SpecguiError(f"--backend transformers does not read {stored.format} files. Leave it out.")
         stored.refuse_head()
+        if stored.scheme:
+            raise SpecguiError(f"--backend transformers does not read {stored.scheme.name} weights. Leave it out.")
         refuse_quantized(read_json_object(stored.folder / "config.json"))
         text = _explained(AutoConfig.from_pretrained, stored).get_text_config()
 
@@ -68,7 +71,11 @@ class TransformersFactory(TorchFactory):
             "num_hidden_layers", 1
         )
         is_gemma = "gemma" in text.model_type
-        return ModelConfig(text.vocab_size, hidden, layers, *shape, context, overflows_float16=is_gemma)
+        config = ModelConfig(text.vocab_size, hidden, layers, *shape, context, overflows_float16=is_gemma)
+        # A draft head may borrow the output head, which is the embedding if the files have only one of them.
+        return replace(
+            config, tied_head=stored.is_whole and not {EMBEDDING, HEAD} <= stored.tensors(config).homes.keys()
+        )
 
     def memory_needed(self, model: Model) -> int:
         if isinstance(model, HeadModel):

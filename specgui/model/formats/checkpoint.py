@@ -7,6 +7,7 @@ import zipfile
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,26 @@ from numpy.typing import NDArray
 
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
-from specgui.model.weights import Shapes, Weight, WeightSource, weights_of
+from specgui.model.weights import Packed, Shapes, Weight, WeightSource, weights_of
 
 if TYPE_CHECKING:
     import torch
 
-FLOATS = ("F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16")
+# safetensors' name for each type that may be read as an array, with torch's and NumPy's.
+TYPES = {
+    "F64": ("float64", "<f8"),
+    "F32": ("float32", "<f4"),
+    "F16": ("float16", "<f2"),
+    "BF16": ("bfloat16", "<u2"),
+    "F8_E4M3": ("float8_e4m3fn", "u1"),
+    "I64": ("int64", "<i8"),
+    "I32": ("int32", "<i4"),
+    "U32": ("uint32", "<u4"),
+    "I16": ("int16", "<i2"),
+    "I8": ("int8", "i1"),
+    "U8": ("uint8", "u1"),
+}
+FLOATS = ("F64", "F32", "F16", "BF16")
 MOST_RESIDENT = 16 << 20  # bytes read from a mapped pickle before it is let go
 COMPARED_BYTES = 1 << 22  # at a time
 
@@ -34,13 +49,11 @@ class Checkpoint(WeightSource):
         """`shapes` are those that the files have. They must hold `weights`, or else those of the config."""
         self.config = config
         self.notices: list[str] = []
+        self.packing_notices: list[str] = []  # true only while the weights keep their packings
         for name, shape in (part for weight in weights or weights_of(config) for part in weight.parts.items()):
             if shapes.get(name) != shape:
                 fault = f"has the shape {shapes[name]}, not {shape}" if name in shapes else "is missing"
-                raise SpecguiError(
-                    f"The weights in {paths[0].parent} do not fit their config: {name} {fault}. "
-                    "Check that the config is this model's, or download it again."
-                )
+                raise misfit(paths[0].parent, name, fault)
         self.identity = repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
         self.origin = paths[0]
 
@@ -61,6 +74,14 @@ class Checkpoint(WeightSource):
                 "answer wrongly if that were skipped. Check that the config is this model's, or use another copy."
             )
 
+    def _sound(self, name: str, packed: Packed) -> Packed:
+        """The kernels would clamp a scale that float16 cannot hold."""
+        if not (np.abs(packed.scales) <= np.finfo(np.float16).max).all():
+            raise SpecguiError(
+                f"{name} in {self.origin} has a scale that is too large, or no number. Download it again."
+            )
+        return packed
+
     @abstractmethod
     def _tensor(self, name: str) -> torch.Tensor: ...
 
@@ -69,6 +90,13 @@ class Checkpoint(WeightSource):
         if ".q_proj." not in name and ".k_proj." not in name:
             return slice(None)
         return np.arange(rows).reshape(-1, self.config.head_size // 2, 2).swapaxes(1, 2).ravel()
+
+
+def misfit(folder: Path, name: str, fault: str) -> SpecguiError:
+    return SpecguiError(
+        f"The weights in {folder} do not fit their config: {name} {fault}. "
+        "Check that the config is this model's, or download it again."
+    )
 
 
 def listing(names: Collection[str]) -> str:
@@ -91,7 +119,8 @@ class TensorFile:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
                 found = {name: (tensor.get_shape(), tensor.get_dtype()) for name, tensor in slices.items()}
         else:
-            found = {name: (tensor.shape, tensor.dtype) for name, tensor in self._unpickled().items()}
+            ours = {f"torch.{torchs}": kind for kind, (torchs, _) in TYPES.items()}
+            found = {name: (t.shape, ours.get(str(t.dtype), t.dtype)) for name, t in self._unpickled().items()}
         self.shapes: Shapes = {name: tuple(shape) for name, (shape, _) in found.items()}
         self.types = {name: str(kind) for name, (_, kind) in found.items()}
 
@@ -114,11 +143,25 @@ class TensorFile:
                 yield piece.numpy().tobytes()
             return
         with reading(self._path, ValueError, KeyError), self._path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start, end = header[name]["data_offsets"]
-            file.seek(file.tell() + start)
+            start, end = self._spans[name]
+            file.seek(start)
             for position in range(start, end, COMPARED_BYTES):
                 yield file.read(min(COMPARED_BYTES, end - position))
+
+    def array(self, name: str) -> NDArray[Any]:
+        """Mapped, and likewise without torch. NumPy has no bfloat16 or FP8, so those come as their bits."""
+        kind = TYPES[self.types[name]][1]
+        if self._path.suffix.lower() != ".safetensors":
+            return np.frombuffer(b"".join(self.pieces(name)), kind).reshape(self.shapes[name])
+        with reading(self._path, ValueError, KeyError):
+            return np.asarray(np.memmap(self._path, kind, "r", self._spans[name][0], self.shapes[name]))
+
+    @cached_property
+    def _spans(self) -> dict[str, tuple[int, int]]:
+        with self._path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            offsets = {name: header[name]["data_offsets"] for name in self.shapes}
+            return {name: (file.tell() + start, file.tell() + end) for name, (start, end) in offsets.items()}
 
     @contextmanager
     def _opened(self, framework: str) -> Iterator[Any]:

@@ -15,7 +15,8 @@ from specgui.model.config import ModelConfig
 from specgui.model.config_values import Raw, blaming, unreadable
 from specgui.model.families.registry import read_family
 from specgui.model.formats.checkpoint import FLOATS, Checkpoint, TensorFile
-from specgui.model.weights import Packed, weights_of
+from specgui.model.formats.int4pack import NUMBERS, Int4Pack
+from specgui.model.weights import SHIFTED, Packed, Shapes, weights_of
 from specgui.system.files import read_json_object
 
 if TYPE_CHECKING:
@@ -55,11 +56,15 @@ def read_config(paths: Sequence[Path]) -> ModelConfig:
     shapes = [TensorFile(path).shapes for path in paths]
     with blaming(paths[0]):
         # params.json gives these two only by way of a formula and the tokenizer.
-        mlp, words = (sum(s[f"{name}.weight"][0] for s in shapes) for name in ("layers.0.feed_forward.w1", "output"))
+        mlp, words = (sum(_outputs(s, stem) for s in shapes) for stem in ("layers.0.feed_forward.w1", "output"))
     with blaming(folder / "params.json"):
         config = read_family(_translated(params, mlp, words), folder / "params.json")
     MetaCheckpoint(paths, config)  # or a missing last shard would pass for a smaller vocabulary
     return config
+
+
+def _outputs(shapes: Shapes, stem: str) -> int:
+    return shapes[f"{stem}.{NUMBERS}"][1] if f"{stem}.{NUMBERS}" in shapes else shapes[f"{stem}.weight"][0]
 
 
 def _translated(params: Raw, intermediate_size: int, vocabulary: int) -> Raw:
@@ -93,12 +98,17 @@ def _translated(params: Raw, intermediate_size: int, vocabulary: int) -> Raw:
 class MetaCheckpoint(Checkpoint):
     def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
         self.config, self._shards = config, [TensorFile(path) for path in paths]
-        first, shapes = self._shards[0], {}
-        if any(name.endswith("scales_and_zeros") for name in first.shapes):
-            raise unreadable("gpt-fast's device-packed int4")
+        first, shapes = self._shards[0], Shapes()
+        self._int4 = Int4Pack(first, paths[0])
         self._wanted = {name: shape for weight in weights_of(config) for name, shape in weight.parts.items()}
         for name, wanted in self._wanted.items():
             stored, rows = self._locate(name)
+            if self._is_int4(name):
+                outputs, inputs = self._int4.shape(stored, wanted[1])
+                shapes[name] = len(range(outputs)[rows]), inputs
+                # A layout's arrangement depends on the processor and on torch's version, and its shape does not.
+                self.unproven_format, self.may_be_narrowed = "gpt-fast int4", False
+                continue
             if any(len(shard.shapes.get(f"{stored}.weight", ())) != len(wanted) for shard in self._shards):
                 continue
             shape, axis = list(first.shapes[f"{stored}.weight"]), self._axis(name)
@@ -112,23 +122,42 @@ class MetaCheckpoint(Checkpoint):
             shapes[name] = (len(range(shape[0])[rows]), *shape[1:])
         super().__init__(paths, config, shapes)
         read = {f"{self._locate(name)[0]}.weight" for name in self._wanted}
-        read |= {f"{self._locate(name)[0]}.scales" for name in self._wanted if self.packing(name)}
+        numbers = {8: "scales", 4 | SHIFTED: NUMBERS}
+        read |= {f"{self._locate(name)[0]}.{numbers[kind]}" for name in self._wanted if (kind := self.packing(name))}
         unread = {name for shard in self._shards for name in shard.shapes} - read
         self._refuse_unread(paths[0], [name for name in unread if not WORKED_OUT.search(name)])
 
     def packing(self, part: str) -> int | None:
+        if self._is_int4(part):
+            return 4 | SHIFTED
         stored, first = self._locate(part)[0], self._shards[0]
         has_scales = first.shapes.get(f"{stored}.scales") == first.shapes[f"{stored}.weight"][:1]
-        return 8 if has_scales and first.types[f"{stored}.weight"] == "torch.int8" else None
+        return 8 if has_scales and first.types[f"{stored}.weight"] == "I8" else None
 
     def read_packed(self, part: str) -> Iterator[Packed]:
+        if self._is_int4(part):
+            (stored, rows), (outputs, inputs) = self._locate(part), self._wanted[part]
+            order = self._row_order(part, outputs)
+            whole = self._int4.read(stored, inputs)
+            yield self._sound(part, Packed(whole.levels[rows][order], whole.scales[rows][order]))
+            return
         levels, scales = self._stored(part, "weight").numpy(), self._stored(part, "scales").float().numpy()
         levels = np.pad(levels, [(0, 0), (0, -levels.shape[1] % 32)])
         yield Packed(levels, scales[:, None, None].repeat(levels.shape[1] // 32, 1))
 
     def _tensor(self, name: str) -> torch.Tensor:
+        import torch
+
+        if self._is_int4(name):
+            ((levels, numbers),) = self.read_packed(name)
+            values = levels.reshape(len(levels), -1, 32) * numbers[..., :1] + numbers[..., 1:]
+            return torch.from_numpy(values).flatten(1)[:, : self._wanted[name][1]]
         tensor = self._stored(name, "weight")
         return tensor * self._stored(name, "scales").float()[:, None] if self.packing(name) else tensor
+
+    def _is_int4(self, name: str) -> bool:
+        is_matrix = len(self._wanted[name]) == 2 and len(self._shards) == 1
+        return is_matrix and f"{self._locate(name)[0]}.{NUMBERS}" in self._shards[0].shapes
 
     def _stored(self, name: str, suffix: str) -> torch.Tensor:
         import torch

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specgui.model.formats.checkpoint import TensorFile
 from specgui.model.layers import Indexer
@@ -28,10 +29,13 @@ class Home:
     is_transposed: bool = False
     exponents: Home | None = None  # for MXFP4: one for each group of 32, which is 16 bytes here
     factor: Home | None = None  # of all its values
+    has_taps_first: bool = False  # for a convolution: before its axis of length 1, and not after it
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.file.shapes[self.name]
+        if self.has_taps_first:
+            return shape[0], shape[2], shape[1]
         if self.expert is None:
             return (len(range(shape[0])[self.rows]), *shape[1:]) if shape else shape
         height, *rest = shape[:0:-1] if self.is_transposed else shape[1:]
@@ -47,9 +51,17 @@ class Home:
     def read(self) -> torch.Tensor:
         """As it is stored. The file is mapped, so only what is used of it is read."""
         tensor = self.file.read(self.name)
+        if self.has_taps_first:
+            return tensor.mT
         if (tensor := tensor if self.expert is None else tensor[self.expert]).ndim:
             tensor = (tensor.T if self.is_transposed else tensor)[self.rows]
         return tensor.float() * self.factor.read() if self.factor else tensor
+
+    def array(self) -> NDArray[Any]:
+        """For a quantized matrix's tensors. FP8 comes as its bytes."""
+        array = self.file.array(self.name)
+        array = array if self.expert is None else array[self.expert]
+        return (array.astype(np.uint32) << 16).view(np.float32) if self.type == "BF16" else array
 
     def read_blocks(self) -> Blocks:
         """Here a byte holds two neighbouring levels. In a GGUF it holds one from each half of the group."""

@@ -3,20 +3,21 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
-from specgui.model.config_values import unreadable
 from specgui.model.families.registry import read_family
 from specgui.model.formats import gguf, meta
 from specgui.model.formats.checkpoint import Checkpoint
 from specgui.model.formats.gguf_checkpoint import GgufCheckpoint
 from specgui.model.formats.gguf_file import GgufFile
-from specgui.model.formats.huggingface import HuggingFaceCheckpoint, has_own_head
+from specgui.model.formats.huggingface import HuggingFaceCheckpoint, Tensors
+from specgui.model.formats.quantized.base import Scheme
+from specgui.model.formats.quantized.registry import read_scheme, without_scheme
 from specgui.model.heads.registry import is_head
 from specgui.model.weights import Weight
 from specgui.system.files import read_json_object
@@ -27,6 +28,7 @@ EXPORT_MANIFEST, EXPORT_LIBRARY = "specgui-export.json", "model.pt2"
 SINGLE: dict[Format, str] = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
 INDEXES = tuple(f"{name}.index.json" for name in SINGLE.values())
 SPLIT_GGUF = re.compile(r"(.*)-(\d{5})-of-0(\d{4})(\.gguf)", re.IGNORECASE)
+EXL2_FILE = re.compile(r"output(-\d+-of-\d+)?\.safetensors")
 USUAL_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0")
 PROJECTOR_TYPES = ("-F16", "-BF16", "-Q8_0", "-F32")  # best first
 
@@ -37,6 +39,7 @@ class Stored:
     format: Format
     names: tuple[str, ...]  # of the files that should hold the weights
     projectors: tuple[str, ...] = field(default=(), compare=False)  # mmproj files beside a GGUF model
+    _opened: list[Tensors] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @property
     def paths(self) -> list[Path]:
@@ -50,6 +53,19 @@ class Stored:
     def gguf(self) -> GgufFile:
         return GgufFile(self.paths)
 
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        """How the matrices in Hugging Face's files are quantized. An export's config says how its original's were."""
+        if self.format not in (*SINGLE, "export"):
+            return None
+        return read_scheme(self.folder, any(map(EXL2_FILE.fullmatch, self.names)))
+
+    def tensors(self, config: ModelConfig) -> Tensors:
+        """Kept, since a load opens its model several times, and a mixture has thousands of matrices to check."""
+        if not self._opened:
+            self._opened.append(Tensors(self.paths, self.scheme, config))
+        return self._opened[0]
+
     def read_config(self) -> ModelConfig:
         if self.format == "GGUF":
             return gguf.read_config(self.gguf)
@@ -60,10 +76,10 @@ class Stored:
                 raise SpecguiError(f"{self.folder} is a LoRA adapter. Name its base model, and give this to --lora.")
             raise SpecguiError(f"{self.folder} has no config.json. Name a model's folder, or a GGUF file.")
         self.refuse_head()
-        config = read_family(raw, self.folder / "config.json")
-        if config.tied_head and self.is_whole and self.format in SINGLE and has_own_head(self.paths):
-            return replace(config, tied_head=False)  # as transformers does
-        return config
+        config = read_family(without_scheme(raw) if self.scheme else raw, self.folder / "config.json")
+        config = self.scheme.adjusted(config) if self.scheme else config
+        has_more_to_say = (config.tied_head or self.scheme) and self.is_whole and self.format in SINGLE
+        return self.tensors(config).completed(config) if has_more_to_say else config
 
     @property
     def is_head(self) -> bool:
@@ -80,7 +96,7 @@ class Stored:
         if self.format == "GGUF":
             return GgufCheckpoint(self.gguf, config, more)
         if self.format in SINGLE:
-            return HuggingFaceCheckpoint(self.paths, config, more)
+            return HuggingFaceCheckpoint(self.tensors(config), config, more)
         return meta.MetaCheckpoint(self.paths, config)
 
 
@@ -117,6 +133,8 @@ def among(folder: Path, names: Collection[str], quant: str | None = None) -> Sto
         return _gguf(folder, _pick_gguf(names, quant), names)
     if EXPORT_MANIFEST in names:
         return Stored(folder, "export", (EXPORT_LIBRARY,))
+    if outputs := sorted(filter(EXL2_FILE.fullmatch, names)):  # often beside the original's index, which is stale
+        return Stored(folder, "safetensors", _with_missing_parts(outputs))
     for kind, single in SINGLE.items():
         if single in names:
             return Stored(folder, kind, (single,))
@@ -125,16 +143,19 @@ def among(folder: Path, names: Collection[str], quant: str | None = None) -> Sto
             return Stored(folder, kind, tuple(sorted({Path(str(name)).name for name in shards.values()})))
     if numbers := [int(match[1]) for name in names if (match := re.fullmatch(r"consolidated\.(\d\d)\.pth", name))]:
         return Stored(folder, "Meta", tuple(f"consolidated.{number:02}.pth" for number in range(max(numbers) + 1)))
-    if name := next((name for name in ("model.pth", "model_int8.pth") if name in names), None):
+    int4s = sorted(name for name in names if re.fullmatch(r"model_?int4[\w.-]*\.pth", name))
+    if name := next((name for name in ("model.pth", "model_int8.pth", *int4s) if name in names), None):
         return Stored(folder, "gpt-fast", (name,))
     if ggufs(names):
         return _gguf(folder, _pick_gguf(names, None), names)
-    if any(name.startswith("model_int4") for name in names):
-        raise unreadable("gpt-fast's device-packed int4")
-    if any(re.fullmatch(r"output(-.*)?\.safetensors", name) for name in names):
-        raise unreadable("EXL2")
     others = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
     return Stored(folder, "safetensors", tuple(others) or (SINGLE["safetensors"],))
+
+
+def _with_missing_parts(names: Sequence[str]) -> tuple[str, ...]:
+    """So that a download that was cut short does not pass for a whole one."""
+    count = int(match[1]) if (match := re.search(r"-of-0(\d{4})\.", names[0])) else 0
+    return tuple(f"output-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)) or tuple(names)
 
 
 def ggufs(names: Collection[str]) -> list[str]:

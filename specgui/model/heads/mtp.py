@@ -20,7 +20,7 @@ class Mtp(DraftHead):
         if not target.has_mtp:
             raise SpecguiError("The model has no multi-token head of its own. Choose another draft, or auto.")
         self.target, self.draft_vocabulary, self.taps = target, target.vocabulary, (target.layer_count,)
-        self.config = replace(target, layers=(target.layers[max(target.attentions)],))
+        self.config = replace(target, layers=(target.layers[max(target.attentions)],), input_orders={})
 
     def stages(self) -> dict[str, Stage]:
         return {"read": Stage(self._read, self.state_sizes), "step": Stage(self._step, self.state_sizes)}

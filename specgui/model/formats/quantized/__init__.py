@@ -1,0 +1,1 @@
+"""Quantized matrices among Hugging Face's files: one reader for each format."""
