@@ -50,7 +50,7 @@ class Model:
             return self.source if self.stored.is_whole else promised
         if self.config.expert_packing:
             return self.source if self.stored.is_whole else PromisedExperts(self.config.expert_packing)
-        return None if self.stored.format in (*SINGLE, "export") else self.source
+        return None if self.stored.format in (*SINGLE, "export", "ExecuTorch") else self.source
 
     @property
     def is_packed(self) -> bool:
@@ -84,7 +84,7 @@ class BackendFactory(ABC):
     """One for each kind of back end. It answers what loading must know before any weights are read."""
 
     on_cpu = True
-    takes_pictures = True
+    takes_pictures = takes_drafts = True
     smaller_formats: tuple[Quantization, ...] = ("int8", "int6", "int4")  # for `auto` to fall back on, in order
     keeps_packings = True  # whether its kernels take every packing of a file
     has_window_slots = False  # whether its back ends can keep windowed layers in fewer slots

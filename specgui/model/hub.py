@@ -36,7 +36,7 @@ class HubName(NamedTuple):
         match = re.fullmatch(
             r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./-]{0,99}))?(?::(\w[\w./-]{0,199}))?", plain
         )
-        if not match or ".." in name or match[1].lower().endswith((".gguf", ".pth", ".safetensors")):
+        if not match or ".." in name or match[1].lower().endswith((".gguf", ".pth", ".pte", ".safetensors")):
             raise SpecguiError(f"{name[:200]!r} is not {wanted} or a Hugging Face id such as owner/model.")
         return cls(*match.groups())
 

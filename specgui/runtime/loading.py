@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from specgui.backends import choice
 from specgui.backends.base import Backend, HeadBackend
+from specgui.backends.executorch.factory import ExecuTorchFactory
 from specgui.backends.factory import HeadModel, Model
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
@@ -42,6 +43,8 @@ Found = TypeVar("Found", bound=Files | HeadFiles)
 def open_adapters(entries: Sequence[str], model: Model, options: ModelOptions, report: Report) -> Adapters | None:
     if not entries:
         return None
+    if model.stored.format == "ExecuTorch":
+        raise SpecguiError("A .pte file takes no adapter. Merge it into the model with peft, and export that.")
     adapters = Adapters(entries, model.config, report)
     if model.stored.format != "export" and options.backend != "transformers":  # those refuse any adapter
         adapters.require_same_head(model.source)
@@ -73,12 +76,14 @@ class Loader:
         if not choice.is_quick(options):
             report(PREPARING, None)
         self.factory = choice.choose(options)
-        self.notices = self.factory.notices
         tokenizer = options.tokenizer and hub.find_extra(
             options.tokenizer, "a tokenizer's file or folder", hub.TOKENIZER_FILES, hub.TOKENIZER_FILES[:2], report
         )
         name = options.model or self.factory.default_model()
-        self.target = self._read(name, hub.find_model(name, report), tokenizer or None)
+        if (stored := hub.find_model(name, report)).format == "ExecuTorch":
+            self.factory = ExecuTorchFactory(options)
+        self.notices = self.factory.notices
+        self.target = self._read(name, stored, tokenizer or None)
         self.chat_format = formats.load_format(self.target.facts, self.target.tokenizer, options.chat_format)
         if options.lora:  # so that a wrong one is refused before the model's weights are fetched
             Adapters(options.lora, self.target.config, report)
@@ -92,9 +97,9 @@ class Loader:
         self._size(options.cache_tokens or self.context)
         self.factory.check_weights(self.models[0])
         self.adapters = open_adapters(options.lora, self.models[0], options, report)
-        if options.draft == "auto":
+        if options.draft == "auto" and self.factory.takes_drafts:
             self._choose_draft(defers_draft)
-        elif options.draft != "none":
+        elif options.draft not in ("auto", "none"):
             self._add_draft(options.draft, report, defers=False)
         self._grow(chats)
         self.memory = sum(map(self.factory.memory_needed, self.models))
@@ -288,7 +293,7 @@ class Loader:
         spare = self.factory.spare_memory(self.models, self._reclaimable)
         spare -= min(max(0, spare), self.sight.encoder.memory_needed) if self.sight else 0
         self._size(held + more)
-        spare_tokens = held + more * spare / (sum(map(self.factory.memory_needed, self.models)) - needed)
+        spare_tokens = held + more * spare / max(1, sum(map(self.factory.memory_needed, self.models)) - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)
         self.longest_context = sizing.longest_context(self.options, self.target.config, spare_tokens)
         self._size(cache_tokens)

@@ -238,6 +238,8 @@ class LocalGenerator(Generator):
     def _negative_prompt(self, prompt: Prompt, settings: Settings) -> list[int] | None:
         if settings.cfg_scale == 1:
             return None
+        if self._target_model.capacity.decode_rows < 2:
+            raise InputError("Guidance needs two sequences at once, and this model runs one. Set cfg_scale to 1.")
         try:
             ids = prompts.raw_prompt(settings.negative_prompt, self._tokenizer, self._context_for(settings)).ids
         except InputError as error:

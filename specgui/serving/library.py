@@ -10,6 +10,7 @@ from pathlib import Path
 from specgui.backends import choice
 from specgui.backends.cpu.factory import CpuFactory
 from specgui.backends.cpu.weights import copies_of
+from specgui.backends.executorch.program import require_runtime
 from specgui.backends.factory import WORKING_MEMORY, BackendFactory, Model
 from specgui.errors import InputError, NotReadyError, SpecguiError
 from specgui.model import catalog, hub, hub_cache
@@ -128,6 +129,8 @@ class Library:
                 return is_loadable, "through transformers" if is_loadable else "needs the transformers back end"
             if entry.fault:
                 return False, "cannot be read"
+            if "ExecuTorch" in (entry.format, target.stored.format):
+                return False, "ExecuTorch programs do not speculate"
             if entry.is_recurrent:
                 return False, "has recurrent layers"
             if entry.weights >= _rough_size(target.config):
@@ -221,6 +224,9 @@ class Library:
         label = f"GGUF {quant}" if kind == "GGUF" and (quant := stored.quant_of(names[0])) != names[0] else kind
         try:
             label = found.scheme.label if kind != "export" and found.scheme else label
+            if kind == "ExecuTorch":  # its runtime takes seconds to import, so the file is not opened
+                require_runtime()
+                return Entry(name, label, size, needed=size)
             if found.is_head:
                 return Entry(name, label, size, head_folder=folder)
             files = Files.read(name, found, found.read_config())
@@ -235,7 +241,7 @@ class Library:
     def _in_folder(self, folder: Path, depth: int) -> Iterator[str]:
         with suppress(OSError):
             names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-            yield from (str(folder / name) for name in stored.ggufs(names))
+            yield from (str(folder / name) for name in (*stored.ggufs(names), *stored.programs(names)))
             has_weights = any(name.endswith((".safetensors", ".pth", ".bin", ".pt2")) for name in names)
             if has_weights and "adapter_config.json" not in names:
                 yield str(folder)

@@ -75,6 +75,8 @@ def _measure(backend: Backend, report: Report) -> tuple[list[float], float, floa
         backend.forward([trial_segment(backend, rows, keys)]).logits(0)
         return time.perf_counter() - started
 
+    if backend.capacity.decode_rows == 1:  # there is no tree to price
+        return [min(timed(1, 0) for _ in range(ROUNDS))] * 2, 0, 0
     sizes = [size for size in SIZES if size <= backend.capacity.context // 2]
     keys, several = min(MOST_KEYS, backend.capacity.context // 2), min(8, sizes[-1])
     shapes = [*((size, 0) for size in sizes), (1, keys), (several, keys)]

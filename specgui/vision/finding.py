@@ -6,6 +6,7 @@ from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import blaming
 from specgui.model.formats.gguf_file import GgufFile
+from specgui.model.formats.quantized.mlx import Mlx
 from specgui.model.formats.stored import SINGLE, Stored
 from specgui.system.files import read_json_object
 from specgui.vision.base import VisionFamily
@@ -22,6 +23,8 @@ def own_tower(stored: Stored, text: ModelConfig) -> tuple[VisionFamily, TowerWei
     family = next((each for each in FAMILIES if raw.get("model_type") in each.model_types), None)
     if not (family and raw.get("vision_config") and (weights := OwnTensors(stored.paths)).values):
         return None
+    if isinstance(stored.scheme, Mlx):
+        raise SpecguiError("MLX rearranges a vision tower's weights. For pictures, use the original or a GGUF.")
     preprocessing = read_json_object(stored.folder / "processor_config.json").get("image_processor")
     preprocessing = preprocessing or read_json_object(stored.folder / "preprocessor_config.json")
     with blaming(stored.folder / "config.json"):

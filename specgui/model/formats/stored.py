@@ -22,7 +22,7 @@ from specgui.model.heads.registry import is_head
 from specgui.model.weights import Weight
 from specgui.system.files import read_json_object
 
-Format = Literal["safetensors", "bin", "GGUF", "Meta", "gpt-fast", "export"]
+Format = Literal["safetensors", "bin", "GGUF", "Meta", "gpt-fast", "export", "ExecuTorch"]
 
 EXPORT_MANIFEST, EXPORT_LIBRARY = "specgui-export.json", "model.pt2"
 SINGLE: dict[Format, str] = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
@@ -71,6 +71,8 @@ class Stored:
             return gguf.read_config(self.gguf)
         if self.format in ("Meta", "gpt-fast"):
             return meta.read_config(self.paths)
+        if self.format == "ExecuTorch":  # as a model, it is read by its own back end
+            raise SpecguiError(f"{self.paths[0]} is an ExecuTorch program, and cannot draft. Choose another draft.")
         if not (raw := read_json_object(self.folder / "config.json")):
             if (self.folder / "adapter_config.json").is_file():
                 raise SpecguiError(f"{self.folder} is a LoRA adapter. Name its base model, and give this to --lora.")
@@ -108,6 +110,8 @@ def recognise(path: Path, quant: str | None = None) -> Stored:
         except OSError as error:
             raise SpecguiError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     suffix = path.suffix.lower()
+    if suffix == ".pte":
+        return Stored(path.parent, "ExecuTorch", (path.name,))
     if suffix == ".pth" and not path.name.startswith("consolidated"):
         return Stored(path.parent, "gpt-fast", (path.name,))
     if suffix == ".pth":
@@ -149,6 +153,10 @@ def among(folder: Path, names: Collection[str], quant: str | None = None) -> Sto
     if ggufs(names):
         return _gguf(folder, _pick_gguf(names, None), names)
     others = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
+    if not others and (found := programs(names)):
+        if len(found) > 1:
+            raise SpecguiError(f"Name the .pte file that is meant, by its path. There are: {', '.join(found)[:600]}.")
+        return Stored(folder, "ExecuTorch", tuple(found))
     return Stored(folder, "safetensors", tuple(others) or (SINGLE["safetensors"],))
 
 
@@ -162,6 +170,10 @@ def ggufs(names: Collection[str]) -> list[str]:
     """One name for each GGUF model: a split one's first part, and no image projectors."""
     found = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
     return sorted(name for name in found if not (split := SPLIT_GGUF.fullmatch(name)) or int(split[2]) == 1)
+
+
+def programs(names: Collection[str]) -> list[str]:
+    return sorted(name for name in names if name.lower().endswith(".pte"))
 
 
 def projectors(names: Collection[str]) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Runs a program that was exported for ExecuTorch, as a pass of our own loop."""

@@ -1,0 +1,78 @@
+"""An ExecuTorch program as torchchat exports it: a token and its position in, logits out, and the cache inside."""
+
+import importlib
+import importlib.util
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from specgui.errors import SpecguiError, how_to_install
+from specgui.model.formats.checkpoint import reading
+from specgui.sampling.filters import Floats
+
+# Importing these registers the operators that language models are exported with.
+OPERATORS = ("executorch.kernels.quantized", "executorch.extension.llm.custom_ops.custom_ops")
+LENGTH_METHODS = ("get_max_context_len", "get_max_seq_len")  # where there are both, the second is of one pass
+INT64 = 4  # among ExecuTorch's scalar types
+
+
+def require_runtime() -> None:
+    if not importlib.util.find_spec("executorch"):
+        raise SpecguiError(f"A .pte file needs the executorch extra. {how_to_install('executorch')}")
+
+
+class Program:
+    def __init__(self, path: Path) -> None:
+        self.path, self._program = path, _loaded(path)
+        try:
+            meta = self._program.metadata("forward")
+            tokens, position = (meta.input_tensor_meta(index) for index in range(meta.num_inputs()))
+            (logits,) = (meta.output_tensor_meta(index) for index in range(meta.num_outputs()))
+            ranks = [len(each.sizes()) for each in (tokens, position, logits)]
+            if ranks not in ([2, 1, 2], [2, 1, 3]) or {tokens.dtype(), position.dtype()} != {INT64}:
+                raise ValueError(ranks)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise SpecguiError(
+                f"{path} has no forward method that takes tokens and a position, and gives logits. "
+                "Export it with its KV cache inside, as torchchat does."
+            ) from error
+        self.vocabulary: int = logits.sizes()[-1]
+
+    @cached_property
+    def stated_context(self) -> int | None:
+        if not (name := next((name for name in LENGTH_METHODS if name in self._program.method_names), None)):
+            return None
+        with reading(self.path, RuntimeError, ValueError, TypeError):
+            (length,) = self._program.load_method(name).execute([])
+            return int(length) if int(length) > 1 else None
+
+    def step(self, token: int, position: int) -> Floats:
+        import torch
+
+        (logits,) = self._forward.execute([torch.tensor([[token]]), torch.tensor([position])])
+        return logits.reshape(-1, self.vocabulary)[-1].float().numpy().copy()
+
+    @cached_property
+    def _forward(self) -> Any:
+        try:
+            return self._program.load_method("forward")
+        except RuntimeError as error:
+            raise SpecguiError(
+                f"ExecuTorch cannot load {self.path} ({str(error)[:200]}). It may need an operator or a delegate "
+                "that the executorch package lacks. Export it for XNNPACK."
+            ) from error
+
+
+def _loaded(path: Path) -> Any:
+    require_runtime()
+    try:
+        from executorch.runtime import Runtime
+
+        for module in OPERATORS:
+            importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise SpecguiError(
+            f"executorch does not load ({str(error)[:200]}). Install the release that was built for this torch."
+        ) from error
+    with reading(path, RuntimeError, ValueError):
+        return Runtime.get().load_program(path)
