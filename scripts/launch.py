@@ -24,7 +24,10 @@ PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/pytho
 TORCH_INDEX = "https://download.pytorch.org/whl"
 FAILED = "The install failed, for the reason above. Mend that, and run this again."
 # Oracles: tokenizers, Meta's encoder, and draft heads. Their own dependencies would clash with ours.
-ORACLES = ("llama-models==0.3.0", "mistral-common", "speculators==0.9.0", "dflash==0.1.0")
+ORACLES: tuple[str, ...] = ("llama-models==0.3.0", "mistral-common", "speculators==0.9.0", "dflash==0.1.0")
+# And the tools that write quantized checkpoints.
+ORACLES += ("compressed-tensors==0.21.0", "autoawq==0.2.9", "mlx-lm==0.32.2")
+ORACLES += tuple(f"{name}==0.32.5; sys_platform == 'linux'" for name in ("mlx", "mlx-cpu"))
 
 
 def pip(*words: str, is_quiet: bool = False) -> bool:

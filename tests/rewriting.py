@@ -46,6 +46,17 @@ def read_folder(folder):
     )
 
 
+def with_stacks(tensors):
+    """Each layer's 16 experts in two tensors, as Qwen 3.5 is published."""
+    for stem in {name.partition(".0.gate_proj")[0] for name in tensors if ".experts.0.gate_proj" in name}:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{stem}.{expert}.{kind}_proj.weight") for expert in range(16)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors |= {f"{stem}.gate_up_proj": torch.cat([gate, up], 1), f"{stem}.down_proj": down}
+    return tensors
+
+
 def interleaved(name, weight, size):
     """Queries and keys as Meta has them: rows i and i + size / 2 of each head become neighbours."""
     if not re.search(r"[qk]_proj", name):
@@ -103,6 +114,30 @@ def save_gpt_fast(source, folder, int8=False):
             scales = weights[name.replace(".weight", ".scales")] = (weight.abs().amax(1) / 127.5).bfloat16()
             weights[name] = (weight.float() / scales[:, None]).round().clamp(-128, 127).to(torch.int8)
     torch.save(weights, path := folder / ("model_int8.pth" if int8 else "model.pth"))
+    return path
+
+
+def save_gpt_fast_int4(source, folder, size=32):
+    """In torch's layout for this CPU. Also saves, as `floats.pth`, what torch's own product makes of each matrix."""
+    weights, aten = torch.load(save_gpt_fast(source, folder)), torch.ops.aten
+    floats = dict(weights)
+    for name in [name for name, weight in weights.items() if weight.ndim == 2 and "embeddings" not in name]:
+        inputs = weights[name].shape[1]
+        padding = -inputs % 1024 if inputs % max(128, size) else 0
+        groups = torch.nn.functional.pad(weights[name].float(), (0, padding)).unflatten(1, (-1, size))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scales = ((high - low).clamp_min(1e-6) / 15).bfloat16()
+        zeros = (low + 8 * scales).bfloat16()
+        levels = ((groups - zeros) / scales + 8).round().clamp(0, 15).flatten(1).int()
+        weights[name] = packed = aten._convert_weight_to_int4pack_for_cpu(levels, 8)
+        numbers = torch.cat([scales, zeros], 2).transpose(0, 1).contiguous()
+        weights[name.replace("weight", "scales_and_zeros")] = numbers
+        floats[name] = aten._weight_int4pack_mm_for_cpu(
+            torch.eye(inputs, inputs + padding), packed, size, numbers.float()
+        ).T
+    (folder / "model.pth").unlink()
+    torch.save(floats, folder / "floats.pth")
+    torch.save(weights, path := folder / f"model_int4.g{size}.pth")
     return path
 
 

@@ -11,11 +11,15 @@ import shutil
 from functools import cache, partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 from dialects import DIALECTS, with_template
 from documents import WRITERS, unzipped, zipped
 from picture_files import KINDS, data_url
-from rewriting import save_gguf, save_meta
+from quantized_files import save_quantized
+from rewriting import save_gguf, save_gpt_fast_int4, save_meta
+from safetensors.torch import load_file, save_file
 from support import ROOT, logits_of, pdf_with, user
 from tiny_models import FAMILIES, save_adapter, save_llama
 from ui.replies import joined
@@ -29,6 +33,7 @@ from specgui.bench.prompts import read_chats
 from specgui.cli.flags import read_flags
 from specgui.cli.main import build_parser
 from specgui.model.hub import find_local
+from specgui.model.weights import SHIFTED, bits_of, weights_of
 from specgui.retrieval.passages import split
 from specgui.retrieval.ranking import ranked
 from specgui.runtime.loading import Loader
@@ -78,6 +83,17 @@ def mutated_value(value, chance):
     else:
         value[key] = mutated_value(value[key], chance)
     return value
+
+
+def mutated_tensor(tensor, chance):
+    """Or None, to leave it out."""
+    raw = tensor.flatten().view(torch.uint8).numpy().tobytes()
+    damaged = bytearray(mutated_bytes(raw, chance, len(raw))[: len(raw)])
+    whole = torch.atleast_1d(tensor)
+    others = [whole[:-1], whole[:0], whole[0], whole[None], whole.flatten(), whole.transpose(0, -1), whole[..., ::2]]
+    others += [tensor.float(), whole.view(torch.uint8), tensor.float().long(), tensor.float().bool()]
+    others += [torch.frombuffer(damaged, dtype=tensor.dtype).view(tensor.shape)] * 6
+    return chance.choice([None, *(other.contiguous() for other in others)])
 
 
 def hunt(make, read):
@@ -236,6 +252,59 @@ def test_a_models_own_files(tmp_path, file):
 def test_configs_that_describe_each_layer(tmp_path, family):
     save_llama(tmp_path, **FAMILIES[family])
     assert hunt_in_file(tmp_path / "config.json", lambda: run_a_pass(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", ["W4A16, shifted and reordered", "FP8 in blocks", "GPTQ, reordered", "AWQ", "MLX, 6 bits", "EXL2, mixed"]
+)
+def test_quantized_checkpoints(roomy, tmp_path, kind):
+    """Their settings, and then one tensor's shape, type or values."""
+    folder, _ = save_quantized(roomy, tmp_path, kind)
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    key = next(key for key in config if key.startswith("quantization"))
+
+    def make(chance):
+        if chance.random() < 0.4:
+            return config | {key: mutated_value(config[key], chance)}, {}
+        name = chance.choice([name for name in tensors if "_proj" in name])
+        return config, {name: mutated_tensor(tensors[name], chance)}
+
+    def read(case):
+        (folder / "config.json").write_text(json.dumps(case[0]))
+        save_file({name: t for name, t in (tensors | case[1]).items() if t is not None}, folder / "model.safetensors")
+        read_every_weight(folder)
+
+    assert 0 < hunt(make, read) < ROUNDS
+
+
+@pytest.mark.slow
+def test_gpt_fasts_int4(roomy, tmp_path):
+    tensors = torch.load(file := save_gpt_fast_int4(roomy, tmp_path))
+
+    def make(chance):
+        name = chance.choice([name for name in tensors if "norm" not in name])
+        return {name: mutated_tensor(tensors[name], chance)}
+
+    def read(change):
+        torch.save({name: tensor for name, tensor in (tensors | change).items() if tensor is not None}, file)
+        read_every_weight(file)
+
+    assert 0 < hunt(make, read) < ROUNDS
+
+
+def read_every_weight(model):
+    """What a reader gives must have the very shapes that the kernels will take it to have."""
+    stored = find_local(str(model))
+    source = stored.open(config := stored.read_config())
+    for weight in weights_of(config):
+        assert source.read(weight).shape == weight.shape
+        for part, shape in (each for each in weight.parts.items() if source.packing(each[0])):
+            levels, scales = map(np.concatenate, zip(*source.read_packed(part), strict=True))
+            packing = source.packing(part)
+            assert levels.shape == shape and scales.shape == (shape[0], shape[1] // 32, 2 if packing & SHIFTED else 1)
+            assert -(2 ** bits_of(packing)) <= 2 * int(levels.min()) <= 2 * int(levels.max()) < 2 ** bits_of(packing)
+            assert np.isfinite(scales).all()
 
 
 @pytest.mark.slow

@@ -221,9 +221,9 @@ class Library:
     ) -> Entry:
         """Takes the parts of a `Stored`, so that the cache does not keep a GGUF header alive."""
         found, size = Stored(folder, kind, names), sum(size for size, _ in stamps)
-        label = f"GGUF {quant}" if kind == "GGUF" and (quant := stored.quant_of(names[0])) != names[0] else kind
+        label: str = kind  # in case its config is at fault
         try:
-            label = found.scheme.label if kind != "export" and found.scheme else label
+            label = found.label
             if kind == "ExecuTorch":  # its runtime takes seconds to import, so the file is not opened
                 require_runtime()
                 return Entry(name, label, size, needed=size)

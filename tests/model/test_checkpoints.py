@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from rewriting import save_gpt_fast, save_meta
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support import FLOAT32, IDS, ask, backend_for, config_of, logits_of, relative_error
 from tiny_models import copy_with, expected_logits, smollm_folder
 
@@ -95,21 +95,3 @@ def test_a_pickle_is_read_only_as_weights(tiny, tmp_path):
     file.write_bytes(whole[: len(whole) // 2])
     with pytest.raises(SpecguiError, match="cut off or damaged"):
         specgui.load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("file", "tensor", "config", "kind"),
-    [
-        ("model.safetensors", "x", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ("model.safetensors", "x.g_idx", {}, "GPTQ"),
-        ("model.safetensors", "x.q_invperm", {}, "EXL2"),
-        ("output.safetensors", "x", {}, "EXL2"),
-        ("model_int4.g32.pth", "x.scales_and_zeros", {}, "gpt-fast's device-packed int4"),
-    ],
-)
-def test_formats_that_cannot_be_read_are_named(tiny, tmp_path, file, tensor, config, kind):
-    (copy_with(tiny, tmp_path, **config) / "model.safetensors").unlink()
-    (torch.save if file.endswith("pth") else save_file)({tensor: torch.zeros(1)}, tmp_path / file)
-    for name in (tmp_path, tmp_path / file):
-        with pytest.raises(SpecguiError, match=f"{kind} cannot be read. Use a GGUF"):
-            specgui.load(name)

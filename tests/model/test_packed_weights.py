@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from random_backends import units_in
-from rewriting import quantized, save_gguf
+from rewriting import quantized, save_gguf, with_stacks
 from safetensors.torch import load_file, save_file
 from support import FLOAT32, IDS, TRITON, backend_for, logits_of, needs_triton, relative_error
 from tiny_models import FAMILIES, copy_with, expected_logits, save_llama, save_perturbed
@@ -112,13 +112,7 @@ def test_the_cpu_kernels_keep_mxfp4_at_four_bits(mxfp4):
 def test_the_text_half_of_a_model_that_also_sees(tmp_path, family, wrapper, prefix):
     """As published: experts in stacks, and with the keys' weights of layers that borrow theirs."""
     text = save_llama(tmp_path / "text", **FAMILIES[family])
-    config, tensors = json.loads((text / "config.json").read_text()), load_file(text / "model.safetensors")
-    for stem in {name.partition(".0.gate_proj")[0] for name in tensors if ".experts.0.gate_proj" in name}:
-        gate, up, down = (
-            torch.stack([tensors.pop(f"{stem}.{expert}.{kind}_proj.weight") for expert in range(16)])
-            for kind in ("gate", "up", "down")
-        )
-        tensors |= {f"{stem}.gate_up_proj": torch.cat([gate, up], 1), f"{stem}.down_proj": down}
+    config, tensors = json.loads((text / "config.json").read_text()), with_stacks(load_file(text / "model.safetensors"))
     if family == "Gemma 4 E":
         tensors["model.layers.3.self_attn.k_proj.weight"], config["global_head_dim"] = torch.ones(64, 64), 32
         del config["per_layer_config"]

@@ -45,7 +45,7 @@ DAMAGE = {
 }
 CONFIGS = {
     "architecture 'gpt2' is not built in. Try --backend transformers": {"model_type": "gpt2"},
-    "quantized with GPTQ": {"quantization_config": {"quant_method": "gptq"}},
+    "quantized with HQQ": {"quantization_config": {"quant_method": "hqq"}},
     "q_proj.bias is missing": {"attention_bias": True},
     "type 'spiral'": {"rope_parameters": {"rope_type": "spiral"}},
     "do not fit their config": {"intermediate_size": 96},

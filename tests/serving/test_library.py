@@ -115,7 +115,8 @@ def test_a_search_tells_what_stands_in_the_way_and_passes_on_no_strange_text(lib
         "us/gated-cat": {"downloads": 9} | floats(70 * GB),
         "us/cat-GGUF": {"downloads": 8},
         "us/new-cat": {"downloads": 7, "config": {"model_type": "mamba"}} | floats(GB),
-        "us/cat-AWQ": {"downloads": 1, "config": {"model_type": "llama", "quantization_config": {"bits": 4}}},
+        "us/cat-AWQ": {"downloads": 2, "config": {"quantization_config": {"quant_method": "awq"}}},
+        "us/cat-HQQ": {"downloads": 1, "config": {"quantization_config": {"quant_method": "hqq"}}},
         "us/odd-cat": {"downloads": "<b>", "config": {"model_type": "\x1b[2J<i>"}, "gguf": 3, "tags": None},
         "us/cat\x1b[2J": {},
         "../cat": {},
@@ -130,7 +131,8 @@ def test_a_search_tells_what_stands_in_the_way_and_passes_on_no_strange_text(lib
         ("us/gated-cat", "9 downloads; gated, so it needs HF_TOKEN", 140 * GB, False, False, False),
         ("us/cat-GGUF", "8 downloads", 0, None, False, True),
         ("us/new-cat", "7 downloads; its family (mamba) is not built in", 2 * GB, None, False, False),
-        ("us/cat-AWQ", "1 download; quantized in a way that cannot be read", 0, None, False, False),
+        ("us/cat-AWQ", "2 downloads", 0, None, False, False),
+        ("us/cat-HQQ", "1 download; quantized in a way that cannot be read", 0, None, False, False),
         ("us/odd-cat", "0 downloads; its family is not built in", 0, None, False, False),
     ]
     (query,) = hub.searches

@@ -14,7 +14,7 @@ from specgui.system.progress import Report
 
 
 class ExecuTorchBackend(Backend):
-    description, slot_bytes = "ExecuTorch", 0
+    description, slot_bytes = "ExecuTorch on cpu", 0
 
     def __init__(self, program: Program, config: ModelConfig, capacity: Capacity) -> None:
         self.config, self.capacity, self.weight_bytes = config, capacity, program.path.stat().st_size

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,8 @@ class Program:
 
 def _loaded(path: Path) -> Any:
     require_runtime()
+    # Its modules log to the root logger, which would then get a handler, and repeat every line of ours.
+    logging.root.addHandler(guard := logging.NullHandler())
     try:
         from executorch.runtime import Runtime
 
@@ -74,5 +77,7 @@ def _loaded(path: Path) -> Any:
         raise SpecguiError(
             f"executorch does not load ({str(error)[:200]}). Install the release that was built for this torch."
         ) from error
+    finally:
+        logging.root.removeHandler(guard)
     with reading(path, RuntimeError, ValueError):
         return Runtime.get().load_program(path)

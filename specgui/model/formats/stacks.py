@@ -61,7 +61,8 @@ class Home:
         """For a quantized matrix's tensors. FP8 comes as its bytes."""
         array = self.file.array(self.name)
         array = array if self.expert is None else array[self.expert]
-        return (array.astype(np.uint32) << 16).view(np.float32) if self.type == "BF16" else array
+        array = (array.astype(np.uint32) << 16).view(np.float32) if self.type == "BF16" else array
+        return array.astype(np.float32) * self.factor.array() if self.factor else array
 
     def read_blocks(self) -> Blocks:
         """Here a byte holds two neighbouring levels. In a GGUF it holds one from each half of the group."""

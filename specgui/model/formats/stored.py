@@ -60,6 +60,15 @@ class Stored:
             return None
         return read_scheme(self.folder, any(map(EXL2_FILE.fullmatch, self.names)))
 
+    @property
+    def label(self) -> str:
+        """The format, and how it is quantized."""
+        if self.format == "GGUF" and (quant := quant_of(self.names[0])) != self.names[0]:
+            return f"GGUF {quant}"
+        if self.format == "gpt-fast" and (match := re.search("int[48]", self.names[0])):
+            return f"gpt-fast {match[0]}"
+        return self.scheme.label if self.format in SINGLE and self.scheme else self.format
+
     def tensors(self, config: ModelConfig) -> Tensors:
         """Kept, since a load opens its model several times, and a mixture has thousands of matrices to check."""
         if not self._opened:

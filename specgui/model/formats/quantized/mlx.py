@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import Raw, count, unreadable
+from specgui.model.formats.checkpoint import FLOATS
 from specgui.model.formats.quantized.base import (
     WORDS,
     Matrix,
@@ -41,15 +42,27 @@ class Mlx(Scheme):
 
     def renamed(self, homes: Mapping[str, Home], config: ModelConfig) -> dict[str, Home]:
         """mlx-lm stacks each layer's experts, and turns a convolution's taps to lie before its last axis."""
-        found = {}
+        found, folded = {}, set()
         for name, home in homes.items():
-            if (match := STACK.fullmatch(name)) and len(home.shape) > 1 and home.shape[0] == config.experts:
-                ours = dict(zip(("gate", "up", "down"), [*config.names["gate_up"], *config.names["down"]], strict=True))
-                for expert in range(config.experts):
-                    found[match[1] + ours[match[2]].format(expert=expert) + match[3]] = replace(home, expert=expert)
-            else:
+            if not ((match := STACK.fullmatch(name)) and len(home.shape) > 1 and home.shape[0] == config.experts):
                 found[name] = replace(home, has_taps_first=home.shape[2:] == (1,) and "conv" in name)
-        return found
+                continue
+            layer, kind, suffix = match.groups()
+            ours = dict(zip(("gate", "up", "down"), [*config.names["gate_up"], *config.names["down"]], strict=True))
+            factors = homes.get(factors_name := f"{layer}router.per_expert_scale")  # Gemma 4's, of each one's output
+            if (
+                factors
+                and factors.shape == (config.experts,)
+                and kind == "down"
+                and {factors.type, home.type} <= {*FLOATS}
+            ):
+                folded.add(factors_name)
+            else:
+                factors = None
+            for expert in range(config.experts):
+                own = replace(home, expert=expert, factor=factors and replace(factors, expert=expert))
+                found[layer + ours[kind].format(expert=expert) + suffix] = own
+        return {name: home for name, home in found.items() if name not in folded}
 
     def adjusted(self, config: ModelConfig) -> ModelConfig:
         """mlx-lm adds the 1 to Qwen 3.5's norms as it converts them, though not to Gemma's. It drops the draft head."""
