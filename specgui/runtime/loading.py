@@ -92,9 +92,11 @@ class Loader:
         self.context = sizing.least_context(options, self.target.config)
         self._size(options.cache_tokens or self.context)
         self._choose_precision()
-        self.target = self._fetched(self.target, report)
+        was_whole, self.target = stored.is_whole, self._fetched(self.target, report)
         self.why_blind = self._find_sight()
         self._size(options.cache_tokens or self.context)
+        if not was_whole and stored.scheme:  # its config gave only the usual width of its matrices
+            self._choose_precision()
         self.factory.check_weights(self.models[0])
         self.adapters = open_adapters(options.lora, self.models[0], options, report)
         if options.draft == "auto" and self.factory.takes_drafts:

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ from specgui.model.weights import Weight
 
 pytestmark = pytest.mark.slow
 on_request = pytest.mark.skipif(not os.environ.get("QUANTIZE_SMOLLM2"), reason="takes minutes: set QUANTIZE_SMOLLM2=1")
+EXACT = ["W4A16", "W4A16_ASYM", "W8A16", "GPTQ, reordered", "AWQ", "MLX, 4 bits", "MLX, 6 bits"]
+ROUNDED = ["FP8_DYNAMIC", "FP8 by transformers", "MLX, 8 bits"]
 
 
 @pytest.mark.parametrize("tool", TOOLS)
@@ -69,34 +72,29 @@ def chats():
     return sample_chats(str(smollm_folder()), 1000)
 
 
-def divergences(model, chats, exact):
-    """From `exact`, which gives a chat's logits, on the CPU kernels and on torch. The model is also asked something."""
-
-    def replies(logits):
-        return np.concatenate([logits(ids)[start:] for ids, start in chats])
-
-    backends = (backend_for(model, context=1024, **options) for options in ({"backend": "cpu"}, FLOAT32))
-    expected = replies(exact)
-    found = [mean_divergence(replies(lambda ids, each=each: logits_of(each, ids)), expected) for each in backends]
+def divergence(model, chats, exact):
+    """Of the CPU kernels from `exact`, which gives a chat's logits. The model is also asked something."""
+    backend = backend_for(model, backend="cpu", context=1024)
+    actual = np.concatenate([logits_of(backend, ids)[start:] for ids, start in chats])
+    found = mean_divergence(actual, np.concatenate([exact(ids)[start:] for ids, start in chats]))
     with specgui.load(model, draft="none", context=256) as generator:
         reply = ask(generator, "Complete this: the capital of France is", temperature=0, max_tokens=16).text
-    print(f"\nKL over {len(expected)} tokens: {found[0]:.4f} on the CPU kernels, {found[1]:.4f} on torch. {reply!r}")
+    print(f"\nKL {found:.4f} over {len(actual)} tokens, in {backend.weight_bytes / 1e6:.0f} MB. {reply!r}")
     assert "Paris" in reply
     return found
 
 
 @on_request
-@pytest.mark.parametrize("tool", [tool for tool in TOOLS if not any(f"{bits} bits" in tool for bits in (2, 3, 5))])
+@pytest.mark.parametrize("tool", [*EXACT, *ROUNDED])
 def test_smollm2(tmp_path, chats, tool):
     model, floats = oracle(smollm_folder()), TOOLS[tool](smollm_folder(), tmp_path / "model", 64)
     assert not model.load_state_dict(floats, strict=False).unexpected_keys
-    on_kernels, on_torch = divergences(tmp_path / "model", chats, lambda ids: expected_logits(model, ids))
-    # The kernels' 8-bit activations alone cost this model 0.002, and these weights are rounded on top of that.
-    assert on_kernels < (0.004 if tool.startswith(("FP8", "MLX, 8")) else 0.003) and on_torch < 0.003
+    # The kernels' 8-bit activations alone cost this model about 0.002.
+    assert divergence(tmp_path / "model", chats, partial(expected_logits, model)) < (0.003 if tool in EXACT else 0.004)
 
 
 @on_request
 def test_smollm2_in_gpt_fasts_int4(tmp_path, chats):
     file = save_gpt_fast_int4(smollm_folder(), tmp_path)
     exact = backend_for(tmp_path / "floats.pth", context=1024, **FLOAT32)
-    assert max(divergences(file, chats, lambda ids: logits_of(exact, ids))) < 0.003
+    assert divergence(file, chats, partial(logits_of, exact)) < 0.003

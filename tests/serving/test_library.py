@@ -8,17 +8,22 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 from mock_hub import files_of, mock_hub
+from quantized_files import save_quantized
 from rewriting import save_gguf
+from support import IDS, backend_for, logits_of
+from tiny_models import copy_with
 
 import specgui
 from specgui import SpecguiError
 from specgui.backends.cpu import factory, weights
 from specgui.model import catalog, hub_process
 from specgui.model.weights import weights_of
+from specgui.runtime.loading import Loader
 from specgui.serving.host import ModelHost, Status
 from specgui.serving.library import Library
 from specgui.settings import ModelOptions
 from specgui.system import machine
+from specgui.system.progress import report_nothing
 
 GB = 10**9
 
@@ -313,3 +318,29 @@ def test_from_a_search_to_a_removal_by_command(run, hub, repos, tiny, tmp_path):
     assert not [path for path in weighty if "xet" not in path.parts]  # Xet keeps its own logs
     with pytest.raises(SystemExit, match=r"There are: \?\[2J"):
         run("models", "pull", "us/odd")
+
+
+def test_quantized_checkpoints_are_listed_with_their_format_and_memory(library, roomy, tmp_path):
+    own, kinds = tmp_path / "own", ["W4A16", "FP8", "GPTQ", "AWQ", "MLX, 6 bits", "EXL2, mixed"]
+    folders = [save_quantized(roomy, own / kind, kind) for kind in kinds]
+    copy_with(roomy, own / "other", quantization_config={"quant_method": "awq", "version": "gemv"})
+    (own / "model.pte").write_bytes(b"program")
+    entries = {entry.name: entry for entry in library.entries()}
+    labels = ["compressed-tensors 4-bit", "FP8", "GPTQ 4-bit", "AWQ 4-bit", "MLX 6-bit", "EXL2 4.65-bit"]
+    assert [entries[str(quantized)].format for quantized, _ in folders] == labels
+    for quantized, floats in folders:
+        loader = Loader(
+            ModelOptions(model=str(quantized), device="cpu", draft="none", cache_tokens=2048), report_nothing
+        )
+        assert loader.memory == entries[str(quantized)].needed <= entries[str(floats)].needed
+    assert "gemv layout" in entries[str(own / "other")].fault and entries[str(own / "model.pte")].format == "ExecuTorch"
+
+
+@pytest.mark.slow
+def test_a_quantized_download_is_ordered_once_its_weights_have_come(hub, repos, roomy, tmp_path):
+    folder, _ = save_quantized(roomy, tmp_path, "GPTQ, reordered")
+    settings = json.dumps(json.loads((folder / "config.json").read_text())["quantization_config"]).encode()
+    as_early_ones = {"config.json": (roomy / "config.json").read_bytes(), "quantize_config.json": settings}
+    repos["us/cat-GPTQ@main"] = files_of(folder) | as_early_ones
+    fetched, local = (backend_for(name, backend="cpu") for name in ("us/cat-GPTQ", folder))
+    assert fetched.config.input_orders and (logits_of(fetched, IDS[:9]) == logits_of(local, IDS[:9])).all()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from quantized_files import save_quantized
 from rewriting import save_gguf
 from safetensors.torch import load_file, save_file
 from support import FLOAT32, IDS, ask, draft_model_of, relative_error
@@ -78,3 +79,15 @@ def test_the_selector_offers_it_first_and_says_why_a_sibling_cannot_draft(made):
     first, *others = Library(host, str(made[0].parent)).drafts()
     assert first == ("mtp", "the model's own head")
     assert (str(made[0].parent / "target"), "has recurrent layers") in others
+
+
+@pytest.mark.slow
+def test_a_quantized_model_drafts_with_its_quantized_head(made, tmp_path):
+    def logits(model, **options):
+        head = Loader(ModelOptions(model=str(model), draft="mtp", **options), report_nothing).build_backends()[1]
+        states = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
+        given = torch.from_numpy(states) if options == FLOAT32 else states
+        return np.array(head.run("read", [Segment.chain([], IDS[:4], range(4), 4)], given)[1])
+
+    quantized, floats = save_quantized(made[0], tmp_path, "GPTQ, reordered", with_head=True)
+    assert relative_error(logits(quantized, backend="cpu"), logits(floats, **FLOAT32)) < 0.08

@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from specgui.errors import SpecguiError, how_to_install
 from specgui.model.config import ModelConfig
 from specgui.model.config_values import refuse_quantized
 from specgui.model.formats.checkpoint import TensorFile, listing
-from specgui.model.formats.huggingface import EMBEDDING, HARMLESS, HEAD
+from specgui.model.formats.huggingface import HARMLESS
 from specgui.model.formats.stored import SINGLE, Stored
 from specgui.model.layers import Attention, Layer, Mlp
 from specgui.settings import ModelOptions
@@ -71,11 +70,7 @@ class TransformersFactory(TorchFactory):
             "num_hidden_layers", 1
         )
         is_gemma = "gemma" in text.model_type
-        config = ModelConfig(text.vocab_size, hidden, layers, *shape, context, overflows_float16=is_gemma)
-        # A draft head may borrow the output head, which is the embedding if the files have only one of them.
-        return replace(
-            config, tied_head=stored.is_whole and not {EMBEDDING, HEAD} <= stored.tensors(config).homes.keys()
-        )
+        return ModelConfig(text.vocab_size, hidden, layers, *shape, context, overflows_float16=is_gemma)
 
     def memory_needed(self, model: Model) -> int:
         if isinstance(model, HeadModel):

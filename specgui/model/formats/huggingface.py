@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -164,6 +165,9 @@ class HuggingFaceCheckpoint(SomeWeights):
 def outer_weights(tensors: Tensors, config: ModelConfig) -> Checkpoint:
     """The embedding and the output head, which any architecture has. The head's inputs are in their own order."""
     outer = [weight for weight in weights_of(config) if weight.name in ("embedding", "head")]
+    if found := [tensors.homes[name] for name in (EMBEDDING, HEAD) if name in tensors.homes]:
+        tensors = copy(tensors)  # the config of an architecture that is not built in does not say if they are tied
+        tensors.homes = tensors.homes | {EMBEDDING: found[0], HEAD: found[-1]}
     return SomeWeights(tensors, replace(config, input_orders={}), outer)
 
 
