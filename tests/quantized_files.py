@@ -3,6 +3,7 @@
 Each writer gives the tensors that stand for one matrix, and the weights that they mean.
 """
 
+import re
 import zlib
 
 import numpy as np
@@ -126,6 +127,7 @@ FORMATS = {
     "GPTQ, 2 bits": _gptq(bits=2, sym=False),
     "GPTQ, 3 bits": _gptq(bits=3, sym=False),
     "GPTQ, 8 bits": _gptq(bits=8, desc_act=True),
+    "GPTQ, dynamic": _gptq(dynamic={"+:.*down_proj": {"bits": 8, "group_size": 64}, "-:.*lm_head": {}}),
     "GPTQ, groups of 16": _gptq(group_size=16),
     "AWQ": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}),
     **{f"MLX, {bits} bits": (mlx, {"bits": bits, "group_size": 32}) for bits in (3, 4, 5, 6, 8)},
@@ -142,7 +144,9 @@ def save_quantized(source, folder, kind, with_head=False):
     for name, weight in floats.items():
         is_wanted = "_proj" in name or name.endswith((".w1.weight", ".w2.weight", ".w3.weight"))
         if weight.ndim == 2 and (is_wanted or write is mlx or (with_head and name == "lm_head.weight")):
-            tensors, values = write(tuple(weight.shape), np.random.default_rng(zlib.crc32(name.encode())), **settings)
+            own = (own for pattern, own in settings.get("dynamic", {}).items() if re.match(pattern[2:], name))
+            random = np.random.default_rng(zlib.crc32(name.encode()))
+            tensors, values = write(tuple(weight.shape), random, **settings | next(own, {}))
             stored = {name.replace("weight", suffix): each.contiguous() for suffix, each in tensors.items()} | stored
             floats[name] = torch.as_tensor(values).float().contiguous()
         else:

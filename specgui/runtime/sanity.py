@@ -10,7 +10,7 @@ from specgui.text.prompts import with_bos
 from specgui.text.tokenizer import Tokenizer
 
 SENTENCE = "The sun rises in the east and sets in the west, and there are seven days in a week."
-# Of the surprise of guessing blindly. Knowing only how common each token is does not come under it.
+# Of the surprise of guessing blindly. SmolLM2-135M at 4 bits has about 0.2, and with spoilt weights about 1.
 MOST_SURPRISE = 0.5
 
 

@@ -39,6 +39,7 @@ KEPT = {
     "GPTQ, 2 bits": (4 | SHIFTED, "levels are kept"),
     "GPTQ, 3 bits": (4 | SHIFTED, "levels are kept"),
     "GPTQ, 8 bits": (8, None),
+    "GPTQ, dynamic": (4, None),
     "GPTQ, groups of 16": (8, "cannot follow their groups"),
     "AWQ": (4 | SHIFTED, None),
     "MLX, 3 bits": (4 | SHIFTED, "levels are kept"),
@@ -280,6 +281,7 @@ def test_tensors_that_would_be_misread(roomy, tmp_path, kind, changes, cause):
         list(opened(folder).read_packed(f"{Q_PROJ}.weight"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [32, 128])
 def test_gpt_fasts_int4_is_what_torchs_product_makes_of_it(roomy, tmp_path, size):
     save_gpt_fast_int4(roomy, tmp_path, size)
@@ -289,6 +291,7 @@ def test_gpt_fasts_int4_is_what_torchs_product_makes_of_it(roomy, tmp_path, size
         assert torch.allclose(source.read(weight), floats.read(weight), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this layout is read where there is a GPU")
 def test_gpt_fasts_int4_for_a_gpu_is_refused_without_one(roomy, tmp_path):
     tensors = torch.load(file := save_gpt_fast_int4(roomy, tmp_path))
@@ -297,6 +300,7 @@ def test_gpt_fasts_int4_for_a_gpu_is_refused_without_one(roomy, tmp_path):
         specgui.load(file)
 
 
+@pytest.mark.slow
 def test_a_format_with_no_oracle_must_predict_english(roomy, tmp_path):
     for model in (save_quantized(roomy, tmp_path, "EXL2")[0], save_gpt_fast_int4(roomy, tmp_path / "fast")):
         with pytest.raises(SpecguiError, match="hardly better than chance, so its (EXL2|gpt-fast int4) weights"):

@@ -24,6 +24,12 @@ EXACT = ["W4A16", "W4A16_ASYM", "W8A16", "GPTQ, reordered", "AWQ", "MLX, 4 bits"
 ROUNDED = ["FP8_DYNAMIC", "FP8 by transformers", "MLX, 8 bits"]
 
 
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    """gptqmodel writes logs where it is run."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.mark.parametrize("tool", TOOLS)
 def test_weights_are_read_as_their_tool_dequantizes_them(roomy, tmp_path, tool):
     floats = TOOLS[tool](roomy, tmp_path / "model", 32)

@@ -146,7 +146,8 @@ def among(folder: Path, names: Collection[str], quant: str | None = None) -> Sto
         return _gguf(folder, _pick_gguf(names, quant), names)
     if EXPORT_MANIFEST in names:
         return Stored(folder, "export", (EXPORT_LIBRARY,))
-    if outputs := sorted(filter(EXL2_FILE.fullmatch, names)):  # often beside the original's index, which is stale
+    outputs = sorted(filter(EXL2_FILE.fullmatch, names))
+    if outputs and not any(re.fullmatch(r"model(-.*)?\.safetensors", name) for name in names):  # any index is stale
         return Stored(folder, "safetensors", _with_missing_parts(outputs))
     for kind, single in SINGLE.items():
         if single in names:
