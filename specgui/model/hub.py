@@ -10,6 +10,7 @@ from typing import NamedTuple
 from specgui.errors import SpecguiError
 from specgui.model import hub_process
 from specgui.model.formats import stored
+from specgui.model.formats.quantized.registry import SIDE_FILES
 from specgui.model.formats.stored import Stored
 from specgui.system.progress import Report
 
@@ -19,7 +20,7 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json"),
 )
 DESCRIPTION_FILES: tuple[str, ...] = ("config.json", "generation_config.json", "params.json", *TOKENIZER_FILES)
-DESCRIPTION_FILES += ("preprocessor_config.json", "processor_config.json")
+DESCRIPTION_FILES += ("preprocessor_config.json", "processor_config.json", *SIDE_FILES)
 
 
 class HubName(NamedTuple):
@@ -35,7 +36,7 @@ class HubName(NamedTuple):
         match = re.fullmatch(
             r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./-]{0,99}))?(?::(\w[\w./-]{0,199}))?", plain
         )
-        if not match or ".." in name or match[1].lower().endswith((".gguf", ".pth", ".safetensors")):
+        if not match or ".." in name or match[1].lower().endswith((".gguf", ".pth", ".pte", ".safetensors")):
             raise SpecguiError(f"{name[:200]!r} is not {wanted} or a Hugging Face id such as owner/model.")
         return cls(*match.groups())
 

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from specgui.backends import choice
 from specgui.backends.base import Backend, HeadBackend
+from specgui.backends.executorch.factory import ExecuTorchFactory
 from specgui.backends.factory import HeadModel, Model
 from specgui.errors import CancelledError, SpecguiError
 from specgui.model import catalog, hub
@@ -18,7 +19,7 @@ from specgui.model.generation_defaults import read_defaults
 from specgui.model.heads.mtp import MTP, Mtp
 from specgui.model.heads.registry import read_head
 from specgui.model.lora import Adapters
-from specgui.runtime import sizing
+from specgui.runtime import sanity, sizing
 from specgui.runtime.files import SIBLING, STRANGER, Files, HeadFiles
 from specgui.runtime.sight import Sight, find_sight
 from specgui.settings import ModelOptions
@@ -42,6 +43,8 @@ Found = TypeVar("Found", bound=Files | HeadFiles)
 def open_adapters(entries: Sequence[str], model: Model, options: ModelOptions, report: Report) -> Adapters | None:
     if not entries:
         return None
+    if model.stored.format == "ExecuTorch":
+        raise SpecguiError("A .pte file takes no adapter. Merge it into the model with peft, and export that.")
     adapters = Adapters(entries, model.config, report)
     if model.stored.format != "export" and options.backend != "transformers":  # those refuse any adapter
         adapters.require_same_head(model.source)
@@ -73,12 +76,14 @@ class Loader:
         if not choice.is_quick(options):
             report(PREPARING, None)
         self.factory = choice.choose(options)
-        self.notices = self.factory.notices
         tokenizer = options.tokenizer and hub.find_extra(
             options.tokenizer, "a tokenizer's file or folder", hub.TOKENIZER_FILES, hub.TOKENIZER_FILES[:2], report
         )
         name = options.model or self.factory.default_model()
-        self.target = self._read(name, hub.find_model(name, report), tokenizer or None)
+        if (stored := hub.find_model(name, report)).format == "ExecuTorch":
+            self.factory = ExecuTorchFactory(options)
+        self.notices = self.factory.notices
+        self.target = self._read(name, stored, tokenizer or None)
         self.chat_format = formats.load_format(self.target.facts, self.target.tokenizer, options.chat_format)
         if options.lora:  # so that a wrong one is refused before the model's weights are fetched
             Adapters(options.lora, self.target.config, report)
@@ -87,14 +92,16 @@ class Loader:
         self.context = sizing.least_context(options, self.target.config)
         self._size(options.cache_tokens or self.context)
         self._choose_precision()
-        self.target = self._fetched(self.target, report)
+        was_whole, self.target = stored.is_whole, self._fetched(self.target, report)
         self.why_blind = self._find_sight()
         self._size(options.cache_tokens or self.context)
+        if not was_whole and stored.scheme:  # its config gave only the usual width of its matrices
+            self._choose_precision()
         self.factory.check_weights(self.models[0])
         self.adapters = open_adapters(options.lora, self.models[0], options, report)
-        if options.draft == "auto":
+        if options.draft == "auto" and self.factory.takes_drafts:
             self._choose_draft(defers_draft)
-        elif options.draft != "none":
+        elif options.draft not in ("auto", "none"):
             self._add_draft(options.draft, report, defers=False)
         self._grow(chats)
         self.memory = sum(map(self.factory.memory_needed, self.models))
@@ -108,7 +115,7 @@ class Loader:
     def build_backends(self) -> Backends:
         started = time.perf_counter()
         with ExitStack() as on_failure:
-            target = self.factory.build(self.models[0], _naming(self.models[0], self.report))
+            target = self._build(self.models[0], self.target, self.report)
             on_failure.callback(target.close)
             if self.adapters:
                 target.adapt(self.adapters, self.report)
@@ -126,7 +133,8 @@ class Loader:
     def build_draft(self, report: Report) -> Backend | HeadBackend:
         if isinstance(model := self.models[1], HeadModel):
             return self.factory.build_head(model, _naming(model, report))
-        return self.factory.build(model, _naming(model, report))
+        assert isinstance(self.draft, Files)
+        return self._build(model, self.draft, report)
 
     def translator(self) -> Translator | None:
         if not (self.draft_format and isinstance(self.draft, Files)):
@@ -145,6 +153,14 @@ class Loader:
         own["tokenizer"] = options.tokenizer if self.draft_name == "self" else None
         stretch = {"rope_scale": options.draft_rope_scale, "rope_alpha": options.draft_rope_alpha}
         return ModelOptions.parse(shared | own | stretch | {"compile": options.compile})
+
+    def _build(self, model: Model, files: Files, report: Report) -> Backend:
+        with ExitStack() as on_failure:
+            backend = on_failure.enter_context(closing(self.factory.build(model, _naming(model, report))))
+            if (source := model.known_source) and source.unproven_format:
+                sanity.require_english(backend, files.tokenizer, model.name, source.unproven_format)
+            on_failure.pop_all()
+        return backend
 
     def _read(self, name: str, stored: Stored, tokenizer: Path | None = None) -> Files:
         return Files.read(name, stored, self.factory.read_config(stored), tokenizer)
@@ -279,7 +295,7 @@ class Loader:
         spare = self.factory.spare_memory(self.models, self._reclaimable)
         spare -= min(max(0, spare), self.sight.encoder.memory_needed) if self.sight else 0
         self._size(held + more)
-        spare_tokens = held + more * spare / (sum(map(self.factory.memory_needed, self.models)) - needed)
+        spare_tokens = held + more * spare / max(1, sum(map(self.factory.memory_needed, self.models)) - needed)
         self.context, cache_tokens = sizing.sizes(self.options, self.target.config, spare_tokens, chats)
         self.longest_context = sizing.longest_context(self.options, self.target.config, spare_tokens)
         self._size(cache_tokens)

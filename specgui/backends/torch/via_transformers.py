@@ -52,6 +52,8 @@ class TransformersFactory(TorchFactory):
         if stored.format not in SINGLE:
             raise SpecguiError(f"--backend transformers does not read {stored.format} files. Leave it out.")
         stored.refuse_head()
+        if stored.scheme:
+            raise SpecguiError(f"--backend transformers does not read {stored.scheme.name} weights. Leave it out.")
         refuse_quantized(read_json_object(stored.folder / "config.json"))
         text = _explained(AutoConfig.from_pretrained, stored).get_text_config()
 
