@@ -46,7 +46,7 @@ KEPT = {
     "MLX, 4 bits": (4 | SHIFTED, None),
     "MLX, 5 bits": (6 | SHIFTED, "levels are kept"),
     "MLX, 6 bits": (6 | SHIFTED, None),
-    "MLX, 8 bits": (8, "have no offsets"),
+    "MLX, 8 bits": (8 | SHIFTED, None),
     "EXL2": (4, None),
     "EXL2, mixed": (6, "levels are kept"),
 }
@@ -96,7 +96,9 @@ def test_levels_are_kept_or_a_notice_says_why_not(roomy, tmp_path, kind):
         levels, numbers = map(np.concatenate, zip(*chunks, strict=True))
         values = levels.reshape(len(levels), -1, 32) * numbers[..., :1] + numbers[..., 1:].sum(2, keepdims=True)
         is_rounded = notice and "kept" not in notice
-        assert relative_error(values.reshape(expected.shape), expected) < (0.007 if is_rounded else 1e-6)
+        assert relative_error(values.reshape(expected.shape), expected) < (
+            1e-6 if not is_rounded else 0.004 if "FP8" in kind else 0.007
+        )
 
 
 @pytest.mark.parametrize("kind", ["GPTQ, reordered", "MLX, 6 bits", "EXL2, mixed"])

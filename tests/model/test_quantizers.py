@@ -20,8 +20,8 @@ from specgui.model.weights import Weight
 
 pytestmark = pytest.mark.slow
 on_request = pytest.mark.skipif(not os.environ.get("QUANTIZE_SMOLLM2"), reason="takes minutes: set QUANTIZE_SMOLLM2=1")
-EXACT = ["W4A16", "W4A16_ASYM", "W8A16", "GPTQ, reordered", "AWQ", "MLX, 4 bits", "MLX, 6 bits"]
-ROUNDED = ["FP8_DYNAMIC", "FP8 by transformers", "MLX, 8 bits"]
+EXACT = ["W4A16", "W4A16_ASYM", "W8A16", "GPTQ, reordered", "AWQ", "MLX, 4 bits", "MLX, 6 bits", "MLX, 8 bits"]
+ROUNDED = ["FP8_DYNAMIC", "FP8 by transformers"]
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +96,7 @@ def test_smollm2(tmp_path, chats, tool):
     model, floats = oracle(smollm_folder()), TOOLS[tool](smollm_folder(), tmp_path / "model", 64)
     assert not model.load_state_dict(floats, strict=False).unexpected_keys
     # The kernels' 8-bit activations alone cost this model about 0.002.
-    assert divergence(tmp_path / "model", chats, partial(expected_logits, model)) < (0.003 if tool in EXACT else 0.004)
+    assert divergence(tmp_path / "model", chats, partial(expected_logits, model)) < 0.003
 
 
 @on_request

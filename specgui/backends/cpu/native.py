@@ -18,7 +18,7 @@ from specgui.model.weights import HALVED, SHIFTED, TABLED, Blocks, Packed, bits_
 Bytes = NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
 # Between them, EACH_FORMAT in kernels/types.h: for weights that come quantized, and by bits for those that do not.
-PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 6 | HALVED)
+PACKINGS = (8, 6, 4, 4 | SHIFTED, 6 | SHIFTED, 8 | SHIFTED, 6 | HALVED)
 OWN_PACKINGS = {8: 8 | BOUNDED, 6: 6, 4: 4}
 
 

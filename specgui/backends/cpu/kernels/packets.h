@@ -77,7 +77,7 @@ enum { PACKET_WORDS = ROUND_UP(sizeof(Packet) / 4, LANES) };
 INLINE void fill_packets(int format, const vf *values, vu words[][PACKET_WORDS]) {
 #define WORD(step) words[(step) / STEPS][(step) % STEPS]
     vf peak = headroom(format, values);
-    if (format & BOUNDED) peak = best_peak(values, peak);
+    if (BITS(format) == 8) peak = best_peak(values, peak);
     vf peaks[2] = {peak, BLOCK_GROUPS(format) == 2 ? headroom(format, values + GROUP) : peak};
     vu total = {0}, sums[2], *numbers = words[0] + STEPS;
     if (BLOCK_GROUPS(format) == 2) numbers[3] = ratios_for(peaks, &peak);

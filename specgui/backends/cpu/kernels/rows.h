@@ -130,7 +130,9 @@ static void scale_task(const Pass *pass, const Op *op, int row) {
 static void columns_task(const Pass *pass, const Op *op, int row) {
     const int32_t *run = op->table;
     float *out = output_row(op, row);
-    for (int i = 0; i < op->count; i++, out += run[1], run += 2) memcpy(out, input_row(op, row) + run[0], run[1] * sizeof(float));
+    for (int i = 0; i < op->count; i++, out += run[1], run += 2)
+        if (run[1] == 1) *out = input_row(op, row)[run[0]]; /* a permutation has thousands */
+        else memcpy(out, input_row(op, row) + run[0], run[1] * sizeof(float));
 }
 
 /* Adds the table, as a bias, or else the same row of `other`. */

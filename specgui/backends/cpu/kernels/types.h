@@ -73,7 +73,7 @@ enum { UNPACKED = 256 };
 #define BLOCK_COUNT(format, inputs) CEIL_DIV(inputs, BLOCK_GROUPS(format) * GROUP)
 #define PANEL_BYTES(format, inputs) (UNIT_BYTES + (size_t)BLOCK_COUNT(format, inputs) * BLOCK_BYTES(format))
 #define ZERO_POINT(format) (1 << (BITS(format) - 1))
-#define EACH_FORMAT(X) X(8 | BOUNDED) X(8) X(6) X(4) X(4 | SHIFTED) X(6 | SHIFTED) X(6 | HALVED) X(6 | TABLED)
+#define EACH_FORMAT(X) X(8 | BOUNDED) X(8) X(6) X(4) X(4 | SHIFTED) X(6 | SHIFTED) X(8 | SHIFTED) X(6 | HALVED) X(6 | TABLED)
 /* Rows of floats are padded to whole groups. */
 #define STRIDE(width) ((size_t)ROUND_UP(width, GROUP))
 

@@ -11,7 +11,7 @@ from specgui.model.formats.quantized.base import Matrix
 from specgui.model.weights import SHIFTED, Packed, bits_of
 
 GROUP, CHUNK_VALUES = 32, 1 << 21
-HELD = (4, 4 | SHIFTED, 6, 6 | SHIFTED, 8)  # by every back end's kernels, narrowest first
+HELD = (4, 4 | SHIFTED, 6, 6 | SHIFTED, 8, 8 | SHIFTED)  # by every back end's kernels, narrowest first
 ROUNDED = 8  # the packing of a matrix whose levels none of those can hold
 
 Order = NDArray[np.integer] | None  # the inputs, as they are to be laid out
@@ -52,12 +52,7 @@ def _fate(matrix: Matrix, packing: int | None) -> str:
     if packing:
         is_widened = matrix.is_mixed or matrix.bits < bits_of(packing)
         return "widened to 4, 6 or 8 bits. Their levels are kept, in more memory than in the file." * is_widened
-    if matrix.is_fp8:
-        cause = "have no FP8"
-    elif not packing_for(matrix.bits, matrix.is_shifted):
-        cause = "have no offsets at that width"
-    else:
-        cause = "cannot follow their groups"
+    cause = "have no FP8" if matrix.is_fp8 else "cannot follow their groups"
     cost = "Widened so, they take more memory than in the file. " * (matrix.bits < 8)
     return (
         f"put on an 8-bit grid with a scale for each {GROUP} weights, since the kernels {cause}. "
@@ -77,6 +72,9 @@ def packed_from(matrix: Matrix, order: Order) -> Iterator[Packed]:
     if exact_packing(matrix, order):
         for levels, *numbers in _stretches(matrix, order, step=GROUP):
             yield Packed(levels, np.stack([each for each in numbers if each is not None], 2))
+    elif matrix.is_fp8:
+        for levels, scales, _ in _stretches(matrix, order):
+            yield _rounded(levels * scales, scales[:, ::GROUP, None])
     else:
         yield from map(_rounded, values_of(matrix, order))
 
@@ -100,8 +98,12 @@ def _in_order(values: NDArray[Any], order: Order) -> NDArray[Any]:
 
 
 @np.errstate(all="ignore")
-def _rounded(values: NDArray[np.float32]) -> Packed:
+def _rounded(values: NDArray[np.float32], fp8_scales: NDArray[np.float32] | None = None) -> Packed:
+    """FP8's step is its own scale times a power of 2. Then all but the smallest values of a group are on the grid."""
     groups = np.pad(values, [(0, 0), (0, -values.shape[1] % GROUP)]).reshape(len(values), -1, GROUP)
-    steps = (np.abs(groups).max(2, keepdims=True) / 127).astype(np.float16).astype(np.float32)  # as the kernels keep it
+    steps = np.abs(groups).max(2, keepdims=True) / 127
+    if fp8_scales is not None:
+        steps = np.where(steps > 0, fp8_scales * np.exp2(np.ceil(np.log2(steps / np.abs(fp8_scales)))), 0)
+    steps = steps.astype(np.float16).astype(np.float32)  # as the kernels keep it
     levels = np.rint(np.nan_to_num(groups / steps, posinf=0, neginf=0)).clip(-127, 127).astype(np.int8)
     return Packed(levels.reshape(len(groups), -1), steps)
