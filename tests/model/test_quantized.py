@@ -96,9 +96,7 @@ def test_levels_are_kept_or_a_notice_says_why_not(roomy, tmp_path, kind):
         levels, numbers = map(np.concatenate, zip(*chunks, strict=True))
         values = levels.reshape(len(levels), -1, 32) * numbers[..., :1] + numbers[..., 1:].sum(2, keepdims=True)
         is_rounded = notice and "kept" not in notice
-        assert relative_error(values.reshape(expected.shape), expected) < (
-            1e-6 if not is_rounded else 0.004 if "FP8" in kind else 0.007
-        )
+        assert relative_error(values.reshape(expected.shape), expected) < (0.007 if is_rounded else 1e-6)
 
 
 @pytest.mark.parametrize("kind", ["GPTQ, reordered", "MLX, 6 bits", "EXL2, mixed"])
@@ -111,6 +109,14 @@ def test_logits_on_the_kernels_and_on_torch(roomy, tmp_path, any_english, kind):
     assert ["widens them to float32" in notice for notice in on_torch.notices] == [True] * is_widened
     actual = logits_of(on_torch.build_backends()[0], IDS[:20])
     assert relative_error(actual, expected) < (1e-5 if is_widened else 0.02)
+
+
+@needs_triton
+@pytest.mark.slow
+def test_triton_keeps_8_bits_with_offsets(roomy, tmp_path):
+    quantized, floats = save_quantized(roomy, tmp_path, "MLX, 8 bits")
+    expected = logits_of(backend_for(floats, **FLOAT32), IDS[:2])
+    assert relative_error(logits_of(backend_for(quantized, **TRITON), IDS[:2]), expected) < 2e-3
 
 
 @pytest.fixture(scope="module")

@@ -72,9 +72,6 @@ def packed_from(matrix: Matrix, order: Order) -> Iterator[Packed]:
     if exact_packing(matrix, order):
         for levels, *numbers in _stretches(matrix, order, step=GROUP):
             yield Packed(levels, np.stack([each for each in numbers if each is not None], 2))
-    elif matrix.is_fp8:
-        for levels, scales, _ in _stretches(matrix, order):
-            yield _rounded(levels * scales, scales[:, ::GROUP, None])
     else:
         yield from map(_rounded, values_of(matrix, order))
 
@@ -98,12 +95,8 @@ def _in_order(values: NDArray[Any], order: Order) -> NDArray[Any]:
 
 
 @np.errstate(all="ignore")
-def _rounded(values: NDArray[np.float32], fp8_scales: NDArray[np.float32] | None = None) -> Packed:
-    """FP8's step is its own scale times a power of 2. Then all but the smallest values of a group are on the grid."""
+def _rounded(values: NDArray[np.float32]) -> Packed:
     groups = np.pad(values, [(0, 0), (0, -values.shape[1] % GROUP)]).reshape(len(values), -1, GROUP)
-    steps = np.abs(groups).max(2, keepdims=True) / 127
-    if fp8_scales is not None:
-        steps = np.where(steps > 0, fp8_scales * np.exp2(np.ceil(np.log2(steps / np.abs(fp8_scales)))), 0)
-    steps = steps.astype(np.float16).astype(np.float32)  # as the kernels keep it
+    steps = (np.abs(groups).max(2, keepdims=True) / 127).astype(np.float16).astype(np.float32)  # as the kernels keep it
     levels = np.rint(np.nan_to_num(groups / steps, posinf=0, neginf=0)).clip(-127, 127).astype(np.int8)
     return Packed(levels.reshape(len(groups), -1), steps)
