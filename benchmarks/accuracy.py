@@ -57,9 +57,11 @@ def gguf_logits(model: Any, ids: list[int]) -> Any:
     return model.scores[: len(ids)]
 
 
-def our_logits(**options: str) -> Logits:
+def ours(**options: str) -> tuple[Logits, int]:
+    """With the size of the weights."""
     loader = Loader(ModelOptions.parse(options | {"draft": "none", "backend": "cpu"}), report_nothing)
-    return partial(kernel_logits, loader.build_backends()[0])
+    backend = loader.build_backends()[0]
+    return partial(kernel_logits, backend), backend.weight_bytes
 
 
 def exact_logprobs(chats: Chats, model: str | Path, **options: str) -> torch.Tensor:
@@ -68,11 +70,11 @@ def exact_logprobs(chats: Chats, model: str | Path, **options: str) -> torch.Ten
         return torch.cat([reference(torch.tensor([ids])).logits[0, start:] for ids, start in chats]).log_softmax(1)
 
 
-def measure(name: str, chats: Chats, exact: torch.Tensor, logits: Logits) -> None:
+def measure(name: str, chats: Chats, exact: torch.Tensor, logits: Logits, size: int) -> None:
     actual = torch.cat([torch.tensor(logits(ids)[start:]) for ids, start in chats]).log_softmax(1)
     divergence = (exact.exp() * (exact - actual)).sum(1).mean()
     same = (exact.argmax(1) == actual.argmax(1)).float().mean()
-    print(f"Accuracy of {name}: mean KL {divergence:.4f}, same top token {same:.1%}", flush=True)
+    print(f"Accuracy of {name}: mean KL {divergence:.4f}, same top token {same:.1%}, in {size / 1e6:,.0f} MB", flush=True)
 
 
 def main() -> None:
@@ -84,18 +86,18 @@ def main() -> None:
     arguments = parser.parse_args()
     chats = sample_chats(arguments.model, arguments.tokens)
     for file in arguments.stored:
-        measure(file.name, chats, exact_logprobs(chats, file.parent, gguf_file=file.name), our_logits(model=str(file)))
+        measure(file.name, chats, exact_logprobs(chats, file.parent, gguf_file=file.name), *ours(model=str(file)))
     if arguments.stored:
         return
     exact = exact_logprobs(chats, arguments.model)
     for quantize, cache in (("int8", "auto"), ("int8", "8bit"), ("int6", "auto"), ("int4", "auto")):
-        logits = our_logits(model=arguments.model, quantize=quantize, cache_dtype=cache)
-        measure(f"{quantize} with an 8-bit cache" if cache == "8bit" else quantize, chats, exact, logits)
+        logits, size = ours(model=arguments.model, quantize=quantize, cache_dtype=cache)
+        measure(f"{quantize} with an 8-bit cache" if cache == "8bit" else quantize, chats, exact, logits, size)
     for path in arguments.gguf:
         from llama_cpp import Llama
 
         theirs = Llama(path, n_ctx=1024, logits_all=True, n_threads=torch.get_num_threads(), verbose=False)
-        measure(f"llama.cpp, {quant_of(path)}", chats, exact, partial(gguf_logits, theirs))
+        measure(f"llama.cpp, {quant_of(path)}", chats, exact, partial(gguf_logits, theirs), Path(path).stat().st_size)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def main() -> None:
         *(["serving.py", measure] for measure in ("chats", "start", "load", "growth")),
         ["page.py"],
         ["gpu_host.py"],
-        ["accuracy.py", "--gguf", arguments.target_gguf],
+        ["accuracy.py", "--gguf", arguments.target_gguf, "--gguf", arguments.four_bit_gguf],
     ]
     where = f"On {arguments.cpu}, with {machine.default_threads()} threads and the `{choose_library()[0]}` kernels:\n"
     lines = [where, "| Measure | Result | In `benchmarks/` |", "|---|---|---|"]

@@ -51,7 +51,9 @@ static void await_job(Pool *pool, uint32_t seen) {
     double deadline = seconds_now() + SPIN_SECONDS;
     for (int spin = 1; atomic_load(&pool->epoch) == seen; spin++) {
         relax();
-        if (spin % 64 || seconds_now() < deadline) continue;
+        if (spin % 64) continue;
+        give_way(); /* a thread that was put aside with a task in its hands may need this core */
+        if (seconds_now() < deadline) continue;
         hold_bell(&pool->bell);
         atomic_fetch_add(&pool->sleepers, 1);
         while (atomic_load(&pool->epoch) == seen) await_bell(&pool->bell);
