@@ -74,7 +74,9 @@ def measure(name: str, chats: Chats, exact: torch.Tensor, logits: Logits, size: 
     actual = torch.cat([torch.tensor(logits(ids)[start:]) for ids, start in chats]).log_softmax(1)
     divergence = (exact.exp() * (exact - actual)).sum(1).mean()
     same = (exact.argmax(1) == actual.argmax(1)).float().mean()
-    print(f"Accuracy of {name}: mean KL {divergence:.4f}, same top token {same:.1%}, in {size / 1e6:,.0f} MB", flush=True)
+    print(
+        f"Accuracy of {name}: mean KL {divergence:.4f}, same top token {same:.1%}, in {size / 1e6:,.0f} MB", flush=True
+    )
 
 
 def main() -> None:
