@@ -87,6 +87,7 @@ def stand_in(tiny, tmp_path, monkeypatch):
             return self._module(torch.tensor([[token]]), torch.tensor([position]))[0, 0].numpy()
 
     monkeypatch.setattr(factory, "Program", Program)
+    monkeypatch.setattr(factory, "rehearse", lambda path: None)
     monkeypatch.setattr(factory, "require_runtime", lambda: None)
     with_tokenizer(tiny, tmp_path).write_bytes(b"program")
     return tmp_path
@@ -147,6 +148,15 @@ def test_a_program_whose_cache_does_not_go_by_position_is_refused(stand_in, monk
 def test_the_extra_is_asked_for(tiny, tmp_path):
     with_tokenizer(tiny, tmp_path).touch()
     with pytest.raises(SpecguiError, match="needs the executorch extra. Run: .* install executorch"):
+        specgui.load(tmp_path)
+
+
+def test_a_file_that_crashes_the_runtime_is_refused(tiny, tmp_path, monkeypatch):
+    (package := tmp_path / "packages/executorch").mkdir(parents=True)
+    (package / "__init__.py").write_text("import os; os._exit(134)")
+    monkeypatch.syspath_prepend(package.parent)
+    with_tokenizer(tiny, tmp_path).write_bytes(b"program")
+    with pytest.raises(SpecguiError, match="crashed ExecuTorch's runtime"):
         specgui.load(tmp_path)
 
 

@@ -2,7 +2,7 @@
 
 from specgui.backends.base import Capacity, HeadBackend
 from specgui.backends.executorch.backend import ExecuTorchBackend
-from specgui.backends.executorch.program import Program, require_runtime
+from specgui.backends.executorch.program import Program, rehearse, require_runtime
 from specgui.backends.factory import BackendFactory, HeadModel, Model
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
@@ -32,6 +32,7 @@ class ExecuTorchFactory(BackendFactory):
 
     def read_config(self, stored: Stored) -> ModelConfig:
         """Only the vocabulary and the context are known, or needed."""
+        rehearse(stored.paths[0])
         program = Program(stored.paths[0])
         context = program.stated_context or self.options.context or USUAL_CONTEXT
         if not (program.stated_context or self.options.context):

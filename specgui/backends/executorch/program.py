@@ -3,6 +3,11 @@
 import importlib
 import importlib.util
 import logging
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +15,7 @@ from typing import Any
 from specgui.errors import SpecguiError, how_to_install
 from specgui.model.formats.checkpoint import reading
 from specgui.sampling.filters import Floats
+from specgui.system.children import start_child
 
 # Importing these registers the operators that language models are exported with.
 OPERATORS = ("executorch.kernels.quantized", "executorch.extension.llm.custom_ops.custom_ops")
@@ -62,6 +68,31 @@ class Program:
                 f"ExecuTorch cannot load {self.path} ({str(error)[:200]}). It may need an operator or a delegate "
                 "that the executorch package lacks. Export it for XNNPACK."
             ) from error
+
+
+def rehearse(path: Path) -> None:
+    """Some damage makes the runtime end its process. So the file is tried in another first."""
+    with start_child(__name__, str(path), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
+        if child.wait():
+            raise SpecguiError(
+                f"{path} crashed ExecuTorch's runtime, so it is damaged, or too large for the memory. "
+                "Download or export it again."
+            )
+
+
+def serve() -> None:
+    """The child of `rehearse`. Errors that can be caught are left for the parent to meet, and to word."""
+
+    def end_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    with suppress(Exception):
+        program = Program(Path(sys.argv[1]))
+        for position in range(min(2, program.stated_context or 2)):
+            program.step(0, position)
+    os._exit(0)
 
 
 def _loaded(path: Path) -> Any:
