@@ -51,4 +51,5 @@ class CpuFactory(BackendFactory):
         quantize, cache = self.quantization(model), 8 if self.options.cache_dtype == "8bit" else 16
         bits = {"int6": 6, "int4": 4}.get(quantize, 8)
         is_calibrated = bits == 4 and not isinstance(model, HeadModel)  # a head cannot run without its target
-        return Precision(bits, bits if model.is_draft else min(bits + 2, 8), cache, quantize == "auto", is_calibrated)
+        head_bits = bits if model.is_draft else 6 if bits == 4 else 8
+        return Precision(bits, head_bits, cache, as_stored=quantize == "auto", is_calibrated=is_calibrated)
