@@ -9,8 +9,8 @@ import torch
 
 from specgui.backends.base import Capacity
 from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.layout import Precision
 from specgui.backends.cpu.native import Kernels
-from specgui.backends.cpu.weights import Precision
 from specgui.model.config import ModelConfig
 from specgui.model.families import gemma4
 from specgui.model.families.gemma import Gemma2

@@ -89,8 +89,12 @@ class WeightSource(ABC):
         return iter(self.read(weight).split(count))
 
     def packing(self, part: str) -> int | None:
-        """Set if the tensor is stored quantized. `read_packed` then gives it without loss."""
+        """Set if the tensor is stored quantized. `read_packed` then gives it, without loss unless it `is_rounded`."""
         return None
+
+    def is_rounded(self, part: str) -> bool:
+        """Whether its levels fit no packing, so that `read_packed` gives them at 8 bits, and only `read` is exact."""
+        return False
 
     def read_packed(self, part: str) -> Iterator[Packed]:
         """In runs of rows that are multiples of 32, but for the last."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from specgui.backends import choice
 from specgui.backends.cpu.factory import CpuFactory
-from specgui.backends.cpu.weights import copies_of
+from specgui.backends.cpu.weight_cache import copies_of
 from specgui.backends.executorch.program import require_runtime
 from specgui.backends.factory import WORKING_MEMORY, BackendFactory, Model
 from specgui.errors import InputError, NotReadyError, SpecguiError

@@ -1,15 +1,18 @@
-"""int4 on the CPU kernels, fitted to the inputs that each matrix gets."""
+"""Weights that the CPU kernels round, fitted to the inputs that each matrix gets."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from quantized_files import save_quantized
 from random_backends import CAPACITY, CONFIGS, IDS, ODD, RandomWeights, backend_on
-from support import logits_of, relative_error
+from safetensors.torch import load_file, save_file
+from support import FLOAT32, backend_for, logits_of, relative_error
+from tiny_models import copy_with
 
 from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.layout import Precision, lay_out, places, total_size
 from specgui.backends.cpu.native import Kernels
-from specgui.backends.cpu.weights import Precision, lay_out, places, total_size
 from specgui.model.catalog import RECOMMENDED
 from specgui.model.weights import weights_of
 
@@ -25,6 +28,12 @@ class Changed(RandomWeights):
         return self.change(values) if weight.kind == self.kind else values
 
 
+def with_outliers(norm):
+    """Real models have them."""
+    norm[::16] *= 16
+    return norm / 4
+
+
 def errors_of(config, source):
     kernels = Kernels(2)
     exact, *others = (
@@ -35,14 +44,21 @@ def errors_of(config, source):
 
 
 def test_a_few_large_inputs_get_the_precision():
-    """Real models have them. This one is too shallow for any matrix to get 6 bits."""
-
-    def with_outliers(norm):
-        norm[::16] *= 16
-        return norm / 4
-
+    """This model is too shallow for any matrix to get 6 bits."""
     plain, calibrated = errors_of(ODD, Changed("norm", with_outliers))
     assert calibrated < 0.8 * plain
+
+
+@pytest.mark.parametrize("kind", ["FP8", "GPTQ, groups of 16"])
+def test_levels_that_must_be_rounded_again_are_fitted(roomy, tmp_path, kind):
+    tensors = load_file(file := copy_with(roomy, tmp_path / "model") / "model.safetensors")
+    save_file({name: with_outliers(each) if "norm" in name else each for name, each in tensors.items()}, file)
+    quantized, floats = save_quantized(file.parent, tmp_path, kind)
+    exact = logits_of(backend_for(floats, **FLOAT32), IDS[:20])
+    fitted, plain = (
+        logits_of(backend_for(quantized, backend="cpu", quantize=each), IDS[:20]) for each in ("auto", "int8")
+    )
+    assert relative_error(fitted, exact) < 0.8 * relative_error(plain, exact)
 
 
 @CONFIGS

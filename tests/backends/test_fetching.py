@@ -10,9 +10,9 @@ from support import logits_of, measure_afresh
 
 from specgui.backends.base import Segment
 from specgui.backends.cpu.batch import FlatBatch
+from specgui.backends.cpu.layout import Precision
 from specgui.backends.cpu.structs import FetchWay
 from specgui.backends.cpu.tuning import FORMATIONS, TUNING_ROWS, Fetching, fastest_fetching
-from specgui.backends.cpu.weights import Precision
 
 FETCHINGS = [
     *map(Fetching, FetchWay),

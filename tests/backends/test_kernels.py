@@ -21,8 +21,8 @@ from support import logits_of, rows_of
 
 from specgui.backends.base import Segment
 from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.layout import Precision
 from specgui.backends.cpu.native import OWN_PACKINGS, PACKINGS, Kernels, allocate, packed_size
-from specgui.backends.cpu.weights import Precision
 from specgui.backends.torch import network
 from specgui.backends.torch.backend import TorchBackend
 from specgui.model import transformer

@@ -19,7 +19,7 @@ from tiny_models import FAMILIES, expected_logits, oracle, save_llama, smollm_fo
 
 import specgui
 from specgui import SpecguiError
-from specgui.backends.cpu import weights
+from specgui.backends.cpu.layout import Precision, lay_out, total_size
 from specgui.model.formats.stored import recognise
 from specgui.model.weights import SHIFTED, weights_of
 
@@ -108,7 +108,7 @@ def test_quantized_weights_go_into_the_kernels_as_they_are(wide, kind):
         else:
             ours = levels.reshape(*scales.shape, -1) * scales[..., None]
         assert np.abs(ours.reshape(levels.shape) - gguf.dequantize(tensor.data, tensor.tensor_type)).max() < 1e-6
-    size = weights.total_size(weights.lay_out(weights_of(config), weights.Precision(), source))
+    size = total_size(lay_out(weights_of(config), Precision(), source))
     assert size < (1.25 if "Q5" in kind else 1.11) * file.stat().st_size and not source.notices
     expected = expected_logits(dequantized(file), IDS)
     assert relative_error(logits_of(backend_for(file, backend="cpu"), IDS), expected) < 0.04

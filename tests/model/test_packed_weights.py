@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 from support import FLOAT32, IDS, TRITON, backend_for, logits_of, needs_triton, relative_error
 from tiny_models import FAMILIES, copy_with, expected_logits, save_llama, save_perturbed
 
-from specgui.backends.cpu import weights
+from specgui.backends.cpu.layout import Precision, lay_out, total_size
 from specgui.backends.cpu.native import Kernels, allocate, packed_size
 from specgui.backends.cpu.structs import BLOCK_TYPES
+from specgui.backends.cpu.weight_cache import copies_of
 from specgui.model.formats.blocks import PACKINGS, packed_from
 from specgui.model.formats.stored import recognise
 from specgui.model.weights import MXFP4_LEVELS, Blocks, Packed, weights_of
@@ -58,7 +59,7 @@ def test_only_what_is_slow_to_make_is_copied_to_the_disk(tmp_path):
     for kind, is_copied in (("Q4_K_M", False), ("Q3_K_M", True)):
         file = quantized(whole, kind)
         first, second = (logits_of(backend_for(file, backend="cpu"), IDS) for _ in range(2))
-        (copy,) = weights.copies_of([file])
+        (copy,) = copies_of([file])
         assert np.array_equal(first, second) and (copy.stat().st_size > 0.02 * file.stat().st_size) == is_copied
 
 
@@ -97,8 +98,8 @@ def test_the_cpu_kernels_keep_mxfp4_at_four_bits(mxfp4):
     assert np.abs(logits_of(backend_for(folder, quantize="none", **FLOAT32), IDS) - expected).max() < 1e-3
     assert relative_error(logits_of(backend_for(folder, backend="cpu"), IDS), expected) < 0.06
     source = (stored := recognise(folder)).open(config := stored.read_config())
-    layout = weights.lay_out(weights_of(config), weights.Precision(), source)
-    assert weights.total_size({"": layout["gate_up_1_7"]}) == 128 * (64 * 4.5 / 8 + 2)  # and a unit
+    layout = lay_out(weights_of(config), Precision(), source)
+    assert total_size({"": layout["gate_up_1_7"]}) == 128 * (64 * 4.5 / 8 + 2)  # and a unit
 
 
 @pytest.mark.parametrize(

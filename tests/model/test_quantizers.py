@@ -20,7 +20,6 @@ from specgui.model.weights import Weight
 
 pytestmark = pytest.mark.slow
 on_request = pytest.mark.skipif(not os.environ.get("QUANTIZE_SMOLLM2"), reason="takes minutes: set QUANTIZE_SMOLLM2=1")
-rounds_too_much = pytest.mark.xfail(strict=True, reason="the kernels have no FP8, and 8-bit levels give about 0.0035")
 EXACT = ["W4A16", "W4A16_ASYM", "W8A16", "GPTQ, reordered", "AWQ", "MLX, 4 bits", "MLX, 6 bits", "MLX, 8 bits"]
 ROUNDED = ["FP8_DYNAMIC", "FP8 by transformers"]
 
@@ -92,7 +91,7 @@ def divergence(model, chats, exact):
 
 
 @on_request
-@pytest.mark.parametrize("tool", [*EXACT, *(pytest.param(tool, marks=rounds_too_much) for tool in ROUNDED)])
+@pytest.mark.parametrize("tool", [*EXACT, *ROUNDED])
 def test_smollm2(tmp_path, chats, tool):
     model, floats = oracle(smollm_folder()), TOOLS[tool](smollm_folder(), tmp_path / "model", 64)
     assert not model.load_state_dict(floats, strict=False).unexpected_keys

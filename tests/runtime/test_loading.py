@@ -14,7 +14,7 @@ from tiny_models import CHATML, SMOLLM, copy_with, save_llama, save_tokenizer
 
 import specgui
 from specgui import SpecguiError
-from specgui.backends.cpu import weights
+from specgui.backends.cpu import weight_cache
 from specgui.backends.cpu.factory import CpuFactory
 from specgui.backends.factory import WORKING_MEMORY
 from specgui.model import catalog
@@ -143,8 +143,8 @@ def test_add_bos_token(tiny, tmp_path):
 
 def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkeypatch):
     folder, cache = copy_with(tiny, tmp_path / "model"), tmp_path / "weights"
-    monkeypatch.setattr(weights, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(weights, "PIECE_BYTES", 10_000)
+    monkeypatch.setattr(weight_cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(weight_cache, "PIECE_BYTES", 10_000)
 
     def flip_a_bit(share, path):
         content = bytearray(path.read_bytes())
@@ -171,7 +171,7 @@ def test_quantized_weights_are_cached_checked_and_renewed(tiny, tmp_path, monkey
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "_checksum", full_disk)
+        patch.setattr(weight_cache, "_checksum", full_disk)
         assert load()[1] != reply
     assert set(cache.glob("*.bin")) == {file} and not list(cache.glob(".*partial"))
     os.utime(file, (0, 0))

@@ -15,7 +15,7 @@ from tiny_models import copy_with
 
 import specgui
 from specgui import SpecguiError
-from specgui.backends.cpu import factory, weights
+from specgui.backends.cpu import factory, weight_cache
 from specgui.model import catalog, hub_process
 from specgui.model.weights import weights_of
 from specgui.runtime.loading import Loader
@@ -44,7 +44,7 @@ def hub(repos, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", running.env["HF_ENDPOINT"])
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(weights, "cache_folder", lambda: tmp_path / "ours")
+        monkeypatch.setattr(weight_cache, "cache_folder", lambda: tmp_path / "ours")
         monkeypatch.setattr(machine, "available_memory", lambda: 7 * GB)
         yield running
 
@@ -332,7 +332,8 @@ def test_quantized_checkpoints_are_listed_with_their_format_and_memory(library, 
         loader = Loader(
             ModelOptions(model=str(quantized), device="cpu", draft="none", cache_tokens=2048), report_nothing
         )
-        assert loader.memory == entries[str(quantized)].needed <= entries[str(floats)].needed
+        factors = 4 * (64 + 64 + 64 + 160) if "FP8" in quantized.parts else 0  # one for each input of a fitted matrix
+        assert loader.memory == entries[str(quantized)].needed <= entries[str(floats)].needed + factors
     assert "gemv layout" in entries[str(own / "other")].fault and entries[str(own / "model.pte")].format == "ExecuTorch"
 
 

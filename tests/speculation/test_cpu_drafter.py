@@ -6,8 +6,8 @@ from random_backends import CAPACITY, IDS, ODD, RandomWeights, backend_on
 from support import draft_of, drafter_on, logits_of
 
 from specgui.backends.cpu.backend import CpuBackend
+from specgui.backends.cpu.layout import Precision
 from specgui.backends.cpu.native import Kernels
-from specgui.backends.cpu.weights import Precision
 from specgui.sampling import noise
 from specgui.sampling.sampler import SamplingParams
 from specgui.speculation.budget import Budget

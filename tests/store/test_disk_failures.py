@@ -87,11 +87,11 @@ def test_a_read_only_data_folder():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("during", ["_quantize", "_checksum"])
+@pytest.mark.parametrize("during", ["weights._quantize", "weight_cache._checksum"])
 def test_a_kill_while_quantizing_or_saving_the_result(tiny, generator, tmp_path, during):
     script = (
-        "import os, sys, specgui; from specgui.backends.cpu import weights\n"
-        f"weights.{during} = lambda *_: os.kill(os.getpid(), 9); specgui.load(sys.argv[1])"
+        "import os, sys, specgui; from specgui.backends.cpu import weight_cache, weights\n"
+        f"{during} = lambda *_: os.kill(os.getpid(), 9); specgui.load(sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", script, copy_with(tiny, tmp_path)], cwd=ROOT).returncode == -9
     with specgui.load(tmp_path) as loaded:

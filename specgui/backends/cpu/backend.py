@@ -12,10 +12,11 @@ from specgui.backends.cpu.batch import FlatBatch
 from specgui.backends.cpu.build import library_file
 from specgui.backends.cpu.cache import Cache, slot_bytes
 from specgui.backends.cpu.calibration import input_powers
+from specgui.backends.cpu.layout import Precision, lay_out, places
 from specgui.backends.cpu.native import Kernels, stored_bits
 from specgui.backends.cpu.recorder import Recording, Value
 from specgui.backends.cpu.tuning import TUNING_ROWS, Fetching, fastest_fetching, timed_size
-from specgui.backends.cpu.weights import Precision, lay_out, load_weights, places
+from specgui.backends.cpu.weights import load_weights
 from specgui.errors import SpecguiError
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
@@ -54,7 +55,7 @@ class CpuBackend(Backend):
         built, sizes = library_file(kernels.path).parts[-2:], [(run.packing, run.size) for run in places(layout)]
         self.identity = repr((machine.processor(), built, kernels.threads, precision, sizes))
         self.slot_bytes = slot_bytes(config, precision.cache)
-        measure = partial(input_powers, config, layout, kernels, report) if precision.is_calibrated else None
+        measure = partial(input_powers, config, layout, kernels, report)
         self._weights = layout, load_weights(layout, source, kernels, report, measure)
         self._cache = Cache(config, capacity, precision.cache)
         self.fetchings = dict.fromkeys(TUNING_ROWS, Fetching())

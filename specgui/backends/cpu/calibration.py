@@ -1,4 +1,4 @@
-"""Measures how large each input of each matrix is, so that 4-bit weights can be most precise where that counts."""
+"""Measures how large each input of each matrix is, so that rounded weights can be most precise where that counts."""
 
 from dataclasses import replace
 
@@ -7,9 +7,10 @@ import numpy as np
 from specgui.backends.base import COMMON_TOKENS, Capacity, Segment
 from specgui.backends.cpu.batch import FlatBatch
 from specgui.backends.cpu.cache import Cache
+from specgui.backends.cpu.layout import Layout
 from specgui.backends.cpu.native import Bytes, Kernels
 from specgui.backends.cpu.recorder import Recording, Value
-from specgui.backends.cpu.weights import Layout, Powers
+from specgui.backends.cpu.weights import Powers
 from specgui.model import transformer
 from specgui.model.config import ModelConfig
 from specgui.system.progress import Report

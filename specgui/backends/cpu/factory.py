@@ -5,9 +5,9 @@ from specgui.backends.cpu.backend import CpuBackend
 from specgui.backends.cpu.cache import cache_bytes
 from specgui.backends.cpu.compiler import find_compiler
 from specgui.backends.cpu.head import CpuHead
+from specgui.backends.cpu.layout import Precision, lay_out, total_size
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.cpu.structs import MAX_ROWS
-from specgui.backends.cpu.weights import Precision, lay_out, total_size
 from specgui.backends.factory import BackendFactory, HeadModel, Model
 from specgui.settings import ModelOptions, Quantization
 from specgui.system import machine

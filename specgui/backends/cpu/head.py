@@ -9,9 +9,10 @@ from specgui.backends.base import HeadBackend, Segment
 from specgui.backends.cpu.backend import require_small_heads
 from specgui.backends.cpu.batch import FlatBatch
 from specgui.backends.cpu.cache import Cache
+from specgui.backends.cpu.layout import Precision, lay_out
 from specgui.backends.cpu.native import Kernels
 from specgui.backends.cpu.recorder import Recording, Value
-from specgui.backends.cpu.weights import Precision, lay_out, load_weights
+from specgui.backends.cpu.weights import load_weights
 from specgui.backends.factory import HeadModel
 from specgui.model.heads.base import Stage
 from specgui.model.transformer import Transformer

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from specgui.backends.base import Capacity
 from specgui.backends.cpu import structs
 from specgui.backends.cpu.cache import Cache
+from specgui.backends.cpu.layout import Layout, Placed
 from specgui.backends.cpu.native import Bytes, allocate
 from specgui.backends.cpu.structs import ACTIVATIONS, GROUP, Kind, Sight, round_up
-from specgui.backends.cpu.weights import Layout, Placed
 from specgui.errors import SpecguiError
 from specgui.model.config import ModelConfig
 from specgui.model.layers import Activation, Attention, DeltaNet, Heads

@@ -9,6 +9,11 @@ from specgui.model.families.base import Family, expert_names
 from specgui.model.layers import Attention, Mlp
 
 
+def require_normalized_router(raw: Raw) -> None:
+    if not flag(raw, "norm_topk_prob"):
+        raise NotBuiltInError("A router without norm_topk_prob")
+
+
 class Qwen2(Family):
     model_type = gguf_architecture = "qwen2"
     defaults = {"sliding_window": 4096, "max_window_layers": 28}
@@ -50,6 +55,5 @@ class Qwen3Moe(Qwen3):
     def mlp(self, index: int) -> Mlp:
         if self.raw.get("mlp_only_layers") or count(self.raw, "decoder_sparse_step", 1) > 1:
             raise NotBuiltInError("A mixture of experts with dense layers among them")
-        if not flag(self.raw, "norm_topk_prob"):
-            raise NotBuiltInError("A router without norm_topk_prob")
+        require_normalized_router(self.raw)
         return self.with_experts(super().mlp(index))

@@ -4,7 +4,8 @@ from collections.abc import Container
 from dataclasses import replace
 
 from specgui.model.config import ModelConfig
-from specgui.model.config_values import NotBuiltInError, Raw, count, flag
+from specgui.model.config_values import NotBuiltInError, Raw, count
+from specgui.model.families.qwen import require_normalized_router
 from specgui.model.families.qwen3_5 import Qwen35, Qwen35Moe
 from specgui.model.layers import Attention, DeltaNet, Indexer, Mlp
 
@@ -77,6 +78,5 @@ class Qwen4Moe(Qwen4, Qwen35Moe):
     names = Qwen35Moe.names | NAMES
 
     def mlp(self, index: int) -> Mlp:
-        if not flag(self.raw, "norm_topk_prob"):
-            raise NotBuiltInError("A router without norm_topk_prob")
+        require_normalized_router(self.raw)
         return super().mlp(index)

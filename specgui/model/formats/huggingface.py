@@ -116,6 +116,9 @@ class SomeWeights(Checkpoint):
             return self._exact[part] or packing.ROUNDED
         return PACKINGS.get(self._homes[part].type)
 
+    def is_rounded(self, part: str) -> bool:
+        return part in self._matrices and not self._exact[part]
+
     def read_packed(self, part: str) -> Iterator[Packed]:
         if part not in self._matrices:
             return map(packed_from, self.read_blocks(part))
