@@ -12,7 +12,6 @@ import shutil
 import statistics
 import threading
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -20,7 +19,7 @@ from typing import Any
 
 import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
-from server import ready_server
+from server import fetch, ready_server
 
 from specgui.bench import prompts, runs
 from specgui.store.conversations import Conversations
@@ -30,11 +29,6 @@ from specgui.ui.chat import FEED_SECONDS, LENS_ALTERNATIVES
 SETTINGS = {"temperature": 0, "max_tokens": 192, "cache_prompt": False}
 FLAGS = ("--temperature=0", "--max-tokens=192", "--no-cache-prompt")
 AT_LENGTH, COPIES = "Again, at length.", 30
-
-
-def fetch(url: str, body: Any = None) -> bytes:
-    with urllib.request.urlopen(url, body and json.dumps(body).encode()) as response:
-        return response.read()
 
 
 def answer(url: str, chat: prompts.Chat, **changes: Any) -> bytes:

@@ -1,5 +1,6 @@
 """Starts a server for the benchmarks that measure one."""
 
+import json
 import socket
 import sys
 import tempfile
@@ -8,8 +9,14 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+
+def fetch(url: str, body: Any = None) -> bytes:
+    with urllib.request.urlopen(url, body and json.dumps(body).encode()) as response:
+        return response.read()
 
 
 def _free_port() -> int:
@@ -37,6 +44,7 @@ def ready_server(*flags: str) -> Iterator[tuple[psutil.Process, str, Path]]:
 
 def _is_ready(url: str) -> bool:
     time.sleep(0.2)
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+    with suppress(OSError):
+        fetch(f"{url}/health")
         return True
     return False

@@ -1,66 +1,75 @@
 #!/usr/bin/env python3
-"""Starts a server, sends it mixed requests from several clients, and prints its memory each minute.
+"""Starts a server, keeps it busy from API clients and a browser, and prints its memory each minute.
 
-Flags that this script does not know go to `specgui serve`.
+It fails if a request does, if a slot stays in use, or if a reply is not the same when it is made again, alone and with
+no speculation. Flags that this script does not know go to `specgui serve`. Pictures are sent if the model sees, and the
+browser allows tool calls if there is an `--mcp` server.
 """
 
 import argparse
+import json
 import random
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-from typing import Any
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from threading import Event
 
-import gradio_client
-import openai
-from server import ready_server
+import psutil
+from server import fetch, ready_server
+from soak_api import ApiClient
+from soak_page import PageClient, page_client
 
-from specgui.bench import prompts
+FOR_THE_PAGE = "--max-tokens=48", "--no-parallel-tool-calls"
+REPLAYED = 40
+IDLE = "specgui_replies_in_progress 0.0", "specgui_cache_slots_used 0.0"
 
-KINDS = ("whole", "stream", "hang up", "samples", "raw", "long", "refused", "tokens", "gradio")
 
-
-def client(url: str, seed: int, deadline: float, pause: float) -> Counter[str]:
-    chance, done, asked = random.Random(seed), Counter[str](), prompts.read_chats(prompts.BUILT_IN)
-    api: Any = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-    page = gradio_client.Client(url, verbose=False, analytics_enabled=False)
-    while time.monotonic() < deadline:
-        kind, text = chance.choice(KINDS), f"{chance.random()} {chance.choice(asked)[0].text}"
-        request = {"model": "", "max_tokens": chance.randint(1, 48), "temperature": chance.choice([0, 0.8])}
-        chat = request | {"messages": [{"role": "user", "content": text[:60] * 12 if kind == "long" else text}]}
-        if kind in ("stream", "hang up"):
-            with api.chat.completions.create(**chat, stream=True) as chunks:
-                list(zip(range(3 if kind == "hang up" else 99), chunks, strict=False))
-        elif kind == "raw":
-            api.completions.create(**request, prompt=text, logprobs=2, extra_body={"dry_multiplier": 1})
-        elif kind == "refused":
-            with suppress(openai.BadRequestError):
-                api.chat.completions.create(**chat, n=99)
-        elif kind == "tokens":
-            api.post("/token/encode", body={"text": text * 20}, cast_to=object)
-        elif kind == "gradio":
-            page.predict(text, settings={"max_tokens": 16}, api_name="/chat")
-        else:
-            api.chat.completions.create(**chat, n=3 if kind == "samples" else 1)
+def keep_busy(client: ApiClient | PageClient, seed: int, pause: float, over: Event) -> Counter[str]:
+    chance, done = random.Random(f"kinds {seed}"), Counter[str]()
+    while not over.wait(pause):
+        client.do(kind := chance.choice(client.kinds))
         done[kind] += 1
-        time.sleep(pause)
     return done
+
+
+def browse(url: str, sees: bool, has_tools: bool, pause: float, over: Event) -> Counter[str]:
+    """Playwright must be used in the thread that started it."""
+    with page_client(url, random.Random("page"), sees, has_tools) as client:
+        return keep_busy(client, -1, pause, over) + Counter({"page: calls allowed": client.calls_allowed})
+
+
+def print_memory(when: str, server: psutil.Process) -> None:
+    memory = server.memory_info()
+    size = (memory.rss - getattr(memory, "shared", 0)) / 1e6  # the system drops mapped files as it likes
+    print(f"{when}: {size:.1f} MB, {server.num_threads()} threads", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--minutes", type=int, default=30)
+    parser.add_argument("--clients", type=int, default=4, help="of the API, beside the browser")
     parser.add_argument("--pause", type=float, default=1, help="seconds between a client's requests")
-    arguments, flags = parser.parse_known_args()
-    with ready_server(*flags) as (server, url, _), ThreadPoolExecutor(4) as threads:
-        started = time.monotonic()
-        clients = [threads.submit(client, url, n, started + 60 * arguments.minutes, arguments.pause) for n in range(4)]
-        while wait(clients, 60).not_done:
-            minute, memory = (time.monotonic() - started) / 60, server.memory_info()
-            size = (memory.rss - getattr(memory, "shared", 0)) / 1e6  # the system drops mapped files as it likes
-            print(f"Minute {minute:.0f}: {size:.1f} MB, {server.num_threads()} threads", flush=True)
-        print("Requests:", dict(sum((done.result() for done in clients), Counter[str]())))
+    (arguments, flags), over = parser.parse_known_args(), Event()
+    with ready_server(*FOR_THE_PAGE, *flags) as (server, url, _), ThreadPoolExecutor(arguments.clients + 1) as pool:
+        sees = "image" in json.loads(fetch(f"{url}/v1/models"))["data"][0]["input_modalities"]
+        clients = [ApiClient(url, random.Random(seed), sees) for seed in range(arguments.clients)]
+        work = [pool.submit(keep_busy, client, seed, arguments.pause, over) for seed, client in enumerate(clients)]
+        work.append(pool.submit(browse, url, sees, "--mcp" in flags, arguments.pause, over))
+        try:
+            for minute in range(1, arguments.minutes + 1):
+                for failed in wait(work, 60, FIRST_EXCEPTION).done:
+                    failed.result()
+                print_memory(f"Minute {minute}", server)
+        finally:
+            over.set()
+        print("Requests:", dict(sum((each.result() for each in work), Counter[str]())))
+        answered = [each for client in clients for each in client.answered]
+        for request, replies in (replayed := random.Random(0).sample(answered, min(REPLAYED, len(answered)))):
+            assert clients[0].is_same_alone(request, replies), f"this reply differed under load: {request}"
+        print(f"Made again alone: {len(replayed)} replies, all the same")
+        time.sleep(5)  # for the server to hand back what it has freed
+        assert set(IDLE) <= set(fetch(f"{url}/metrics").decode().splitlines()), "a reply still holds slots"
+        print_memory("At rest", server)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from specgui.settings import Settings
 
 __all__ = ["Finished", "Generator", "Progress", "Settings", "SpecguiError", "Text", "load"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
