@@ -9,7 +9,6 @@ browser allows tool calls if there is an `--mcp` server.
 import argparse
 import json
 import random
-import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from threading import Event
@@ -67,7 +66,6 @@ def main() -> None:
         for request, replies in (replayed := random.Random(0).sample(answered, min(REPLAYED, len(answered)))):
             assert clients[0].is_same_alone(request, replies), f"this reply differed under load: {request}"
         print(f"Made again alone: {len(replayed)} replies, all the same")
-        time.sleep(5)  # for the server to hand back what it has freed
         assert set(IDLE) <= set(fetch(f"{url}/metrics").decode().splitlines()), "a reply still holds slots"
         print_memory("At rest", server)
 

@@ -31,10 +31,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in phrases)
 
 
+def trim_heap() -> None:
+    """glibc would keep what a tokenizer, a quantizer or a vision tower has freed, in a heap for each thread."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def return_memory() -> None:
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)  # glibc would keep what a tokenizer or a quantizer has freed
+    trim_heap()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
         if torch.backends.mps.is_available():

@@ -67,6 +67,7 @@ class PictureEncoder:
             return found
         finally:
             self._turn.release()
+            memory.trim_heap()
 
     def close(self) -> None:
         with self._turn, self._remembering:

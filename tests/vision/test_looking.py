@@ -1,12 +1,14 @@
 """Pictures in the one loop: the cache, speculation, company, stopping, and what is refused."""
 
 import json
+import platform
 import random
 import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 from seeing_models import noise, save_ggufs, showing
@@ -20,6 +22,7 @@ from specgui.errors import ContextError, InputError, SpecguiError
 from specgui.events import Finished, Progress
 from specgui.model.formats.stored import likeliest_first
 from specgui.runtime import sight
+from specgui.system.memory import return_memory
 from specgui.text.messages import Message, ToolCall
 from specgui.vision.smolvlm import SmolVlm
 
@@ -48,6 +51,23 @@ def test_the_cache_knows_a_picture_by_its_content(smolvlm):
     assert ran and other.stats.cached_tokens == start and other.ids != first.ids
     for ran, again in (looked(smolvlm, chat, "another"), looked(smolvlm, chat, cache_prompt=False)):
         assert ran and not again.stats.cached_tokens and again.ids == first.ids
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that keeps such memory")
+def test_a_towers_working_memory_goes_back_to_the_system(smolvlm, monkeypatch):
+    """What outlives a picture lies among what was freed, and so holds the whole heap in place."""
+
+    def wastefully(*given):
+        pins.extend([b"x" * 50_000 for _ in range(4000)][::100])
+        return embed(*given)
+
+    embed, pins = SmolVlm.embed, []
+    looked(smolvlm, [showing(noise(21))])
+    monkeypatch.setattr(SmolVlm, "embed", wastefully)
+    return_memory()
+    before = psutil.Process().memory_info().rss
+    looked(smolvlm, [showing(noise(22))])
+    assert pins and psutil.Process().memory_info().rss - before < 80e6
 
 
 def test_a_text_drafter_reads_the_chat_without_the_picture(smolvlm, monkeypatch):
