@@ -104,6 +104,16 @@ def test_rounds_are_bounded_and_a_slow_call_can_be_stopped(server, page, thinker
     assert cities(server).count("Oslo") == MOST_ROUNDS
 
 
+def test_a_required_call_does_not_hold_up_what_has_no_tools(page):
+    change(page, tool_choice="required", max_tokens=4, ban_eos_token=True)
+    press(page, "Watch a race")
+    expect(page.locator(".verdict")).to_contain_text("The texts are identical.")
+    page.get_by_role("tab", name="Notebook").click()
+    page.fill("#notebook textarea", "Once")
+    page.click("#notebook-go")
+    expect(page.locator("#notebook-stats")).to_contain_text("tokens/s")
+
+
 def test_a_visitor_gets_no_tools_even_by_naming_one(server, visit, thinker, monkeypatch):
     (server.folder / "calls").write_text("")
     script(monkeypatch, thinker, CALLING)
