@@ -29,8 +29,9 @@ from specgui.vision.smolvlm import SmolVlm
 ASKED = [showing(noise(1), "Hello there")]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def smolvlm(seeing, tiny):
+    """Anew for each test, since it remembers the pictures that it has seen."""
     with specgui.load(seeing("SmolVLM"), draft=tiny, context=256) as generator:
         yield generator
 
