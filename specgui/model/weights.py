@@ -147,6 +147,11 @@ def first_of_stack(name: str) -> str:
     return EXPERT.sub(r"\1_0\4", name) if EXPERT.fullmatch(name) else name
 
 
+def stack_of_part(part: str) -> str:
+    """What a tensor's name has in common with those of the same tensor in its layer's other experts."""
+    return re.sub(r"(?<=\.experts\.)\d+", "*", part)
+
+
 def head_name(config: ModelConfig) -> str:
     return "embedding" if config.tied_head else "head"
 

@@ -169,14 +169,51 @@ def test_stacked_matrices_that_are_ordered_differently_are_widened(reordered, tm
     assert not loader_for(tmp_path, backend="cpu", quantize="int8").notices
 
 
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """Every token goes to every expert."""
+    changes = {"num_experts_per_tok": 4, "num_hidden_layers": 1}
+    return save_llama(tmp_path_factory.mktemp("mixtral"), **FAMILIES["Mixtral"] | changes)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "packing"), [("AWQ", 4 | SHIFTED), ("GPTQ, reordered", 8)])
-def test_experts(tmp_path, kind, packing):
-    model = save_llama(tmp_path / "model", **FAMILIES["Mixtral"] | {"num_experts_per_tok": 4, "num_hidden_layers": 1})
-    quantized, floats = save_quantized(model, tmp_path, kind)
+def test_experts(mixtral, tmp_path, kind, packing):
+    quantized, floats = save_quantized(mixtral, tmp_path, kind)
     assert opened(quantized).packing("model.layers.0.block_sparse_moe.experts.3.w2.weight") == packing
     expected = logits_of(backend_for(floats, **FLOAT32), IDS[:20])
     assert relative_error(logits_of(backend_for(quantized, backend="cpu"), IDS[:20]), expected) < 0.04
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("odd", ["experts.0.w2", "experts.2.w3"])
+@pytest.mark.parametrize(
+    ("kind", "change", "packing", "notice"),
+    [
+        ("GPTQ", {"bits": 8}, 8, "levels are kept"),
+        ("GPTQ", {"sym": False}, 4 | SHIFTED, None),
+        ("GPTQ", {"group_size": 16}, 8, "one format for a layer's experts"),
+        ("GPTQ", None, 8, "one format for a layer's experts"),
+        ("GPTQ, 8 bits", {"desc_act": False}, 8, "one format for a layer's experts"),
+        ("FP8", None, 8, "have no FP8"),
+    ],
+    ids=str,
+)
+def test_experts_that_differ_share_a_packing(mixtral, tmp_path, monkeypatch, odd, kind, change, packing, notice):
+    """A tool treats an expert otherwise if none of its samples reached it. With no change, it is left in floats."""
+    (write, settings), module = FORMATS[kind], f"model.layers.0.block_sparse_moe.{odd}"
+    if change:
+        monkeypatch.setitem(FORMATS, kind, (write, settings | {"dynamic": {f"+:{module}": change}}))
+    quantized, floats = save_quantized(mixtral, tmp_path, kind)
+    if not change:
+        stored, plain = (load_file(folder / "model.safetensors") for folder in (quantized, floats))
+        others = {name: tensor for name, tensor in stored.items() if not name.startswith(module)}
+        save_file(others | {f"{module}.weight": plain[f"{module}.weight"]}, quantized / "model.safetensors")
+    expected = logits_of(backend_for(floats, **FLOAT32), IDS[:20])
+    assert relative_error(logits_of(backend_for(quantized, backend="cpu"), IDS[:20]), expected) < 0.04
+    source = opened(quantized)
+    assert source.packing(f"model.layers.0.block_sparse_moe.experts.1.{odd[-2:]}.weight") == packing
+    assert any(notice in each for each in source.packing_notices) if notice else not source.packing_notices
 
 
 def test_a_quantized_head_is_used_though_the_config_ties_it(roomy, tmp_path):

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from specgui.backends.cpu.native import OWN_PACKINGS, packed_size
 from specgui.backends.cpu.structs import GROUP, PANEL, round_up
-from specgui.model.weights import STEERING_KINDS, Weight, WeightSource
+from specgui.model.weights import STEERING_KINDS, Weight, WeightSource, stack_of_part
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,13 @@ def lay_out(weights: Sequence[Weight], precision: Precision, source: WeightSourc
     """Without the source, it is taken to hold floats. What is repacked comes last, so that the rest is one stretch."""
     layout: Layout = {weight.name: [] for weight in weights}
     ends, sensitive = [0, 0], _sensitive_parts(weights) if precision.is_calibrated else ()
+    rounded = _rounded_parts(weights, source) if source and precision.as_stored else ()
     for weight in weights:
         first_row = 0
-        for run, packing, is_copied in _runs(weight, precision, source, sensitive):
+        for run, packing, is_copied in _runs(weight, precision, source, sensitive, rounded):
             size = packed_size(run.shape[0], run.shape[1], packing) if run.is_matrix else 4 * round_up(run.size, GROUP)
             is_repacked = bool(is_copied and source and all(map(source.has_blocks, run.parts)))
-            is_fitted = precision.is_calibrated or (precision.as_stored and _is_rounded(run, source))
+            is_fitted = precision.is_calibrated or any(part in rounded for part in run.parts)
             is_balanced = is_fitted and run.is_matrix and run.kind not in ("embedding", *STEERING_KINDS)
             factors, size = (size, size + 4 * round_up(run.shape[1], GROUP)) if is_balanced else (0, size)
             placed = Placed(run, first_row, packing, is_copied, is_repacked, ends[is_repacked], size, factors)
@@ -56,9 +57,14 @@ def lay_out(weights: Sequence[Weight], precision: Precision, source: WeightSourc
     }
 
 
-def _is_rounded(weight: Weight, source: WeightSource | None) -> bool:
-    """Such levels are rounded a second time. Fitting that to the inputs halves the KL of an FP8 model."""
-    return source is not None and any(map(source.is_rounded, weight.parts))
+def _rounded_parts(weights: Sequence[Weight], source: WeightSource) -> set[str]:
+    """Those whose levels are rounded a second time. Fitting that to the inputs halves the KL of an FP8 model.
+
+    A layer's experts share their inputs' factors, so one that was left in floats goes with the rest.
+    """
+    parts = [part for weight in weights for part in weight.parts]
+    stacks = {stack_of_part(part) for part in parts if source.is_rounded(part)}
+    return {part for part in parts if stack_of_part(part) in stacks}
 
 
 def _sensitive_parts(weights: Sequence[Weight]) -> set[str]:
@@ -71,7 +77,11 @@ def _sensitive_parts(weights: Sequence[Weight]) -> set[str]:
 
 
 def _runs(
-    weight: Weight, precision: Precision, source: WeightSource | None, sensitive: Container[str]
+    weight: Weight,
+    precision: Precision,
+    source: WeightSource | None,
+    sensitive: Container[str],
+    rounded: Container[str],
 ) -> Iterator[tuple[Weight, int, bool]]:
     """Each with its packing, and whether that is the one that it is stored in."""
     if not weight.is_matrix:
@@ -82,7 +92,7 @@ def _runs(
     bits = 8 if any(stored.values()) or weight.kind in STEERING_KINDS else bits
 
     def choice(part: str) -> tuple[int, bool]:
-        if source and stored[part] and source.is_rounded(part):
+        if part in rounded:
             return OWN_PACKINGS[8], False
         return stored[part] or OWN_PACKINGS[6 if part in sensitive else bits], bool(stored[part])
 

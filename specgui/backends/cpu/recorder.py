@@ -259,7 +259,7 @@ class Recording:
         if self._experts < 2:
             return 0
         stack = [self._weights[EXPERT.sub(rf"\1_{expert}\4", weight)][0] for expert in range(self._experts)]
-        is_uniform = len({tuple((each.packing, each.is_repacked) for each in runs) for runs in stack}) == 1
+        is_uniform = len({tuple((each.packing, each.is_repacked, each.size) for each in runs) for runs in stack}) == 1
         if not is_uniform:
             raise SpecguiError("The experts of one layer are stored in different types. Add --quantize int8 or int4.")
         return stack[1][run].start - stack[0][run].start

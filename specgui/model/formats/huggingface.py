@@ -89,7 +89,7 @@ class SomeWeights(Checkpoint):
             (weight, config.input_orders[weight.name]) for weight in weights if weight.name in config.input_orders
         ]
         self._orders = {part: order.columns for weight, order in orders for part in weight.parts}
-        self._exact = {part: packing.exact_packing(m, self._orders.get(part)) for part, m in self._matrices.items()}
+        self._exact = packing.exact_packings(wanted, self._matrices, self._orders)
         if config.tied_head and HEAD in self._homes:  # either name may be the one that was saved
             self._homes.setdefault(EMBEDDING, self._homes.pop(HEAD))
         shapes = {name: each.shape for name, each in (self._homes | self._matrices).items()}
@@ -122,7 +122,7 @@ class SomeWeights(Checkpoint):
     def read_packed(self, part: str) -> Iterator[Packed]:
         if part not in self._matrices:
             return map(packed_from, self.read_blocks(part))
-        chunks = packing.packed_from(self._matrices[part], self._orders.get(part))
+        chunks = packing.packed_from(self._matrices[part], self._orders.get(part), self._exact[part])
         return (self._sound(part, chunk) for chunk in chunks)
 
     def has_blocks(self, part: str) -> bool:

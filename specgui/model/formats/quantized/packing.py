@@ -1,14 +1,14 @@
 """From a stored matrix to our own packings, whose groups are 32 neighbouring inputs."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specgui.model.formats.quantized.base import Matrix
-from specgui.model.weights import SHIFTED, Packed, bits_of
+from specgui.model.weights import SHIFTED, Packed, bits_of, stack_of_part
 
 GROUP, CHUNK_VALUES = 32, 1 << 21
 HELD = (4, 4 | SHIFTED, 6, 6 | SHIFTED, 8, 8 | SHIFTED)  # by every back end's kernels, narrowest first
@@ -33,6 +33,22 @@ def exact_packing(matrix: Matrix, order: Order) -> int | None:
     return packing_for(matrix.bits, matrix.is_shifted) if is_aligned else None
 
 
+def exact_packings(
+    parts: Iterable[str], matrices: Mapping[str, Matrix], orders: Mapping[str, Order]
+) -> dict[str, int | None]:
+    """For each matrix. A layer's experts run as one product, so they share the narrowest that holds them all."""
+    stacks = defaultdict[str, list[int]](list)
+    for part in parts:
+        own = exact_packing(matrices[part], orders.get(part)) if part in matrices else None
+        stacks[stack_of_part(part)].append(own or 0)
+    shared = {
+        stack: packing_for(max(map(bits_of, packings)), any(each & SHIFTED for each in packings))
+        for stack, packings in stacks.items()
+        if all(packings)
+    }
+    return {part: shared.get(stack_of_part(part)) for part in matrices}
+
+
 def shared_order(matrices: Sequence[Matrix]) -> Order:
     """For matrices that are stacked: one order that keeps the levels of them all, if they need one and there is one."""
     if all(isinstance(matrix.groups, int) for matrix in matrices):
@@ -52,7 +68,10 @@ def _fate(matrix: Matrix, packing: int | None) -> str:
     if packing:
         is_widened = matrix.is_mixed or matrix.bits < bits_of(packing)
         return "widened to 4, 6 or 8 bits. Their levels are kept, in more memory than in the file." * is_widened
-    cause = "have no FP8" if matrix.is_fp8 else "cannot follow their groups"
+    if exact_packing(matrix, None):
+        cause = "need one format for a layer's experts"
+    else:
+        cause = "have no FP8" if matrix.is_fp8 else "cannot follow their groups"
     cost = "Widened so, they take more memory than in the file. " * (matrix.bits < 8)
     return (
         f"put on an 8-bit grid with a scale for each {GROUP} weights, since the kernels {cause}. "
@@ -68,12 +87,14 @@ def values_of(matrix: Matrix, order: Order = None, count: int = 0) -> Iterator[N
         yield values
 
 
-def packed_from(matrix: Matrix, order: Order) -> Iterator[Packed]:
-    if exact_packing(matrix, order):
-        for levels, *numbers in _stretches(matrix, order, step=GROUP):
-            yield Packed(levels, np.stack([each for each in numbers if each is not None], 2))
-    else:
+def packed_from(matrix: Matrix, order: Order, exact: int | None) -> Iterator[Packed]:
+    """In a packing that holds its levels, or else rounded."""
+    if not exact:
         yield from map(_rounded, values_of(matrix, order))
+        return
+    for levels, scales, shifts in _stretches(matrix, order, step=GROUP):
+        numbers = [scales, np.zeros_like(scales) if shifts is None else shifts] if exact & SHIFTED else [scales]
+        yield Packed(levels, np.stack(numbers, 2))
 
 
 def _stretches(
