@@ -90,6 +90,13 @@ def sources_digest() -> str:
     return digest.hexdigest()[:16]
 
 
+def _past_zig(flags: Sequence[str]) -> tuple[str, ...]:
+    """Straight to its clang. For each set of CPU flags that zig sees, it builds Windows' C library anew, in minutes."""
+    named = (flag.removeprefix("-m").replace("arch=armv8.2-a", "v8.2a") for flag in flags)
+    features = (feature for names in named for feature in names.split("+"))
+    return tuple(word for feature in features for word in ("-Xclang", "-target-feature", "-Xclang", f"+{feature}"))
+
+
 def compile_path(path: str, output: Path, extra: Sequence[str], compiler: Sequence[str] | None = None) -> None:
     if not (compiler := compiler or find_compiler()):
         raise KernelsUnavailableError(
@@ -97,8 +104,8 @@ def compile_path(path: str, output: Path, extra: Sequence[str], compiler: Sequen
             + how_to_install(f'"{ZIG}"')
         )
     source, own = SOURCES / ("probe.c" if path == PROBE else f"path_{path}.c"), PATHS.get(path, ())
-    if any("zig" in Path(word).name for word in compiler):  # it has its own names for Arm's versions
-        own = tuple(flag.replace("-march=armv8.2-a", "-mcpu=generic+v8_2a") for flag in own)
+    if any("zig" in Path(word).name for word in compiler):
+        own = _past_zig(own)
     with tempfile.TemporaryDirectory() as folder:  # a linker may leave other files beside its output
         made = Path(folder, output.name if output.suffix in (".dll", ".exe") else library_name(path))
         command = [*compiler, *FLAGS, *own, *extra, str(source), "-o", str(made), "-lm"]
