@@ -43,6 +43,11 @@ class Form:
             read_typed(name, text)
         return self.usable
 
+    @property
+    def without_tools(self) -> Settings:
+        """For what is not a turn of the chat, and so can make no call."""
+        return self.settings.changed(tool_choice="none")
+
     def under(self, preset: Preset) -> tuple[str, dict[str, Any]]:
         fields = Settings.describe()
         kept = {

@@ -63,9 +63,8 @@ class Notebook:
         return Run.model_validate_json(self._kept.get("run") or "{}")
 
     def _write(self, cancel: threading.Event) -> Steps:
-        visit, settings, run = self._visit, Form.of(self._visit).settings, Run(first=self._run.count)
-        interval = max(settings.stream_interval, CHUNK_SECONDS)
-        settings = settings.changed(n=1, stream_interval=interval, tool_choice="auto")  # only a chat can call tools
+        visit, settings, run = self._visit, Form.of(self._visit).without_tools, Run(first=self._run.count)
+        settings = settings.changed(n=1, stream_interval=max(settings.stream_interval, CHUNK_SECONDS))
         text = self._kept.get("text") or ""
         with closing(visit.service.generate(visit.caller, text, settings, cancel, is_chat=False)) as events:
             self._kept.write({"run": run.model_dump_json()})

@@ -59,7 +59,7 @@ def start(visit: Visit, target: str, with_draft: bool) -> None:
     else:
         form = Form.of(visit)
         messages = [Message.of("system", form.system_prompt), Message.of("user", FIRST_QUESTION)]
-        settings = form.settings.changed(tool_choice="none").seeded()
+        settings = form.without_tools.seeded()
     work = partial(_keep, visit, Race(reply=target), messages, settings, with_draft)
     visit.service.jobs.start(visit.caller, visit.prepared.place, work, Chat(visit).go_on)
 
