@@ -49,11 +49,12 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=4, help="of the API, beside the browser")
     parser.add_argument("--pause", type=float, default=1, help="seconds between a client's requests")
     (arguments, flags), over = parser.parse_known_args(), Event()
+    has_tools = any(flag.partition("=")[0] == "--mcp" for flag in flags)
     with ready_server(*FOR_THE_PAGE, *flags) as (server, url, _), ThreadPoolExecutor(arguments.clients + 1) as pool:
         sees = "image" in json.loads(fetch(f"{url}/v1/models"))["data"][0]["input_modalities"]
         clients = [ApiClient(url, random.Random(seed), sees) for seed in range(arguments.clients)]
         work = [pool.submit(keep_busy, client, seed, arguments.pause, over) for seed, client in enumerate(clients)]
-        work.append(pool.submit(browse, url, sees, "--mcp" in flags, arguments.pause, over))
+        work.append(pool.submit(browse, url, sees, has_tools, arguments.pause, over))
         try:
             for minute in range(1, arguments.minutes + 1):
                 for failed in wait(work, 60, FIRST_EXCEPTION).done:
