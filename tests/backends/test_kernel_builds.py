@@ -97,7 +97,8 @@ def test_the_library_for_windows_gives_our_results(tmp_path):
     for each in (compiler.PROBE, path):
         compiler.compile_path(each, tmp_path / f"{each}.dll", ["-shared", "-Wall", "-Werror"], zig)
     (tmp_path / "main.c").write_text(WINDOWS_MAIN)
-    subprocess.run([*zig, "-O1", "main.c", "-o", "main.exe"], cwd=tmp_path, check=True)
+    # From this same folder: zig builds its C library anew for each that it is run in.
+    subprocess.run([*zig, "-O3", tmp_path / "main.c", "-o", tmp_path / "main.exe"], check=True)
     env = os.environ | {"WINEPREFIX": str(tmp_path / "wine"), "WINEDEBUG": "-all"}
     told = subprocess.run(["wine", "main.exe", path], cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True).stdout
     assert told == f"1 0 {build.open_library('portable').sg_self_check()}"
