@@ -15,7 +15,12 @@ from specgui.system.progress import report_nothing
 from specgui.text.messages import Message
 
 # Model-written. The draft knows almost no Chinese.
-CHINESE = ("用中文介绍一下茶的历史。", "请解释潮汐是怎样形成的。", "写一段关于冬天的散文。")
+CHINESE = """
+用中文介绍一下茶的历史。 请解释潮汐是怎样形成的。 写一段关于冬天的散文。 怎样做一碗好吃的面条？
+请给初学者讲讲围棋的规则。 为什么树叶到秋天会变黄？ 写一封感谢老师的信。 帮我安排两天的杭州之旅。
+比较一下火车和飞机的优缺点。 讲一个关于狐狸的寓言故事。 怎样养成早睡的习惯？ 请说明什么是通货膨胀。
+""".split()
+POEMS = 20  # a few percent show only over many replies
 
 
 def compare(name: str, generator: specgui.Generator, chats: list[prompts.Chat], **settings: object) -> None:
@@ -47,7 +52,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scramble_draft(Path(folder))
         with specgui.load(draft=folder) as generator:  # and little for lookup to find
-            poem = [prompts.asking("Write a surreal poem, never using a word twice.")] * 6
+            poem = [prompts.asking("Write a surreal poem, never using a word twice.")] * POEMS
             compare("A useless draft", generator, poem, temperature=1, repetition_penalty=2, ban_eos_token=True)
     with specgui.load(catalog.SMOLLM3) as generator:
         compare("SmolLM3, greedy chat", generator, without_thinking(chats), max_tokens=96)
