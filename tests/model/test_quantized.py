@@ -211,6 +211,7 @@ def test_experts_that_differ_share_a_packing(mixtral, tmp_path, monkeypatch, odd
         save_file(others | {f"{module}.weight": plain[f"{module}.weight"]}, quantized / "model.safetensors")
     expected = logits_of(backend_for(floats, **FLOAT32), IDS[:20])
     assert relative_error(logits_of(backend_for(quantized, backend="cpu"), IDS[:20]), expected) < 0.04
+    assert relative_error(logits_of(backend_for(quantized, **FLOAT32), IDS[:20]), expected) < 0.04
     source = opened(quantized)
     assert source.packing(f"model.layers.0.block_sparse_moe.experts.1.{odd[-2:]}.weight") == packing
     assert any(notice in each for each in source.packing_notices) if notice else not source.packing_notices
