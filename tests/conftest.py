@@ -16,6 +16,7 @@ import specgui
 from specgui.backends.cpu import build, compiler, native
 from specgui.cli.main import main
 from specgui.speculation import costs
+from specgui.store import exported_pictures
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 # Or each process that compiles would first spend a quarter of a minute on trying out the compiler.
@@ -123,6 +124,12 @@ def torch_generator(tiny, tiny_draft):
 def untimed(monkeypatch):
     """For Triton's interpreter, whose passes would take long to time, and would show that no guess pays."""
     monkeypatch.setattr(costs, "_measure", lambda backend, report: ([1 + rows / 100 for rows in range(65)], 0, 0))
+
+
+@pytest.fixture
+def lasting_picture_worker(monkeypatch):
+    """For a test of many imports, each of which would start a process."""
+    monkeypatch.setattr(exported_pictures, "Workers", functools.cache(exported_pictures.Workers))
 
 
 @pytest.fixture(params=["generator", "torch_generator"])

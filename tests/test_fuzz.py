@@ -39,12 +39,11 @@ from specgui.retrieval.ranking import ranked
 from specgui.runtime.loading import Loader
 from specgui.serving.access import Access
 from specgui.settings import ModelOptions, ServerOptions, Settings
-from specgui.store import attachments, exported_pictures
+from specgui.store import attachments
 from specgui.store.attachments import read_attachment
 from specgui.store.exchange import read_import
 from specgui.store.model_options import RememberedOptions
 from specgui.store.presets import read_preset
-from specgui.store.readers import picture
 from specgui.system.progress import report_nothing
 from specgui.system.workers import Workers
 from specgui.text.messages import Message, read_messages
@@ -199,7 +198,7 @@ def test_pictures():
 
 
 @pytest.mark.slow
-def test_pictures_in_requests_and_exports(tmp_path):
+def test_pictures_in_requests_and_exports(tmp_path, lasting_picture_worker):
     reader, url = PictureReader(), data_url(KINDS["PNG"]())
     source = {"type": "base64", "data": url.partition(",")[2]}
     for as_chat, body in {
@@ -214,10 +213,7 @@ def test_pictures_in_requests_and_exports(tmp_path):
 
         assert read(body)[0].pictures and hunt(partial(mutated_value, body), read)
     path = shutil.copy(SAMPLES / "conversation-2-pictures.json", tmp_path / "chat.json")
-    with pytest.MonkeyPatch.context() as patch:  # a process for each round would take a minute
-        workers = Workers(picture.read, most=1, patience=0)
-        patch.setattr(exported_pictures, "Workers", lambda job, **options: workers)
-        assert hunt_in_file(path, lambda: import_and_show(path))
+    assert hunt_in_file(path, lambda: import_and_show(path))
 
 
 def test_other_files_that_users_bring(tmp_path, lasting_workers):

@@ -7,17 +7,15 @@ import random
 import time
 import zipfile
 from datetime import datetime
-from functools import cache
 
 import pytest
 from support import ROOT
 
 from specgui import SpecguiError
-from specgui.store import exchange, exported_pictures
+from specgui.store import exchange
 from specgui.store.conversations import Conversations
 from specgui.store.importers.tree import NO_RESULT
 from specgui.store.records import Attachment, Outline
-from specgui.system.workers import Workers
 
 THEN, PICTURE = 1_700_000_000, "[A picture was left out]"
 UNREADABLE = "[Something that could not be read was left out]"
@@ -404,8 +402,7 @@ def damaged(good, chance):
 
 
 @pytest.mark.parametrize("make", [chatgpt, open_webui, textgen, lambda: zipped({NESTED: zipped(SHARDS)} | SHARDS)])
-def test_a_damaged_export_is_refused_or_is_one_that_the_store_accepts(tmp_path, monkeypatch, make):
-    monkeypatch.setattr(exported_pictures, "Workers", cache(Workers))  # or each import would start a process
+def test_a_damaged_export_is_refused_or_is_one_that_the_store_accepts(tmp_path, lasting_picture_worker, make):
     good, store, refused = make(), Conversations(None), 0
     for seed in range(200):
         try:
