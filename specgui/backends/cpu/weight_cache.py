@@ -15,7 +15,7 @@ from specgui.system.files import cache_folder, replacing
 
 log = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 11  # part of the key: raise it when the packing or the quantizer changes
+LAYOUT_VERSION = 12  # part of the key: raise it when the packing or the quantizer changes
 PIECE_BYTES = 1 << 24  # each with a checksum
 UNUSED_SECONDS = 30 * 24 * 3600  # after which cached weights make way for new ones
 
