@@ -2,20 +2,25 @@
 import { all, make } from "./browser.js";
 
 const NOTE_MS = 6000, UNDO_MS = 20000;
+// Caps Lock gives "Z", and with Shift it is Redo.
+const isUndoKey = ({ key, ctrlKey, metaKey, shiftKey }) => (ctrlKey || metaKey) && !shiftKey && key.toLowerCase() === "z";
 
 export class Notices {
+  #awaited = new Set();
+
   constructor() {
     this.area = make("div", { id: "alert" });
     this.banner = make("p", { id: "offline", role: "status", className: "toast fault", hidden: true });
     this.tip = make("div", { id: "tip", role: "tooltip", hidden: true });
     document.body.append(make("div", { id: "toasts" }, this.banner, this.area), this.tip);
     document.addEventListener("pointerover", ({ target }) => this.#showTip(target.closest?.("[data-tip]")));
-    document.addEventListener("keydown", (event) => {
-      const undo = all(".undo", this.area).pop(), isTyping = event.target.matches("textarea, input") && event.target.value;
-      if (!undo || isTyping || event.key !== "z" || !(event.ctrlKey || event.metaKey)) return;
-      event.preventDefault();
-      undo.click();
-    });
+    document.addEventListener("keydown", (event) => isUndoKey(event) && this.#undoLast(event));
+  }
+
+  // The feed may show a deletion before its answer brings the Undo, so Ctrl+Z waits for the action.
+  expect(action) {
+    this.#awaited.add(action);
+    return action.finally(() => this.#awaited.delete(action));
   }
 
   // It stays until it is closed, or the user does something else.
@@ -45,6 +50,14 @@ export class Notices {
       dialog.remove();
       resolve(dialog.returnValue ? (box ? box.value : true) : null);
     });
+  }
+
+  async #undoLast(event) {
+    const last = () => all(".undo", this.area).pop(), isTyping = event.target.matches("textarea, input") && event.target.value;
+    if (isTyping || event.target.closest("dialog") || !(last() || this.#awaited.size)) return;
+    event.preventDefault();
+    await Promise.allSettled(this.#awaited);
+    last()?.click();
   }
 
   #toast(text, properties) {

@@ -58,11 +58,11 @@ export class Tab extends EventTarget {
 
   act(details, place = this.place) {
     this.notices.clearFaults();
-    return this.#attempt(place, async () => {
+    return this.notices.expect(this.#attempt(place, async () => {
       const answer = await this.inTurn(() => this.#perform(details, place));
       if (answer.ask && await this.notices.ask(answer.ask)) return this.inTurn(() => this.#perform({ ...details, confirmed: true }, place));
       return answer;
-    });
+    }));
   }
 
   upload(kind, file, id, place = this.place) {

@@ -27,6 +27,7 @@ from browsing import (
 from narrator import narrated
 from playwright.sync_api import expect
 from servers import Server
+from support import eventually
 
 from specgui.store import exchange
 from specgui.store.records import Attachment
@@ -120,6 +121,34 @@ def test_each_fork_remembers_its_branch_and_a_message_can_be_deleted(page, tmp_p
     press(page.locator("#alert .toast").last, "Undo")
     expect(page.locator(REPLIES).first).to_contain_text("Uno")
     expect(page.locator(QUESTIONS)).to_have_text(["One", "Two", "Three"])
+
+
+@pytest.mark.parametrize("kind", ["chat", "message"])
+def test_ctrl_z_undoes_the_last_deletion_before_its_answer_has_come(page, tmp_path, kind):
+    """The feed shows a deletion first. The key must go neither to an earlier one, nor to the box last typed in."""
+    lines = [exported(title, 1, "Tides", "High at six", "And low?", "At noon") for title in ("Alpha", "Beta", "Gamma")]
+    (tmp_path / "chats.jsonl").write_text("".join(lines), "utf-8")
+    upload(page, "#import", tmp_path / "chats.jsonl")
+    settled(page, 2)
+    page.fill("#search input", "a")
+
+    def delete_and_undo_at_once():
+        items = page.locator(ENTRIES if kind == "chat" else REPLIES)
+        wait_for_quiet(page)
+        count, held = items.count(), []
+        page.route("**/queue/data?*", lambda route: held.append(route), times=1)
+        press_in_list(items.last, "Delete")
+        expect(items).to_have_count(count - 1)
+        page.keyboard.press("Control+z")
+        eventually(lambda: page.wait_for_timeout(20) or held)[0].continue_()
+        expect(items).to_have_count(count)
+        expect(page.locator("#search input")).to_have_value("a")
+
+    delete_and_undo_at_once()
+    press_in_list(page.locator(ENTRIES, has_text="Alpha"), "Delete")
+    expect(page.locator(ENTRIES)).to_have_count(2)
+    delete_and_undo_at_once()
+    expect(page.locator(ENTRIES, has_text="Alpha")).to_have_count(0)
 
 
 def test_presets(visit, server, tmp_path):
