@@ -99,6 +99,7 @@ function connectControls(tab, local, setFollowing) {
     // What opens in place stays under the reader's eye. What writes at the end takes them there.
     if (["lens", "prompt", "earlier"].includes(name) || action === "race") setFollowing(isNearEnd(button));
     else if (["regenerate", "continue", "replay", "edit", "answer", "send", "allow", "deny"].includes(action)) setFollowing(true);
+    if (action === "regenerate") focusMessage(); // or where it ends up would depend on the reply's speed
     action ? tab.act({ action, id }) : local[name](button);
   });
   document.addEventListener("change", ({ target }) => {
@@ -126,6 +127,10 @@ const isNearEnd = (button) => button.closest("article") === all("#history articl
 function showChat() {
   closeSidebars();
   one("#views [role=tab]").click();
+  focusMessage();
+}
+
+function focusMessage() {
   if (matchMedia("(hover: none)").matches) return; // a keyboard would cover the chat
   const focus = () => one("#message textarea").focus();
   one("#chat").offsetParent ? focus() : requestAnimationFrame(focus);
