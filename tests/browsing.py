@@ -3,7 +3,7 @@
 import json
 import re
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from playwright.sync_api import expect
 from support import eventually
@@ -38,6 +38,15 @@ def wait_for_quiet(page):
     """Until all is saved, and Gradio has closed its stream of events. It logs an error if a reload breaks that off."""
     page.wait_for_selector("body[data-settled]")
     eventually(lambda: page.wait_for_timeout(20) or not page.streams)
+
+
+@contextmanager
+def holding_back(page, pattern):
+    """The next such request waits until the block ends."""
+    held = []
+    page.route(pattern, lambda route: held.append(route), times=1)
+    yield
+    eventually(lambda: page.wait_for_timeout(20) or held)[0].continue_()
 
 
 def reload(page):

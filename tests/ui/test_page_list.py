@@ -14,6 +14,7 @@ from browsing import (
     bring_in,
     change,
     control,
+    holding_back,
     log_in,
     press,
     press_in_list,
@@ -27,7 +28,6 @@ from browsing import (
 from narrator import narrated
 from playwright.sync_api import expect
 from servers import Server
-from support import eventually
 
 from specgui.store import exchange
 from specgui.store.records import Attachment
@@ -135,12 +135,11 @@ def test_ctrl_z_undoes_the_last_deletion_before_its_answer_has_come(page, tmp_pa
     def delete_and_undo_at_once():
         items = page.locator(ENTRIES if kind == "chat" else REPLIES)
         wait_for_quiet(page)
-        count, held = items.count(), []
-        page.route("**/queue/data?*", lambda route: held.append(route), times=1)
-        press_in_list(items.last, "Delete")
-        expect(items).to_have_count(count - 1)
-        page.keyboard.press("Control+z")
-        eventually(lambda: page.wait_for_timeout(20) or held)[0].continue_()
+        count = items.count()
+        with holding_back(page, "**/queue/data?*"):
+            press_in_list(items.last, "Delete")
+            expect(items).to_have_count(count - 1)
+            page.keyboard.press("Control+z")
         expect(items).to_have_count(count)
         expect(page.locator("#search input")).to_have_value("a")
 

@@ -6,10 +6,21 @@ from itertools import pairwise
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
-from browsing import MESSAGE, REPLIES, bring_in, change, press, say, settled, unfold, upload, wait_for_quiet
+from browsing import (
+    MESSAGE,
+    REPLIES,
+    bring_in,
+    change,
+    holding_back,
+    press,
+    say,
+    settled,
+    unfold,
+    upload,
+    wait_for_quiet,
+)
 from playwright.sync_api import expect
 from servers import Server
-from support import eventually
 from ui.replies import random_reply
 
 from specgui.ui.settings_panel import GROUPS
@@ -135,11 +146,9 @@ def test_by_keyboard_alone(visit, server):
     page.keyboard.type("Hello\n")
     settled(page, 1)
     tab_to("Regenerate")  # round the whole page
-    held = []
-    page.route("**/queue/join*", lambda route: held.append(route), times=1)
-    page.keyboard.press("Enter")
-    expect(page.locator(MESSAGE)).to_be_focused()  # before the reply, so whatever its speed
-    eventually(lambda: page.wait_for_timeout(20) or held)[0].continue_()
+    with holding_back(page, "**/queue/join*"):
+        page.keyboard.press("Enter")
+        expect(page.locator(MESSAGE)).to_be_focused()  # before the reply, so whatever its speed
     expect(page.locator(REPLIES)).to_contain_text("2 / 2")
     settled(page, 1)
     expect(page.locator(MESSAGE)).to_be_focused()
